@@ -1,0 +1,62 @@
+"""The `tcpl` command: it parses, calls one function, and prints."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from tcpl_plugin.errors import TcplError
+
+# Each has a module of its name here, with `add_arguments` and `run`. Only the chosen one is imported.
+COMMANDS = {
+    "demo": "adapt between two sets of digits, on a CPU and with no download",
+    "train": "adapt a classifier from a labelled source to an unlabelled target",
+    "predict": "write each image's class to a CSV file",
+    "evaluate": "print accuracy and the rejection curve as JSON",
+    "explain": "write pages that show why each image got its class",
+    "audit": "print measures of how far the explanations can be trusted, as JSON",
+    "prune": "make a new run without some prototypes or remembered images",
+    "select": "list the source images that matter most for the target",
+    "export": "write the model, with its evidence, as ONNX",
+    "tllib": "run one of tllib's scripts, unmodified, with our heads and pseudo-labeler",
+}
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tcpl", description="Domain adaptation that shows why it answered.")
+    parser.add_argument("--version", action="version", version=version("tcpl-plugin"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name == chosen:
+            module = import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run_command=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    warnings, logger = logging.StreamHandler(), logging.getLogger("tcpl_plugin")
+    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+    logger.addHandler(warnings)
+    try:
+        parser = _parser(next(iter(arguments), None))
+        parsed, unknown = parser.parse_known_args(arguments)
+        if unknown:
+            raise TcplError(
+                f"`tcpl {arguments[0]}` does not take {' '.join(unknown)}. See `tcpl {arguments[0]} --help`."
+            )
+        parsed.run_command(parsed)
+    except (TcplError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Stopped.", file=sys.stderr)
+        return 128 + getattr(stop, "signal_number", signal.SIGINT)
+    finally:
+        logger.removeHandler(warnings)
+    return 0

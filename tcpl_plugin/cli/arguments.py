@@ -1,0 +1,45 @@
+"""Arguments that several commands share."""
+
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from tcpl_plugin.config import setting_fields
+
+
+def add_run(parser: ArgumentParser, with_data: bool = True) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a folder written by `tcpl train` or `tcpl tllib`")
+    if with_data:
+        parser.add_argument("data", type=Path, metavar="DATA", help="a folder of images, an image list or an image")
+    parser.add_argument("--data-root", type=Path, metavar="DIR", help="where a list's files lie, if they have moved")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+
+def add_settings(parser: ArgumentParser, wanted: Callable[[str], bool] = lambda key: True) -> None:
+    """A flag for each recipe key. Values stay text, and the configuration's own types check them."""
+    groups: dict[str, Any] = {}
+    for key, field in setting_fields():
+        if not wanted(key):
+            continue
+        section, flag = key.rpartition(".")[0] or "settings", f"--{key.replace('_', '-')}"
+        form: dict[str, Any] = {"metavar": "VALUE"}
+        if field.annotation in (bool, bool | None):
+            form = {"metavar": "on|off", "nargs": "?", "const": "on"}
+        elif get_origin(field.annotation) is tuple:
+            form = {"metavar": "N,N", "type": lambda text: text.strip("[]").replace(",", " ").split()}
+        elif get_origin(field.annotation) is Literal:
+            form = {"metavar": "|".join(get_args(field.annotation))}
+        default = (
+            "" if field.default is None else f" [{yaml.safe_dump([field.default], default_flow_style=True)[1:-2]}]"
+        )
+        if section not in groups:
+            groups[section] = parser.add_argument_group(section)
+        help_text = f"{field.description}{default}".replace("%", "%%")
+        groups[section].add_argument(flag, dest=key, default=SUPPRESS, help=help_text, **form)
+
+
+def given_settings(arguments: Namespace) -> dict[str, Any]:
+    return {key: getattr(arguments, key) for key, _ in setting_fields() if key in arguments}

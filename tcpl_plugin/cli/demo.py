@@ -1,0 +1,24 @@
+"""`tcpl demo`."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from tcpl_plugin.workflows.demo import demo
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="discard the run that RUN holds")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+
+def run(arguments: Namespace) -> None:
+    result = demo(arguments.out, seed=arguments.seed, device=arguments.device, overwrite=arguments.overwrite)
+    next_command = ["tcpl", "explain", arguments.out, result.target / "3", "--out", arguments.out / "threes"]
+    print("Accuracy on scikit-learn's digits, with labels from MNIST only:")
+    print(f"  source-only  {result.source_only_accuracy:.1f}%")
+    print(f"  tcpl         {result.adapted_accuracy:.1f}%")
+    print(f"Report: {result.report}")
+    print(f"Next: {shlex.join(map(str, next_command))}")

@@ -1,0 +1,18 @@
+"""`tcpl explain`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from tcpl_plugin.cli.arguments import add_run
+from tcpl_plugin.workflows.run import load
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets index.html and explanations.json")
+
+
+def run(arguments: Namespace) -> None:
+    model = load(arguments.run, device=arguments.device, data_root=arguments.data_root)
+    explanations = model.explain(arguments.data, out=arguments.out)
+    print(f"{len(explanations)} explanations: {arguments.out / 'index.html'}")

@@ -1,0 +1,31 @@
+"""`tcpl train`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from tcpl_plugin.cli.arguments import add_settings, given_settings
+from tcpl_plugin.recipes import DEFAULT_RECIPE, recipe_names
+from tcpl_plugin.workflows.train import train
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "tcpl train --source DATA --target DATA --out RUN [--recipe NAME|FILE] [settings]"
+    parser.epilog = f"Flags override the recipe. The values in brackets are those of the '{DEFAULT_RECIPE}' recipe."
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the folder to write")
+    parser.add_argument("--recipe", metavar="NAME|FILE", help=f"a YAML file, or one of {', '.join(recipe_names())}")
+    parser.add_argument("--resume", action="store_true", help="go on from RUN's checkpoint, if it has one")
+    parser.add_argument("--overwrite", action="store_true", help="discard the run that RUN holds")
+    add_settings(parser)
+
+
+def run(arguments: Namespace) -> None:
+    metrics = train(
+        out=arguments.out,
+        recipe=arguments.recipe,
+        resume=arguments.resume,
+        overwrite=arguments.overwrite,
+        **given_settings(arguments),
+    )
+    if metrics["target_accuracy"] is not None:
+        print(f"Target accuracy: {metrics['target_accuracy']:.1f}%")
+    print(f"Run: {arguments.out}")

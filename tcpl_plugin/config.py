@@ -1,0 +1,109 @@
+"""Every setting of a run. Each component brings its own section."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
+
+from tcpl_plugin.alignment import ALIGNMENTS
+from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.engine.trainer import TrainingOptions
+from tcpl_plugin.errors import TcplError, bulleted, suggestion
+from tcpl_plugin.heads import HEADS
+from tcpl_plugin.methods.self_training import TsallisOptions
+from tcpl_plugin.options import Options
+from tcpl_plugin.pseudo_labels.committee import CommitteeOptions
+
+if TYPE_CHECKING:
+    HeadName = AlignmentName = str
+else:
+    HeadName, AlignmentName = Literal[*HEADS], Literal["none", *ALIGNMENTS]
+
+
+class _Settings(TrainingOptions):
+    source: Path | None = None
+    """Labelled images: a folder of class folders, an image list or a CSV file."""
+    target: Path | None = None
+    """Images to adapt to. Any labels only score the finished run."""
+    data_root: Path | None = None
+    """Where the files of the image lists lie, if not where the lists say."""
+    head: HeadName = "prototype"
+    """The classifier on top of the backbone."""
+    alignment: AlignmentName = "none"
+    """A loss that draws the domains together."""
+    pseudo_labels: bool = True
+    """Self-training: the committee's pseudo-labels and Tsallis entropy."""
+    backbone: str = "resnet50.a1_in1k"
+    """A timm model's name."""
+    weights: Path | None = None
+    """A file of the backbone's weights, in place of a download."""
+    pretrained: bool = True
+    """Off: start the backbone from random weights, unless a weights file is given."""
+    freeze_backbone: bool = False
+    """Train only the head, on cached feature maps, with the short schedule that all recipes share."""
+    image_size: int = Field(default=224, ge=8, le=2048)
+    """Side of the model's input, in pixels."""
+    crop_fraction: float = Field(default=0.875, ge=0.25, le=1)
+    """Images are resized to image_size / crop_fraction, then cropped."""
+    holdout: float = Field(default=0, ge=0, le=0.5)
+    """Share of the source kept out of the batches, to calibrate the linear classifier that rejection is compared to."""
+    report: bool = True
+    """Write report/index.html at the end."""
+    augment: AugmentOptions = AugmentOptions()
+    committee: CommitteeOptions = CommitteeOptions()
+    tsallis: TsallisOptions = TsallisOptions()
+
+    def section(self, name: str) -> Any:
+        """The options of a head or an alignment."""
+        return getattr(self, name)
+
+
+if TYPE_CHECKING:
+    Config = _Settings
+else:
+    _SECTIONS = {name: (part.options_type, part.options_type()) for name, part in (HEADS | ALIGNMENTS).items()}
+    Config = create_model("Config", __base__=_Settings, **_SECTIONS)
+
+
+def setting_fields(options: type[Options] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting, by its dotted key."""
+    for name, field in options.model_fields.items():
+        if isinstance(field.default, Options):
+            yield from setting_fields(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def flattened(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys. A hyphen in a key is read as an underscore, as in the flags."""
+    flat = {}
+    for name, value in settings.items():
+        key = prefix + str(name).replace("-", "_")
+        flat |= flattened(value, f"{key}.") if isinstance(value, dict) else {key: value}
+    return flat
+
+
+def check_keys(settings: dict[str, Any], where: str) -> None:
+    known = [key for key, _ in setting_fields()]
+    if unknown := [f"'{key}'.{suggestion(key, known)}" for key in settings if key not in known]:
+        raise TcplError(f"Unknown settings in {where}; `tcpl train --help` lists them all:{bulleted(unknown)}")
+
+
+def build_config(settings: dict[str, Any]) -> Config:
+    """A checked configuration from dotted keys."""
+    check_keys(settings, "the arguments")
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        faults: dict[str, list[str]] = {}
+        for fault in error.errors():
+            key = next(key for depth in (1, 2) if (key := ".".join(map(str, fault["loc"][:depth]))) in settings)
+            faults.setdefault(key, []).append(fault["msg"].removeprefix("Input "))
+        lines = [f"{key} is {settings[key]!r}, but {' or '.join(reasons)}" for key, reasons in faults.items()]
+        raise TcplError(f"Some settings have values that cannot be used:{bulleted(lines)}") from error

@@ -1,0 +1,1 @@
+"""Reading domains, views and augmentation, the feature cache."""

@@ -1,0 +1,80 @@
+"""The classes of a run, and matching another domain's labels to them by name."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.errors import TcplError, bulleted, suggestion
+from tcpl_plugin.heads.base import UNKNOWN
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: list[str]
+    """In the order of the model's outputs."""
+    numbers: dict[str, int]
+    """The numbers that the source list gave them; empty for a folder."""
+
+    @classmethod
+    def of_source(cls, source: Domain) -> "Classes":
+        unlabelled = [str(path) for path, name in zip(source.paths, source.names, strict=True) if name is None]
+        if unlabelled:
+            raise TcplError(
+                f"Every source image needs a class: put it in its class's folder, or give it a number in the list. "
+                f"In {source.origin} these have none:{bulleted(sorted(unlabelled))}"
+            )
+        names = sorted({name for name in source.names if name is not None})
+        if len(names) < 2:
+            raise TcplError(f"The source needs two classes or more, but {source.origin} has only '{names[0]}'.")
+        return cls(names, source.numbers)
+
+    def number(self, name: str) -> int:
+        """What a tllib list calls the class."""
+        return self.numbers[name] if self.numbers else self.names.index(name)
+
+    def labels(self, domain: Domain) -> Tensor:
+        """Each image's position in `names`, or UNKNOWN."""
+        index_of = {name: index for index, name in enumerate(self.names)}
+        found = sorted({name for name in domain.names if name is not None})
+        if index_of.keys().isdisjoint(found):
+            index_of = self._match_by_number(domain)
+            if not index_of:
+                if found:
+                    logger.warning(
+                        "None of the labels in %s (such as '%s') is a source class (such as '%s'), "
+                        "so its images count as unlabelled.",
+                        *(domain.origin, found[0], self.names[0]),
+                    )
+                return torch.full((len(domain),), UNKNOWN)
+        else:
+            self._warn_of_other_numbers(domain)
+        if unknown := [f"'{name}'.{suggestion(name, self.names)}" for name in found if name not in index_of]:
+            raise TcplError(
+                f"{domain.origin} has classes that the source lacks. Rename or remove them:{bulleted(unknown)}"
+            )
+        return torch.tensor([UNKNOWN if name is None else index_of[name] for name in domain.names])
+
+    def _match_by_number(self, domain: Domain) -> dict[str, int]:
+        """Two lists, one of which has no class names, have only their numbers in common."""
+        if not any(all(name.isdecimal() for name in names) for names in (self.numbers, domain.numbers)):
+            return {}
+        index_of = {number: self.names.index(name) for name, number in self.numbers.items()}
+        return {name: index_of[number] for name, number in domain.numbers.items() if number in index_of}
+
+    def _warn_of_other_numbers(self, domain: Domain) -> None:
+        differences = [
+            f"'{name}' is {number} there and {self.numbers[name]} in the source"
+            for name, number in sorted(domain.numbers.items())
+            if self.numbers.get(name, number) != number
+        ]
+        if differences:
+            logger.warning(
+                "%s numbers its classes differently from the source. They are matched by name:%s",
+                domain.origin,
+                bulleted(differences),
+            )

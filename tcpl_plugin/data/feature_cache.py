@@ -1,0 +1,101 @@
+"""A frozen backbone's feature maps for one domain, computed once and kept on disk."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Generator, Tensor, nn
+
+from tcpl_plugin.backbones import fingerprint
+from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.views import ImageViews, index_batches
+from tcpl_plugin.files import replacing
+from tcpl_plugin.progress import progress_bar
+
+# Part of every key: raise it when decoding or an augmentation changes what a view looks like.
+CACHE_FORMAT = 1
+ENCODING_BATCH = 16
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TCPL_CACHE", Path.home() / ".cache" / "tcpl-plugin"))
+
+
+class CachedViews:
+    """Views that are already feature maps. Each view of a domain is one fp16 array (N, H, W, D), mapped from disk.
+
+    The weak view is the clean one. Strong views are drawn from a fixed seed, so that all runs share them.
+    """
+
+    def __init__(self, clean: np.ndarray, strong: Sequence[np.ndarray], device: torch.device) -> None:
+        self._clean, self._strong, self.device = clean, strong, device
+
+    def __len__(self) -> int:
+        return len(self._clean)
+
+    def clean(self, indices: Tensor) -> Tensor:
+        return self._to_maps(self._clean[indices.numpy()])
+
+    def weak(self, indices: Tensor, generator: Generator) -> Tensor:
+        return self.clean(indices)
+
+    def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Tensor:
+        if member is not None:
+            return self._to_maps(self._strong[member][indices.numpy()])
+        members = torch.randint(len(self._strong), indices.shape, generator=generator).tolist()
+        return self._to_maps(np.stack([self._strong[m][i] for m, i in zip(members, indices.tolist(), strict=True)]))
+
+    def _to_maps(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(rows).to(self.device, non_blocking=True).float().permute(0, 3, 1, 2)
+
+
+def cached_views(
+    paths: Sequence[Path],
+    digests: Sequence[str],
+    backbone: nn.Module,
+    preprocessing: Preprocessing,
+    augment: AugmentOptions,
+    strong_views: int,
+    device: torch.device,
+) -> CachedViews:
+    """Open the maps that belong to these image contents, weights and transform, computing those that are missing."""
+    images = ImageViews(paths, preprocessing, augment, device, resident_bytes=0)
+    identity = [CACHE_FORMAT, list(digests), fingerprint(backbone), asdict(preprocessing)]
+
+    def maps(title: str, key: list[object], view: Callable[[Tensor], Tensor]) -> np.ndarray:
+        file = cache_folder() / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.npy"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_suffix(".lock")):
+            try:
+                return np.load(file, mmap_mode="r")
+            except (FileNotFoundError, ValueError, EOFError):  # absent or cut short
+                _encode(title, view, len(paths), backbone, file)
+                return np.load(file, mmap_mode="r")
+
+    def strong_maps(member: int) -> np.ndarray:
+        generator = Generator().manual_seed(member)
+        key = [*identity, augment.model_dump(), member]
+        return maps(f"caching strong view {member + 1}", key, lambda indices: images.strong(indices, generator))
+
+    clean = maps("caching clean view", identity, images.clean)
+    return CachedViews(clean, [strong_maps(member) for member in range(strong_views)], device)
+
+
+@torch.no_grad()
+def _encode(title: str, view: Callable[[Tensor], Tensor], count: int, backbone: nn.Module, file: Path) -> None:
+    backbone.eval()
+    with replacing(file) as partial, partial.open("wb") as stream, progress_bar(title, count) as advance:
+        for indices in index_batches(count, ENCODING_BATCH):
+            rows = backbone(view(indices)).permute(0, 2, 3, 1).half().cpu().numpy()
+            if stream.tell() == 0:
+                header = {"descr": rows.dtype.str, "fortran_order": False, "shape": (count, *rows.shape[1:])}
+                np.lib.format.write_array_header_1_0(stream, header)
+            stream.write(rows.tobytes())
+            advance(len(indices))

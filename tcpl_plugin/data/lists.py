@@ -1,0 +1,82 @@
+"""Reading and writing tllib's image lists (`path number` on each line) and CSV files of path and class name."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from tcpl_plugin.data.images import IMAGE_SUFFIXES
+from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.files import write_text
+
+NO_LABEL = ("", "-1")
+_PATH_THEN_NUMBER = re.compile(r"(.+?)[\s,;]+(-?\d+)(?:\.0+)?")
+
+
+class Row(NamedTuple):
+    line: int
+    path: PurePosixPath
+    label: str | None
+
+
+def read_rows(file: Path) -> list[Row]:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TcplError(f"{file} is neither an image nor a UTF-8 image list. Save the list as UTF-8.") from error
+    fields = _csv_fields(text) if file.suffix.lower() == ".csv" else _list_fields(text)
+    rows = [
+        Row(line, PurePosixPath(path.replace("\\", "/")), None if label in NO_LABEL else label)
+        for line, path, label in fields
+    ]
+    strays = [f"line {row.line}: {row.path}" for row in rows if not _names_an_image(str(row.path))]
+    if strays:
+        raise TcplError(
+            f"Each line of {file} must be an image's path, then its class. These are not:{bulleted(strays)}"
+        )
+    return rows
+
+
+def _names_an_image(path: str) -> bool:
+    return PurePosixPath(path).suffix.lower() in IMAGE_SUFFIXES
+
+
+def _list_fields(text: str) -> Iterable[tuple[int, str, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if (line := line.strip()) and (not line.startswith("#") or _PATH_THEN_NUMBER.fullmatch(line)):
+            labelled = _PATH_THEN_NUMBER.fullmatch(line)
+            path, label = (labelled[1], str(int(labelled[2]))) if labelled else (line, "")
+            yield number, path.strip('"'), label
+
+
+def _csv_fields(text: str) -> Iterable[tuple[int, str, str]]:
+    delimiter = max(",;\t", key=text.count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    records = [(reader.line_num, [cell.strip() for cell in cells] + [""]) for cells in reader if "".join(cells).strip()]
+    # Whatever stands above the first image is a title or a header.
+    start = next((index for index, (_, cells) in enumerate(records) if _names_an_image(cells[0])), 0)
+    return [(number, cells[0], cells[1]) for number, cells in records[start:]]
+
+
+def locate(file: Path, rows: list[Row], root: Path | None) -> list[Path]:
+    """Find the rows' files: under `root` if one is given, else from the list's folder or the folder above it."""
+    folder = Path(os.path.abspath(file)).parent
+    if root is not None:
+        return [_under(root, row.path) for row in rows]
+    sample = rows[:: max(1, len(rows) // 100)]
+    base = max((folder, folder.parent), key=lambda base: sum((base / row.path).is_file() for row in sample))
+    return [base / row.path for row in rows]
+
+
+def _under(root: Path, path: PurePosixPath) -> Path:
+    """The longest tail of `path` that is a file under `root`."""
+    parts = [part for part in path.parts if part.strip("/")]
+    tails = (root.joinpath(*parts[start:]) for start in range(len(parts)))
+    return next((tail for tail in tails if tail.is_file()), root.joinpath(*parts))
+
+
+def write_list(file: Path, paths: Iterable[Path], numbers: Iterable[int]) -> None:
+    write_text(file, "".join(f"{path} {number}\n" for path, number in zip(paths, numbers, strict=True)))

@@ -1,0 +1,107 @@
+"""Image operations on uint8 batches (B, 3, H, W), each image with an amount of its own (B,).
+
+torchvision applies one amount to a whole batch, which would give every image of a step the same view.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as vision
+
+GREY = 128
+
+
+def _each(amount: Tensor) -> Tensor:
+    return amount[:, None, None, None]
+
+
+def _blend(images: Tensor, other: Tensor, factor: Tensor) -> Tensor:
+    return torch.lerp(other.float(), images.float(), _each(factor)).clamp_(0, 255).to(torch.uint8)
+
+
+def identity(images: Tensor, _: Tensor) -> Tensor:
+    return images
+
+
+def autocontrast(images: Tensor, _: Tensor) -> Tensor:
+    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
+    stretched = (images - low) * (255 / (high - low).clamp(min=1))
+    return torch.where(high > low, stretched.clamp_(0, 255).to(torch.uint8), images)
+
+
+def equalize(images: Tensor, _: Tensor) -> Tensor:
+    return vision.equalize(images)
+
+
+def brightness(images: Tensor, factor: Tensor) -> Tensor:
+    return _blend(images, images.new_zeros(()), factor)
+
+
+def saturation(images: Tensor, factor: Tensor) -> Tensor:
+    return _blend(images, vision.rgb_to_grayscale(images), factor)
+
+
+def contrast(images: Tensor, factor: Tensor) -> Tensor:
+    return _blend(images, vision.rgb_to_grayscale(images).float().mean((1, 2, 3), keepdim=True), factor)
+
+
+def sharpness(images: Tensor, factor: Tensor) -> Tensor:
+    inner = images[..., 1:-1, 1:-1]
+    blurred = images.clone()
+    blurred[..., 1:-1, 1:-1] = ((9 * F.avg_pool2d(images.float(), 3, 1) + 4.0 * inner) / 13).round_()
+    return _blend(images, blurred, factor)
+
+
+def posterize(images: Tensor, bits: Tensor) -> Tensor:
+    dropped = _each(8 - bits.to(torch.uint8))
+    return images >> dropped << dropped
+
+
+def solarize(images: Tensor, threshold: Tensor) -> Tensor:
+    return torch.where(images >= _each(threshold), 255 - images, images)
+
+
+def warp(images: Tensor, matrices: Tensor, side: int, padding: str = "zeros") -> Tensor:
+    """Resample through affine maps (B, 2, 3) from output to input, both on [-1, 1]. Zero padding shows grey."""
+    grid = F.affine_grid(matrices, [len(images), 3, side, side], align_corners=False)
+    sampled = F.grid_sample(images.float() - GREY, grid, padding_mode=padding, align_corners=False)
+    return sampled.add_(GREY).round_().to(torch.uint8)
+
+
+def _warp_by(images: Tensor, entries: dict[tuple[int, int], Tensor]) -> Tensor:
+    matrices = torch.eye(2, 3, device=images.device).repeat(len(images), 1, 1)
+    for (row, column), value in entries.items():
+        matrices[:, row, column] = value
+    return warp(images, matrices, images.shape[-1])
+
+
+def rotate(images: Tensor, degrees: Tensor) -> Tensor:
+    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
+    return _warp_by(images, {(0, 0): cos, (0, 1): -sin, (1, 0): sin, (1, 1): cos})
+
+
+def shear_x(images: Tensor, slope: Tensor) -> Tensor:
+    return _warp_by(images, {(0, 1): slope})
+
+
+def shear_y(images: Tensor, slope: Tensor) -> Tensor:
+    return _warp_by(images, {(1, 0): slope})
+
+
+def translate_x(images: Tensor, fraction: Tensor) -> Tensor:
+    return _warp_by(images, {(0, 2): -2 * fraction})
+
+
+def translate_y(images: Tensor, fraction: Tensor) -> Tensor:
+    return _warp_by(images, {(1, 2): -2 * fraction})
+
+
+def box_masks(boxes: Tensor, side: int) -> Tensor:
+    """Boxes (..., 4), as fractions left, top, right, bottom, to masks (..., side, side)."""
+    centres = (torch.arange(side, device=boxes.device) + 0.5) / side
+    left, top, right, bottom = boxes[..., None].unbind(-2)
+    return ((centres >= top) & (centres < bottom))[..., None] & ((centres >= left) & (centres < right))[..., None, :]
+
+
+def cutout(images: Tensor, boxes: Tensor) -> Tensor:
+    return images.masked_fill(box_masks(boxes, images.shape[-1])[:, None], GREY)

@@ -1,0 +1,57 @@
+"""model.safetensors: the weights, with all that is needed to rebuild the model around them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+
+from tcpl_plugin.backbones import create_backbone
+from tcpl_plugin.data.classes import Classes
+from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.engine.run_folder import FORMAT, check_format
+from tcpl_plugin.errors import TcplError
+from tcpl_plugin.files import replacing
+from tcpl_plugin.heads import HEADS
+from tcpl_plugin.methods.classifier import Classifier
+
+METADATA_KEY = "tcpl"
+
+
+class ModelCard(BaseModel):
+    format: int = FORMAT
+    classes: Classes
+    preprocessing: Preprocessing
+    backbone: str
+    head: str
+    head_options: dict[str, Any]
+    calibration: list[list[float]] | None = None
+    """The linear classifier's isotonic calibration, if source images were held out for it."""
+
+
+def save_model(file: Path, classifier: Classifier, card: ModelCard) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in classifier.state_dict().items()}
+    with replacing(file) as partial:
+        partial.write_bytes(save(tensors, {METADATA_KEY: card.model_dump_json()}))
+
+
+def load_model(file: Path, device: torch.device) -> tuple[Classifier, ModelCard]:
+    try:
+        with safe_open(file, "pt") as stored:
+            description = json.loads((stored.metadata() or {}).get(METADATA_KEY, "{}"))
+        check_format(description.get("format"), file)
+        card = ModelCard.model_validate(description)
+        backbone = create_backbone(card.backbone, card.preprocessing.size, pretrained=False)
+        head_type = HEADS[card.head]
+        head = head_type(backbone.out_features, len(card.classes.names), head_type.options_type(**card.head_options))
+        classifier = Classifier(backbone, head)
+        classifier.load_state_dict(load_file(file))
+    except TcplError:
+        raise
+    except (SafetensorError, ValueError, KeyError, RuntimeError) as error:
+        raise TcplError(f"{file} is damaged. Restore it from a copy. ({str(error)[:200]})") from error
+    classifier.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return classifier.to(device).eval().requires_grad_(False), card

@@ -1,0 +1,119 @@
+"""Taking training steps, and all the state that the next step depends on."""
+
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from tcpl_plugin.data.sampling import batch_at, derive_seed, generator_for
+from tcpl_plugin.data.views import Views
+from tcpl_plugin.engine.devices import Precision, autocast, choose_dtype
+from tcpl_plugin.engine.optimizers import OptimizerOptions, create_optimizer, learning_rate
+from tcpl_plugin.engine.upkeep import Upkeep
+from tcpl_plugin.methods.adaptation import Adaptation, Batch
+from tcpl_plugin.options import Options
+
+
+class TrainingOptions(Options):
+    steps: int = Field(default=3000, ge=1)
+    """Training steps."""
+    batch_size: int = Field(default=32, ge=2)
+    """Images of each domain in a step."""
+    seed: int = Field(default=0, ge=0)
+    """Seed of the starting weights, the batches and the views."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    precision: Precision = "auto"
+    """Of the backbone. auto is bf16 on recent GPUs, fp16 on older ones, and fp32 on a CPU."""
+    source_view: Literal["weak", "strong"] = "weak"
+    """The view of the source that is trained on."""
+    optimizer: OptimizerOptions = OptimizerOptions()
+
+
+class Trainer:
+    """`taught` are the source images that batches are drawn from. `backbone_factor` scales the backbone's rate."""
+
+    def __init__(
+        self,
+        method: Adaptation,
+        source: Views,
+        labels: Tensor,
+        target: Views,
+        options: TrainingOptions,
+        *,
+        taught: Tensor,
+        backbone_factor: float,
+    ) -> None:
+        self.method, self.options, self.taught = method, options, taught
+        self.source, self.labels, self.target = source, labels, target
+        self.device = next(method.parameters()).device
+        self.dtype = choose_dtype(options.precision, self.device)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        backbone = list(method.classifier.backbone.parameters())
+        in_backbone = set(backbone)
+        others = [parameter for parameter in method.parameters() if parameter not in in_backbone]
+        groups = [{"params": backbone, "factor": backbone_factor}, {"params": others, "factor": 1.0}]
+        self.optimizer = create_optimizer(groups, options.optimizer)
+        self.upkeep = Upkeep(
+            method.classifier,
+            source,
+            labels,
+            target,
+            method.committee,
+            steps=options.steps,
+            batch_size=options.batch_size,
+            seed=options.seed,
+            dtype=self.dtype,
+        )
+        self.steps_done = 0
+        method.train()
+
+    @property
+    def images_per_step(self) -> int:
+        return self.options.batch_size * (1 + self.method.uses_target + (self.method.committee is not None))
+
+    def next_batch(self) -> Batch:
+        step, size, seed = self.steps_done, self.options.batch_size, self.options.seed
+        generator = generator_for(seed, "views", step)
+        images = self.taught[batch_at(step, size, len(self.taught), seed, "source")]
+        parts, pseudo_labels = [getattr(self.source, self.options.source_view)(images, generator)], None
+        if self.method.uses_target:
+            parts.append(self.target.weak(batch_at(step, size, len(self.target), seed, "target"), generator))
+        if self.method.committee is not None:
+            strong, pseudo_labels = self.upkeep.pseudo_labelled_batch(step)
+            parts.append(strong)
+        labels, images = torch.stack([self.labels[images], images]).to(self.device, non_blocking=True)
+        return Batch(torch.cat(parts), labels, images, pseudo_labels)
+
+    def step(self) -> dict[str, Tensor]:
+        """Take one step, and return its losses still on the device. The caller runs `upkeep` after it."""
+        self._seed_dropout()
+        rate = learning_rate(self.options.optimizer, self.steps_done, self.options.steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["factor"]
+        batch = self.next_batch()
+        with autocast(self.device, self.dtype):
+            losses, figures = self.method(batch)
+        self.optimizer.zero_grad()
+        self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.steps_done += 1
+        return {name: value.detach() for name, value in (losses | figures).items()}
+
+    def _seed_dropout(self) -> None:
+        on_gpu = self.device.type == "cuda"
+        generator = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+        generator.manual_seed(derive_seed(self.options.seed, "dropout", self.steps_done))
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        return {"method": self.method, "optimizer": self.optimizer, "scaler": self.scaler, "store": self.upkeep.store}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.steps_done, **{name: part.state_dict() for name, part in self._stateful_parts().items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_done = state["step"]
+        for name, part in self._stateful_parts().items():
+            part.load_state_dict(state[name])

@@ -1,0 +1,51 @@
+"""Accuracy overall, by class, and as the least certain answers are rejected. All figures are percentages."""
+
+import numpy as np
+from sklearn.isotonic import IsotonicRegression
+
+REJECTION_RATES = [step / 20 for step in range(20)]
+
+
+def confusion_matrix(labels: np.ndarray, answers: np.ndarray, num_classes: int) -> np.ndarray:
+    """Counts, with a row for each true class."""
+    return np.bincount(labels * num_classes + answers, minlength=num_classes**2).reshape(num_classes, num_classes)
+
+
+def accuracies(labels: np.ndarray, answers: np.ndarray, names: list[str]) -> dict[str, object]:
+    """`class_accuracy` is the mean over the classes that occur, as VisDA is reported."""
+    confusion = confusion_matrix(labels, answers, len(names))
+    by_class = {name: 100 * int(confusion[c, c]) / int(n) for c, name in enumerate(names) if (n := confusion[c].sum())}
+    return {
+        "accuracy": 100 * float((labels == answers).mean()),
+        "class_accuracy": float(np.mean(list(by_class.values()))),
+        "by_class": by_class,
+    }
+
+
+def rejection_curve(correct: np.ndarray, certainty: np.ndarray) -> dict[str, object]:
+    """The accuracy of what is kept at each rate, and its mean over every possible number of rejections (`area`).
+
+    Images that tie count with their group's accuracy, which is what breaking the tie at random gives on average.
+    """
+    _, group, sizes = np.unique(-certainty, return_inverse=True, return_counts=True)
+    expected = np.repeat(np.bincount(group, weights=correct) / sizes, sizes)
+    accuracy_of_top = 100 * expected.cumsum() / np.arange(1, len(correct) + 1)
+    kept = [max(1, len(correct) - round(rate * len(correct))) for rate in REJECTION_RATES]
+    return {
+        "rates": REJECTION_RATES,
+        "accuracy": [float(accuracy_of_top[count - 1]) for count in kept],
+        "area": float(accuracy_of_top.mean()),
+    }
+
+
+def fit_calibration(confidence: np.ndarray, correct: np.ndarray) -> list[list[float]]:
+    """The knots [confidences, chances of being right] of an isotonic fit; apply them with `numpy.interp`."""
+    fit = IsotonicRegression(y_min=0, y_max=1).fit(confidence.astype(float), correct.astype(float))
+    return [fit.X_thresholds_.tolist(), fit.y_thresholds_.tolist()]
+
+
+def rejected(certainty: np.ndarray, rate: float) -> np.ndarray:
+    """Marks the `rate` of images with the lowest certainty."""
+    marks = np.zeros(len(certainty), dtype=bool)
+    marks[np.argsort(certainty, kind="stable")[: round(rate * len(certainty))]] = True
+    return marks

@@ -1,0 +1,65 @@
+"""A model's answers on a whole domain, and their scores against labels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tcpl_plugin.data.views import Views
+from tcpl_plugin.engine.passes import collect
+from tcpl_plugin.evaluation.accuracy import accuracies, rejection_curve
+from tcpl_plugin.heads.base import UNKNOWN
+from tcpl_plugin.methods.classifier import Classifier
+
+
+@dataclass(frozen=True)
+class Answers:
+    classes: np.ndarray
+    confidence: np.ndarray
+    certainty: np.ndarray
+    """Ranks as `confidence` does, but goes on telling images apart where that has reached 1."""
+    features: np.ndarray
+    linear: tuple[np.ndarray, np.ndarray] | None
+    """The answers and confidences of the head's linear classifier."""
+
+
+def answer(classifier: Classifier, views: Views) -> Answers:
+    head = classifier.head
+
+    def measure(maps: Tensor) -> list[Tensor]:
+        output = head(maps)
+        scores, linear = head.scores(output).double(), head.linear_logits(output)
+        columns = [scores.argmax(1), head.confidence(scores), scores.amax(1), output.features]
+        return columns if linear is None else [*columns, linear.argmax(1), linear.double().softmax(1).amax(1)]
+
+    classes, confidence, score, features, *linear = map(
+        torch.Tensor.numpy, collect("predicting", classifier, views, measure)
+    )
+    certainty = np.unique(np.stack([confidence, score], 1), axis=0, return_inverse=True)[1].ravel()
+    return Answers(classes, confidence, certainty, features, (linear[0], linear[1]) if linear else None)
+
+
+def score(
+    answers: Answers, labels: np.ndarray, names: list[str], calibration: list[list[float]] | None
+) -> dict[str, Any] | None:
+    """Accuracy and rejection on the images that have a label; None if none has."""
+    known = labels != UNKNOWN
+    if not known.any():
+        return None
+    truth = labels[known]
+    result: dict[str, Any] = {
+        "images": len(truth),
+        **accuracies(truth, answers.classes[known], names),
+        "rejection": rejection_curve(answers.classes[known] == truth, answers.certainty[known]),
+    }
+    if answers.linear is not None:
+        classes, confidence = (column[known] for column in answers.linear)
+        certainty = confidence if calibration is None else np.interp(confidence, calibration[0], calibration[1])
+        result["linear"] = {
+            "accuracy": 100 * float((classes == truth).mean()),
+            "calibration": "none" if calibration is None else "isotonic",
+            "rejection": rejection_curve(classes == truth, certainty),
+        }
+    return result

@@ -1,0 +1,133 @@
+"""Whether the evidence that is shown is what the answer rests on. Each function measures one batch, image by image."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Generator, Tensor
+from torchvision.transforms.v2 import functional as vision
+
+from tcpl_plugin.data.operations import GREY, box_masks
+from tcpl_plugin.heads.base import UNKNOWN, Evidence
+from tcpl_plugin.methods.classifier import Classifier
+
+SHOWN = 3
+"""Pieces of evidence that a page shows for an answer."""
+MOST_OF_THE_SCORE = 0.9
+
+
+def _noisy(pixels: Tensor, generator: Generator, deviation: float = 0.05) -> Tensor:
+    return (pixels + 255 * deviation * torch.randn(pixels.shape, generator=generator)).clamp(0, 255).to(torch.uint8)
+
+
+PERTURBATIONS: dict[str, Callable[[Tensor, Generator], Tensor]] = {
+    "noise": _noisy,
+    "blur": lambda pixels, _: vision.gaussian_blur(pixels, [7, 7], [pixels.shape[-1] / 150] * 2),
+    "colour_shift": lambda pixels, _: vision.adjust_hue(vision.adjust_brightness(pixels, 1.1), 0.05),
+    "jpeg": lambda pixels, _: vision.jpeg(pixels.contiguous(), 30),
+}
+
+
+def contributions(evidence: Evidence) -> Tensor:
+    return (evidence.similarity * evidence.weight).masked_fill(evidence.units == UNKNOWN, 0)
+
+
+def strongest(evidence: Evidence) -> Tensor:
+    """(B, SHOWN or fewer): the positions of the largest contributions."""
+    ranked = contributions(evidence).masked_fill(evidence.units == UNKNOWN, -torch.inf)
+    return ranked.argsort(dim=1, descending=True, stable=True)[:, :SHOWN]
+
+
+def terms_for_most_of_the_score(evidence: Evidence) -> Tensor:
+    running = contributions(evidence).sort(1, descending=True).values.cumsum(1)
+    return (running >= MOST_OF_THE_SCORE * running[:, -1:]).long().argmax(1) + 1
+
+
+def box_area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2]).clamp(min=0).prod(-1)
+
+
+def box_overlap(first: Tensor, second: Tensor) -> Tensor:
+    """Intersection over union, pair by pair."""
+    common = box_area(torch.cat([first[..., :2].maximum(second[..., :2]), first[..., 2:].minimum(second[..., 2:])], -1))
+    return common / (box_area(first) + box_area(second) - common)
+
+
+class Probe:
+    """A batch of cropped uint8 images on the host, with the model's answers, to be changed and asked about again."""
+
+    def __init__(
+        self, classifier: Classifier, normalise: Callable[[Tensor], Tensor], pixels: Tensor, generator: Generator
+    ) -> None:
+        self.classifier, self.normalise, self.pixels, self.generator = classifier, normalise, pixels, generator
+        self.device = next(classifier.parameters()).device
+        self.maps, scores = self._look(pixels)
+        self.score, self.classes = scores.max(1)
+        self.evidence = classifier.head.evidence(self.maps, self.classes)
+        self.shown = strongest(self.evidence)
+
+    def _look(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        maps = self.classifier.backbone(self.normalise(pixels.to(self.device)))
+        return maps, self.classifier.head.scores(self.classifier.head(maps))
+
+    def shown_boxes(self, evidence: Evidence) -> Tensor:
+        """(B, SHOWN, 4): where, in `evidence`, the units shown for the unchanged image match."""
+        assert evidence.boxes is not None
+        return evidence.boxes.take_along_dim(self.shown[..., None], 1).cpu()
+
+    def deletion(self) -> tuple[Tensor, Tensor]:
+        """The fall in the answer's score (B, SHOWN) as the shown evidence is deleted, and as much at random."""
+        falls = self._delete_slots() if self.evidence.boxes is None else self._delete_regions()
+        shown, random = (self.score[:, None] - torch.stack(scores, 1) for scores in zip(*falls, strict=True))
+        return shown, random
+
+    def _delete_regions(self) -> list[tuple[Tensor, Tensor]]:
+        side = self.pixels.shape[-1]
+        # The random regions are the shown ones, moved with wrap-around: the same area and the same shape.
+        shown = box_masks(self.shown_boxes(self.evidence), side).cumsum(1) > 0
+        shifts = torch.randint(side, (len(shown), 2), generator=self.generator).tolist()
+        random = torch.stack([masks.roll(shift, (1, 2)) for masks, shift in zip(shown, shifts, strict=True)])
+
+        def score(masks: Tensor) -> Tensor:
+            return self._look(self.pixels.masked_fill(masks[:, None], GREY))[1].gather(1, self.classes[:, None])[:, 0]
+
+        return [(score(shown[:, count]), score(random[:, count])) for count in range(shown.shape[1])]
+
+    def _delete_slots(self) -> list[tuple[Tensor, Tensor]]:
+        head = self.classifier.head
+        in_use = head.origins().images[self.classes] != UNKNOWN
+        shown = self.evidence.units.gather(1, self.shown)
+        lottery = torch.rand(in_use.shape, generator=self.generator).to(self.device) + in_use
+        random = lottery.topk(shown.shape[1]).indices
+
+        def score(units: Tensor) -> Tensor:
+            marked = (units[..., None] == torch.arange(in_use.shape[1], device=self.device)).any(1)
+            return head.scores_without(self.maps, self.classes, marked)
+
+        return [(score(shown[:, :count]), score(random[:, :count])) for count in range(1, shown.shape[1] + 1)]
+
+    def stability(self, perturbation: str) -> dict[str, Tensor]:
+        maps, scores = self._look(PERTURBATIONS[perturbation](self.pixels, self.generator))
+        changed = self.classifier.head.evidence(maps, self.classes)
+        before, after = self.evidence.units.gather(1, self.shown), changed.units.gather(1, strongest(changed))
+        figures = {
+            "same_answer": (scores.argmax(1) == self.classes).float(),
+            "same_evidence": (before[:, :, None] == after[:, None]).any(2).float().mean(1),
+        }
+        if changed.boxes is not None:
+            figures["box_overlap"] = box_overlap(self.shown_boxes(self.evidence), self.shown_boxes(changed)).mean(1)
+        return figures
+
+    def box_movement(self) -> dict[str, Tensor]:
+        """What becomes of the main box when heavy noise covers all that lies outside it."""
+        box = self.shown_boxes(self.evidence)[:, 0]
+        inside = box_masks(box, self.pixels.shape[-1])[:, None]
+        maps, _ = self._look(torch.where(inside, self.pixels, _noisy(self.pixels, self.generator, 0.2)))
+        moved = self.shown_boxes(self.classifier.head.evidence(maps, self.classes))[:, 0]
+        shift = (moved - box).view(-1, 2, 2).mean(1).norm(dim=1)
+        return {"centre_shift": shift, "box_overlap": box_overlap(box, moved)}
+
+
+def redundant_units(similarities: Tensor, in_use: Tensor, threshold: float = 0.95) -> Tensor:
+    """(C, U): units whose similarities over the images (N, C, U) correlate above `threshold` with an earlier unit's."""
+    profiles = torch.nn.functional.normalize(similarities - similarities.mean(0), dim=0) * in_use
+    return torch.stack([((own.T @ own).tril(-1) > threshold).any(1) for own in profiles.unbind(1)])

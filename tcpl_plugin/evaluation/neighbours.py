@@ -1,0 +1,45 @@
+"""The images of a domain that each prototype or slot is most like."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tcpl_plugin.data.views import Views
+from tcpl_plugin.engine.passes import batches, evaluating
+from tcpl_plugin.methods.classifier import Classifier
+
+NEIGHBOURS = 5
+CONSISTENT_SHARE = 0.5
+"""A unit carries over to a domain when more than this share of its nearest images there is of its class."""
+
+
+class Neighbours(NamedTuple):
+    """(k, C, U), the nearest first, with boxes (k, C, U, 4) if the head has them."""
+
+    images: Tensor
+    similarity: Tensor
+    boxes: Tensor | None
+
+
+def nearest_images(classifier: Classifier, views: Views, own_images: Tensor, count: int = NEIGHBOURS) -> Neighbours:
+    """`own_images` (C, U) is each unit's own image among `views`, or UNKNOWN: that one is no evidence of anything."""
+    kept: list[Tensor] = []
+    with evaluating(classifier):
+        for indices in batches("matching", torch.arange(len(views))):
+            similarity, boxes = classifier.head.matches(classifier.backbone(views.clean(indices)))
+            images = indices.to(similarity.device)[:, None, None].expand_as(similarity)
+            similarity = similarity.masked_fill(images == own_images.to(images.device), -torch.inf)
+            found = [images[..., None], similarity[..., None]] + ([] if boxes is None else [boxes])
+            found = [torch.cat(pair) for pair in zip(kept, found, strict=True)] if kept else found
+            order = found[1].topk(min(count, len(found[1])), dim=0).indices
+            kept = [column.take_along_dim(order, 0) for column in found]
+    return Neighbours(kept[0][..., 0].cpu(), kept[1][..., 0].cpu(), kept[2].cpu() if len(kept) > 2 else None)
+
+
+def own_class_share(neighbours: Neighbours, labels: Tensor) -> Tensor:
+    """(C, U): how many of each unit's nearest images are of its class, out of as many as that class could supply."""
+    classes = torch.arange(neighbours.images.shape[1])
+    hits = (labels[neighbours.images] == classes[:, None]) & neighbours.similarity.isfinite()
+    supply = (labels == classes[:, None]).sum(1).clamp(1, len(hits))
+    return (hits & (torch.arange(len(hits))[:, None] < supply)[..., None]).sum(0) / supply[:, None]

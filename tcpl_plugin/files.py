@@ -1,0 +1,35 @@
+"""Writing a file so that readers see the old one or the whole new one."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tcpl_plugin.errors import TcplError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that takes `path`'s place once the block has succeeded."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def check_output(file: Path, inputs: Iterable[Path | None] = ()) -> None:
+    """Stop, before any work is done, at an output that cannot be written or would destroy an input."""
+    if file.is_dir():
+        raise TcplError(f"{file} is a folder. Give --out a file's name.")
+    if any(source is not None and source.resolve() == file.resolve() for source in inputs):
+        raise TcplError(f"{file} is an input of this command, and would be replaced. Choose another --out.")

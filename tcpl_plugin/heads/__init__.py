@@ -1,0 +1,12 @@
+"""Classifiers of feature maps, by name."""
+
+from tcpl_plugin.heads.base import Head
+from tcpl_plugin.heads.linear import LinearHead
+from tcpl_plugin.heads.memory import MemoryHead
+from tcpl_plugin.heads.prototype import PrototypeHead
+
+HEADS: dict[str, type[Head]] = {
+    "linear": LinearHead,
+    "prototype": PrototypeHead,
+    "memory": MemoryHead,
+}

@@ -1,0 +1,56 @@
+"""The black-box baseline, shaped like tllib's `ImageClassifier`."""
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from tcpl_plugin.heads.base import Head, HeadOutput, in_fp32
+from tcpl_plugin.options import Options
+
+
+class LinearOptions(Options):
+    width: int = Field(default=256, ge=1)
+    """Size of the bottleneck."""
+    hidden: int = Field(default=0, ge=0)
+    """Size of a hidden layer in the classifier, as in tllib's MDD; 0 for none."""
+    dropout: float = Field(default=0, ge=0, lt=1)
+    """Dropout after the bottleneck and the hidden layer."""
+
+
+def two_layer_classifier(in_features: int, hidden: int, num_classes: int, dropout: float) -> nn.Sequential:
+    first, last = nn.Linear(in_features, hidden), nn.Linear(hidden, num_classes)
+    for layer in (first, last):
+        nn.init.normal_(layer.weight, std=0.01)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(first, nn.ReLU(), nn.Dropout(dropout), last)
+
+
+class LinearHead(Head):
+    """Average pooling, a bottleneck with batch norm, and a linear classifier."""
+
+    options_type = LinearOptions
+
+    def __init__(self, in_features: int, num_classes: int, options: LinearOptions) -> None:
+        super().__init__(in_features, num_classes, options)
+        self.bottleneck = nn.Sequential(
+            nn.Linear(in_features, options.width, bias=False),
+            nn.BatchNorm1d(options.width),
+            nn.ReLU(),
+            nn.Dropout(options.dropout),
+        )
+        self.classifier = (
+            two_layer_classifier(options.width, options.hidden, num_classes, options.dropout)
+            if options.hidden
+            else nn.Linear(options.width, num_classes)
+        )
+
+    @in_fp32
+    def features(self, maps: Tensor) -> Tensor:
+        return self.bottleneck(maps.mean((2, 3)))
+
+    @in_fp32
+    def forward(self, maps: Tensor) -> HeadOutput:
+        features = self.features(maps)
+        return HeadOutput(self.classifier(features), features)
+
+    def linear_logits(self, output: HeadOutput) -> Tensor:
+        return output.logits

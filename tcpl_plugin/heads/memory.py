@@ -1,0 +1,99 @@
+"""The Interpretable Deep Classifier of Zhang, Yao, Qiu and Mei (arXiv 2211.08249)."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from tcpl_plugin.heads.base import SOURCE, UNKNOWN, Evidence, Examples, HeadOutput, Origins, Step
+from tcpl_plugin.heads.linear import LinearHead, LinearOptions
+from tcpl_plugin.heads.memory_bank import MemoryBank
+
+
+class MemoryOptions(LinearOptions):
+    slots: int = Field(default=512, ge=1)
+    """Slots in each class's bank (N_m)."""
+    neighbours: int = Field(default=4, ge=1)
+    """Nearest slots read in each bank (k)."""
+    value_lr: float = Field(default=1e-3, ge=0)
+    """Learning rate of the values' own Adam. At 0 the head is plain nearest neighbours."""
+
+
+class MemoryHead(LinearHead):
+    """A linear head that trains the features, and a memory of source images that gives the answer."""
+
+    options_type = MemoryOptions
+    unit_name = "source image"
+
+    def __init__(self, in_features: int, num_classes: int, options: MemoryOptions) -> None:
+        super().__init__(in_features, num_classes, options)
+        self.bank = MemoryBank(num_classes, options.slots, options.width, options.neighbours)
+
+    def scores(self, output: HeadOutput) -> Tensor:
+        reading = self.bank.read(self.bank.similarities(output.features))
+        return self.bank.scores(reading, torch.arange(self.num_classes, device=output.features.device))
+
+    def confidence(self, scores: Tensor) -> Tensor:
+        return scores.amax(1).clamp(0, 1)
+
+    def nearest_class(self, output: HeadOutput) -> Tensor:
+        return self.bank.similarities(output.features).amax(2).argmax(1)
+
+    @torch.no_grad()
+    def observe(self, step: Step) -> dict[str, Tensor]:
+        source, labels, images, target = step.source, step.labels, step.images, step.target
+        own_class = F.one_hot(labels, self.num_classes).bool()
+        classes = torch.stack([labels, source.logits.masked_fill(own_class, -torch.inf).argmax(1)], 1)
+        similarities = self.bank.similarities(source.features).take_along_dim(classes[..., None], 1)
+        # An image must not vouch for itself, or every slot would look representative of its class.
+        others = similarities.masked_fill(self.bank.images[classes] == images[:, None, None], -1)
+        wanted = (classes == labels[:, None]).float()
+        loss = self.bank.learn(self.bank.read(others), classes, wanted, self.options.value_lr)
+        self.bank.grow_older()
+        if target is not None:
+            predicted = target.logits.argmax(1)
+            self.bank.mark_read(self.bank.read(self._within(target.features, predicted)), predicted)
+        self.bank.write(source.features, labels, images)
+        return {"memory": loss}
+
+    @torch.no_grad()
+    def anchor(self, examples: Examples) -> None:
+        """Encode every key anew from its clean image, and fill empty slots with images that were never drawn."""
+        device = self.bank.keys.device
+        for rows, maps in examples.encode((examples.domains == SOURCE).nonzero()[:, 0]):
+            labels, images = examples.labels[rows].to(device), examples.images[rows].to(device)
+            self.bank.write(self.features(maps), labels, images, evict=False)
+
+    def evidence(self, maps: Tensor, classes: Tensor) -> Evidence:
+        reading = self.bank.read(self._within(self.features(maps), classes))
+        slots = reading.slots.masked_fill(reading.share == 0, UNKNOWN)
+        return Evidence(slots, reading.similarity, self.bank.weights(reading, classes))
+
+    def weakest_evidence(self, maps: Tensor, classes: Tensor, count: int) -> Evidence:
+        similarity = self._within(self.features(maps), classes)
+        weight = self.bank.values[classes] * self.bank.read(similarity).share[:, :1]
+        empty = self.bank.images[classes] == UNKNOWN
+        ranked = (similarity * weight).masked_fill(empty, torch.inf)
+        slots = ranked.topk(min(count, self.options.slots), largest=False).indices
+        units = slots.masked_fill(empty.gather(1, slots), UNKNOWN)
+        return Evidence(units, similarity.gather(1, slots), weight.gather(1, slots))
+
+    def scores_without(self, maps: Tensor, classes: Tensor, units: Tensor) -> Tensor:
+        remaining = self._within(self.features(maps), classes).masked_fill(units, -1)
+        return self.bank.scores(self.bank.read(remaining), classes)
+
+    def matches(self, maps: Tensor) -> tuple[Tensor, None]:
+        return self.bank.similarities(self.features(maps)), None
+
+    def origins(self) -> Origins:
+        return Origins(self.bank.images, torch.full_like(self.bank.images, SOURCE))
+
+    def unit_weights(self) -> Tensor:
+        return self.bank.values
+
+    def remove(self, units: Tensor) -> None:
+        self.bank.images.masked_fill_(units, UNKNOWN)
+        self.bank.keys.masked_fill_(units[..., None], 0)
+
+    def _within(self, features: Tensor, classes: Tensor) -> Tensor:
+        return self.bank.similarities(features).take_along_dim(classes[:, None, None], 1)[:, 0]

@@ -1,0 +1,122 @@
+"""IDC's memory: for each class, slots of a key, a learned value, an age and a source image."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tcpl_plugin.heads.base import UNKNOWN, in_fp32
+
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-8
+
+
+class Reading(NamedTuple):
+    """The k nearest slots (..., k) of a bank. `share` is 1 / (slots read), and 0 where the bank had no more."""
+
+    slots: Tensor
+    similarity: Tensor
+    share: Tensor
+
+
+class MemoryBank(nn.Module):
+    """All shapes are fixed and nothing is read back to the host, so that a step which uses the bank compiles.
+
+    The values and their Adam state are buffers. They learn in `learn`, in any training loop, with no optimizer to
+    remember, and a slot that is written anew can start its Adam state anew.
+    """
+
+    keys: Tensor
+    values: Tensor
+    ages: Tensor
+    images: Tensor
+    moments: Tensor
+    updates: Tensor
+
+    def __init__(self, num_classes: int, slots: int, width: int, neighbours: int) -> None:
+        super().__init__()
+        self.neighbours = min(neighbours, slots)
+        self.register_buffer("keys", torch.zeros(num_classes, slots, width))
+        self.register_buffer("values", torch.ones(num_classes, slots))
+        self.register_buffer("ages", torch.zeros(num_classes, slots, dtype=torch.long))
+        self.register_buffer("images", torch.full((num_classes, slots), UNKNOWN))
+        self.register_buffer("moments", torch.zeros(num_classes, slots, 2))
+        self.register_buffer("updates", torch.zeros(num_classes, slots))
+
+    @in_fp32
+    def similarities(self, queries: Tensor) -> Tensor:
+        """(B, C, slots): (cosine + 1) / 2, and -1 at empty slots."""
+        cosines = F.linear(F.normalize(queries, dim=1), self.keys.flatten(0, 1)).unflatten(1, self.values.shape)
+        return ((cosines + 1) / 2).masked_fill(self.images == UNKNOWN, -1)
+
+    def read(self, similarities: Tensor) -> Reading:
+        similarity, slots = similarities.topk(self.neighbours, dim=-1)
+        filled = (similarity > -1).float()
+        return Reading(slots, similarity, filled / filled.sum(-1, keepdim=True).clamp(min=1))
+
+    def weights(self, reading: Reading, classes: Tensor) -> Tensor:
+        return self.values[classes[..., None], reading.slots] * reading.share
+
+    def scores(self, reading: Reading, classes: Tensor) -> Tensor:
+        """The mean of similarity × value over the slots read; 0 for an empty bank."""
+        return (reading.similarity * self.weights(reading, classes)).sum(-1)
+
+    def learn(self, reading: Reading, classes: Tensor, wanted: Tensor, rate: float) -> Tensor:
+        """One Adam step on the batch mean of Σ (score - wanted)², for readings (B, n, k) of `classes` (B, n)."""
+        error = self.scores(reading, classes) - wanted
+        slopes = 2 * error[..., None] * reading.similarity * reading.share / len(error)
+        gradient = self._total_by_slot(reading, classes, slopes)
+        self.updates += 1
+        corrected = []
+        for order, beta in enumerate(ADAM_BETAS):
+            self.moments[..., order] = beta * self.moments[..., order] + (1 - beta) * gradient ** (order + 1)
+            corrected.append(self.moments[..., order] / (1 - beta**self.updates))
+        self.values -= rate * corrected[0] / (corrected[1].sqrt() + ADAM_EPSILON)
+        return error.square().sum(1).mean()
+
+    def grow_older(self) -> None:
+        self.ages += 1
+
+    def mark_read(self, reading: Reading, classes: Tensor) -> None:
+        self.ages *= self._total_by_slot(reading, classes, reading.share) == 0
+
+    def write(self, keys: Tensor, labels: Tensor, images: Tensor, evict: bool = True) -> None:
+        """Store a batch of source features.
+
+        An image already in the bank gets a new key and keeps its value and age. The others, in batch order, take
+        empty slots and then (with `evict`) the oldest that this batch does not use. Any left over are dropped.
+        """
+        size, slots = len(labels), self.values.shape[1]
+        earlier = torch.ones(size, size, dtype=torch.bool, device=keys.device).tril(-1)
+        same_class = labels[:, None] == labels
+        first = ~(earlier & same_class & (images[:, None] == images)).any(1)
+        own_slot = self.images[labels] == images[:, None]
+        held = own_slot.any(1)
+        new = first & ~held
+
+        in_use = torch.zeros_like(self.ages).index_add(0, labels, own_slot.long()) > 0
+        empty = self.images == UNKNOWN
+        urgency = torch.where(empty, self.ages.max() + 1, self.ages).masked_fill(in_use if evict else ~empty, -1)
+        lower_slot_first = urgency[labels] * slots + torch.arange(slots - 1, -1, -1, device=keys.device)
+        queue = lower_slot_first.topk(min(size, slots), dim=1)
+        turn = (earlier & same_class & new).sum(1)
+        place = turn.clamp(max=queue.indices.shape[1] - 1)[:, None]
+        admitted = new & (turn < slots) & (queue.values.gather(1, place)[:, 0] >= 0)
+        slot = torch.where(held, own_slot.long().argmax(1), queue.indices.gather(1, place)[:, 0])
+
+        # A row with nothing to write repeats one that has, or rewrites what is there: the shapes stay fixed.
+        writes = admitted | (held & first)
+        row = torch.where(writes, torch.arange(size, device=keys.device), writes.long().argmax())
+        at, fresh = (labels[row], slot[row]), admitted[row]
+        self.keys[at] = torch.where(writes[row, None], F.normalize(keys.float(), dim=1)[row], self.keys[at])
+        self.images[at] = torch.where(fresh, images[row], self.images[at])
+        self.values[at] = self.values[at].masked_fill(fresh, 1)
+        self.ages[at] = self.ages[at].masked_fill(fresh, 0)
+        self.updates[at] = self.updates[at].masked_fill(fresh, 0)
+        self.moments[at] = self.moments[at].masked_fill(fresh[:, None], 0)
+
+    def _total_by_slot(self, reading: Reading, classes: Tensor, amounts: Tensor) -> Tensor:
+        positions = classes[..., None] * self.values.shape[1] + reading.slots
+        totals = torch.zeros_like(self.values).flatten().index_add(0, positions.flatten(), amounts.flatten())
+        return totals.view_as(self.values)

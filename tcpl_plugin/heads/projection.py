@@ -1,0 +1,29 @@
+"""Giving each prototype a training patch of its own (TCPL's equation 4, without repeats)."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+
+def assign_images(best_match: Tensor, labels: Tensor) -> dict[int, list[int]]:
+    """For each chosen row of `best_match` (images, M), the prototypes of its class that take a patch from it.
+
+    The total similarity is the highest that gives each prototype another image. A class with fewer images than
+    prototypes shares them out evenly.
+    """
+    per_class, assigned = best_match.shape[1], defaultdict(list)
+    for label in labels.unique():
+        members = (labels == label).nonzero()[:, 0].numpy()
+        seats = np.tile(members, math.ceil(per_class / len(members)))
+        for seat, prototype in zip(*linear_sum_assignment(best_match.numpy()[seats], maximize=True), strict=True):
+            assigned[int(seats[seat])].append(int(prototype))
+    return dict(assigned)
+
+
+def assign_patches(cosines: Tensor, prototypes: list[int]) -> tuple[list[int], list[int]]:
+    """Distinct patches of one image, given `cosines` (patches, M), and the prototypes that got one."""
+    patches, places = linear_sum_assignment(cosines[:, prototypes].cpu().numpy(), maximize=True)
+    return patches.tolist(), [prototypes[place] for place in places]

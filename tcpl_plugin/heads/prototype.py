@@ -1,0 +1,230 @@
+"""TCPL's hierarchically prototypical module (Gao, Ma and Xu, arXiv 2310.08071)."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tcpl_plugin.heads.base import (
+    TARGET,
+    UNKNOWN,
+    Evidence,
+    Examples,
+    Head,
+    HeadOutput,
+    Origins,
+    Step,
+    in_fp32,
+    known_cross_entropy,
+)
+from tcpl_plugin.heads.linear import LinearHead, LinearOptions
+from tcpl_plugin.heads.projection import assign_images, assign_patches
+from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
+from tcpl_plugin.heads.windows import Pooling, pool_windows, spread_over_cells, window_boxes, window_places
+from tcpl_plugin.options import Repeats, count_of
+
+OTHER_CLASS_WEIGHT = -0.5
+# Only a prototype's direction counts. Its length sets how fast that turns, and is kept through projections.
+PROTOTYPE_DEVIATION = 0.1
+
+
+class PrototypeOptions(LinearOptions):
+    per_class: int = Field(default=10, ge=1)
+    """Prototypes of each class (M)."""
+    channels: int = Field(default=128, ge=1)
+    """Length of a prototype."""
+    pool_sizes: tuple[PositiveInt, ...] = Field(default=(2, 3), min_length=1)
+    """Sides of the patches, in cells of the feature map."""
+    pooling: Pooling = "average"
+    """How a patch is made from its cells."""
+    batch_norm: bool = True
+    """Batch norm after the 1×1 convolution."""
+    similarity: Literal["cosine", "dot"] = "cosine"
+    """Between a patch and a unit prototype."""
+    scale: float = Field(default=2, gt=0)
+    """Multiplies the scores."""
+    learn_weights: bool = False
+    """Learn the last layer from +1 and -0.5. Off, a class's score is the sum over its own prototypes alone."""
+    discrimination_weight: float = Field(default=0.88, ge=0)
+    """Weight of the cross-domain prototype discrimination loss (λ1)."""
+    disentangling_weight: float = Field(default=1e-4, ge=0)
+    """Weight of the decision disentangling loss (λ2). It acts only with learn_weights."""
+    target_weight: float = Field(default=1, ge=0)
+    """How much the target counts against the source, in that first loss and in projection (η)."""
+    guide: bool = True
+    """Train a linear classifier beside the prototypes and distil it into them. It has no part in an answer."""
+    distillation_weight: float = Field(default=2, ge=0)
+    """Weight of that distillation, on the target."""
+    projection_start: float = Field(default=0.6, ge=0, le=1)
+    """Share of the run before the first projection."""
+    projections: Repeats = 2
+    """How many projections come before the one that ends the run, or 'epoch' for one a pass over the source."""
+
+
+class PrototypeHead(Head):
+    """A class's score is Σ weight × (the best similarity of any patch to a prototype).
+
+    `HeadOutput.detail` is (B, 2, C, M): those best similarities, and the best cosines.
+    """
+
+    options_type = PrototypeOptions
+    unit_name = "prototype"
+    in_use: Tensor
+    origin_images: Tensor
+    origin_domains: Tensor
+    origin_places: Tensor
+    origin_boxes: Tensor
+
+    def __init__(self, in_features: int, num_classes: int, options: PrototypeOptions) -> None:
+        super().__init__(in_features, num_classes, options)
+        units = (num_classes, options.per_class)
+        self.convolution = nn.Linear(in_features, options.channels, bias=not options.batch_norm)
+        self.norm = nn.BatchNorm1d(options.channels) if options.batch_norm else nn.Identity()
+        self.prototypes = nn.Parameter(PROTOTYPE_DEVIATION * torch.randn(*units, options.channels))
+        self.weights = None
+        if options.learn_weights:
+            own_class = torch.eye(num_classes, dtype=torch.bool)[:, :, None].expand(-1, *units)
+            self.weights = nn.Parameter(torch.where(own_class, 1, OTHER_CLASS_WEIGHT).contiguous())
+        self.guide = LinearHead(in_features, num_classes, options) if options.guide else None
+        self.features_dim = options.width if options.guide else options.channels
+        self.register_buffer("in_use", torch.ones(units, dtype=torch.bool))
+        self.register_buffer("origin_images", torch.full(units, UNKNOWN))
+        self.register_buffer("origin_domains", torch.full(units, UNKNOWN))
+        self.register_buffer("origin_places", torch.zeros(*units, 3, dtype=torch.long))
+        self.register_buffer("origin_boxes", torch.zeros(*units, 4))
+
+    @in_fp32
+    def features(self, maps: Tensor) -> Tensor:
+        return self._embed(maps).mean((2, 3)) if self.guide is None else self.guide.features(maps)
+
+    @in_fp32
+    def forward(self, maps: Tensor) -> HeadOutput:
+        embedded = self._embed(maps)
+        patches = self._pool(embedded)
+        # max, unlike amax, keeps only the winners' indices for the backward pass, not batch × patches × prototypes.
+        cosines = self._compare(F.normalize(patches, dim=2)).max(1).values
+        similarities = cosines if self.options.similarity == "cosine" else self._compare(patches).max(1).values
+        detail = torch.stack([similarities, cosines.masked_fill(~self.in_use, -1)], 1)
+        if self.guide is None:
+            return HeadOutput(self._weigh(similarities), embedded.mean((2, 3)), detail)
+        guide = self.guide(maps)
+        return HeadOutput(guide.logits, guide.features, detail)
+
+    def scores(self, output: HeadOutput) -> Tensor:
+        assert output.detail is not None
+        return self._weigh(output.detail[:, 0])
+
+    def linear_logits(self, output: HeadOutput) -> Tensor | None:
+        return None if self.guide is None else output.logits
+
+    def nearest_class(self, output: HeadOutput) -> Tensor:
+        assert output.detail is not None
+        return output.detail[:, 0].masked_fill(~self.in_use, -torch.inf).amax(2).argmax(1)
+
+    def losses(self, step: Step) -> dict[str, Tensor]:
+        assert step.source.detail is not None
+        options, losses = self.options, {}
+        if options.discrimination_weight:
+            strong = None if step.strong is None or step.strong.detail is None else step.strong.detail[:, 1]
+            losses["discrimination"] = options.discrimination_weight * discrimination_loss(
+                step.source.detail[:, 1], step.labels, strong, step.pseudo_labels, options.target_weight
+            )
+        if self.weights is not None:
+            losses["disentangling"] = options.disentangling_weight * disentangling_loss(self.weights)
+        if self.guide is not None:
+            losses["prototypes"] = self._guided_loss(step)
+        return losses
+
+    def _guided_loss(self, step: Step) -> Tensor:
+        loss = F.cross_entropy(self.scores(step.source), step.labels)
+        if step.target is not None:
+            wanted = step.target.logits.detach().softmax(1)
+            loss = loss + self.options.distillation_weight * F.cross_entropy(self.scores(step.target), wanted)
+        if step.strong is not None and step.pseudo_labels is not None:
+            loss = loss + known_cross_entropy(self.scores(step.strong), step.pseudo_labels)
+        return loss
+
+    def anchor_points(self, epochs: float) -> list[float]:
+        start = self.options.projection_start
+        count = count_of(self.options.projections, epochs * (1 - start))
+        return [start + (1 - start) * turn / count for turn in range(count)]
+
+    @torch.no_grad()
+    def anchor(self, examples: Examples) -> None:
+        """Projection: one pass finds each prototype's image, and a second, over those images alone, its patch."""
+        best_match = torch.zeros(len(examples.labels), self.options.per_class)
+        for rows, maps in examples.encode(torch.arange(len(examples.labels))):
+            best_match[rows] = self._own_class_cosines(maps, examples.labels[rows])[1].amax(1).cpu()
+        best_match[examples.domains == TARGET] *= self.options.target_weight
+        assigned = assign_images(best_match, examples.labels)
+        # A class with fewer patches than prototypes leaves some prototypes out of use.
+        self.origin_images.fill_(UNKNOWN)
+        for rows, maps in examples.encode(torch.tensor(sorted(assigned))):
+            places = window_places(self.options.pool_sizes, *maps.shape[2:], device=maps.device)
+            boxes = window_boxes(places, *maps.shape[2:])
+            all_patches, all_cosines = self._own_class_cosines(maps, examples.labels[rows])
+            for row, patches, cosines in zip(rows.tolist(), all_patches, all_cosines, strict=True):
+                chosen, prototypes = assign_patches(cosines, assigned[row])
+                at = int(examples.labels[row]), prototypes
+                self.prototypes[at] = patches[chosen] * self.prototypes[at].norm(dim=1, keepdim=True)
+                self.origin_images[at], self.origin_domains[at] = int(examples.images[row]), int(examples.domains[row])
+                self.origin_places[at], self.origin_boxes[at] = places[chosen], boxes[chosen]
+        self.in_use.copy_(self.origin_images != UNKNOWN)
+
+    def evidence(self, maps: Tensor, classes: Tensor) -> Evidence:
+        patches, (height, width) = self._comparable_patches(maps), maps.shape[2:]
+        by_patch = F.normalize(self.prototypes, dim=2)[classes] @ patches.transpose(1, 2)
+        similarity, winners = by_patch.max(2)
+        places = window_places(self.options.pool_sizes, height, width, maps.device)
+        units = torch.where(self.in_use[classes], torch.arange(self.options.per_class, device=maps.device), UNKNOWN)
+        spread = spread_over_cells(by_patch, places[:, 0][winners], places, height, width)
+        boxes = window_boxes(places, height, width)[winners]
+        return Evidence(units, similarity, self.unit_weights()[classes], boxes, spread)
+
+    def matches(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        similarity, winners = self._compare(self._comparable_patches(maps)).max(1)
+        places = window_places(self.options.pool_sizes, *maps.shape[2:], device=maps.device)
+        return similarity, window_boxes(places, *maps.shape[2:])[winners]
+
+    def origins(self) -> Origins:
+        return Origins(self.origin_images, self.origin_domains, self.origin_boxes)
+
+    def unit_weights(self) -> Tensor:
+        return self._shares() if self.weights is None else self._shares() * self.weights.diagonal().T
+
+    def remove(self, units: Tensor) -> None:
+        self.in_use &= ~units
+        self.origin_images.masked_fill_(units, UNKNOWN)
+
+    def _shares(self) -> Tensor:
+        """(C, M). A class's prototypes in use make up for those that are not, so that classes stay comparable."""
+        count = self.in_use.sum(1, keepdim=True).clamp(min=1)
+        return self.in_use * (self.options.scale * self.options.per_class / count)
+
+    @in_fp32
+    def _weigh(self, similarities: Tensor) -> Tensor:
+        terms = similarities * self._shares()
+        return terms.sum(2) if self.weights is None else F.linear(terms.flatten(1), self.weights.flatten(1))
+
+    @in_fp32
+    def _embed(self, maps: Tensor) -> Tensor:
+        cells = self.convolution(maps.permute(0, 2, 3, 1))
+        return self.norm(cells.flatten(0, 2)).view_as(cells).permute(0, 3, 1, 2)
+
+    def _pool(self, embedded: Tensor) -> Tensor:
+        return pool_windows(embedded, self.options.pool_sizes, self.options.pooling)
+
+    def _comparable_patches(self, maps: Tensor) -> Tensor:
+        patches = self._pool(self._embed(maps))
+        return F.normalize(patches, dim=2) if self.options.similarity == "cosine" else patches
+
+    def _compare(self, patches: Tensor) -> Tensor:
+        """Patches (B, N, D) against every unit prototype: (B, N, C, M)."""
+        return F.linear(patches, F.normalize(self.prototypes, dim=2).flatten(0, 1)).unflatten(2, self.in_use.shape)
+
+    def _own_class_cosines(self, maps: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Unit patches (B, N, D), and their cosines (B, N, M) to the prototypes of each image's class."""
+        patches = F.normalize(self._pool(self._embed(maps)), dim=2)
+        return patches, patches @ F.normalize(self.prototypes[labels.to(maps.device)], dim=2).transpose(1, 2)

@@ -1,0 +1,50 @@
+"""The patches of a feature map: square windows of several sizes, at a stride of one cell."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Pooling = Literal["average", "max"]
+
+
+def usable_sizes(sizes: Sequence[int], height: int, width: int) -> list[int]:
+    """A patch must stay a part of its image, so a window wider than half of the map is narrowed to that."""
+    return sorted({min(size, max(1, min(height, width) // 2)) for size in sizes})
+
+
+def pool_windows(maps: Tensor, sizes: Sequence[int], pooling: Pooling) -> Tensor:
+    """Maps (B, D, H, W) to patches (B, N, D): size by size, and row by row within a size."""
+    pool = F.avg_pool2d if pooling == "average" else F.max_pool2d
+    pooled = [pool(maps, size, 1) for size in usable_sizes(sizes, *maps.shape[2:])]
+    return torch.cat([level.flatten(2).transpose(1, 2) for level in pooled], 1)
+
+
+def window_places(sizes: Sequence[int], height: int, width: int, device: torch.device) -> Tensor:
+    """(N, 3): each patch's size, top row and left column, in the order of `pool_windows`."""
+    places = [
+        (size, row, column)
+        for size in usable_sizes(sizes, height, width)
+        for row in range(height - size + 1)
+        for column in range(width - size + 1)
+    ]
+    return torch.tensor(places, device=device)
+
+
+def window_boxes(places: Tensor, height: int, width: int) -> Tensor:
+    """Places (..., 3) as boxes (..., 4): left, top, right and bottom, in fractions of the map."""
+    size, row, column = places.unbind(-1)
+    return torch.stack([column / width, row / height, (column + size) / width, (row + size) / height], -1)
+
+
+def spread_over_cells(values: Tensor, chosen_sizes: Tensor, places: Tensor, height: int, width: int) -> Tensor:
+    """Per-patch `values` (..., N) as maps (..., H, W): at each cell, the mean over the chosen size's patches on it."""
+    size, row, column = places[:, :, None].unbind(1)
+    rows, columns = torch.arange(height, device=places.device), torch.arange(width, device=places.device)
+    covers = ((rows >= row) & (rows < row + size))[:, :, None] & ((columns >= column) & (columns < column + size))[
+        :, None
+    ]
+    cover, counted = covers.flatten(1).float(), (places[:, 0] == chosen_sizes[..., None]).float()
+    return ((values * counted) @ cover / (counted @ cover)).unflatten(-1, (height, width))

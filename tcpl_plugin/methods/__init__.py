@@ -1,0 +1,1 @@
+"""One training step, composed from a head, an alignment and self-training."""

@@ -1,0 +1,1 @@
+"""Choosing which target images to train on, and with which labels."""

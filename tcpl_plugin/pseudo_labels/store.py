@@ -1,0 +1,45 @@
+"""The target's present pseudo-labels."""
+
+import torch
+from torch import Generator, Tensor, nn
+
+from tcpl_plugin.heads.base import UNKNOWN
+from tcpl_plugin.pseudo_labels.committee import CRITERIA, Verdict
+
+
+class LabelStore(nn.Module):
+    """The committee's last verdict on each target image. It stays on the host, where batches are drawn."""
+
+    answers: Tensor
+    passed: Tensor
+    accepted: Tensor
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.register_buffer("answers", torch.full((count,), UNKNOWN))
+        self.register_buffer("passed", torch.zeros(count, len(CRITERIA), dtype=torch.bool))
+        self.register_buffer("accepted", torch.zeros(count, dtype=torch.bool))
+
+    @property
+    def labels(self) -> Tensor:
+        return self.answers.masked_fill(~self.accepted, UNKNOWN)
+
+    def replace(self, verdict: Verdict) -> None:
+        self.answers.copy_(verdict.labels)
+        self.passed.copy_(verdict.passed)
+        self.accepted.copy_(verdict.accepted)
+
+    def draw(self, count: int, balanced: bool, generator: Generator) -> tuple[Tensor, Tensor]:
+        """Accepted images and their labels. While there are none, any images with UNKNOWN: shapes never change."""
+        pool = self.accepted.nonzero()[:, 0]
+        if not len(pool):
+            return torch.randint(len(self.answers), (count,), generator=generator), torch.full((count,), UNKNOWN)
+        labels = self.answers[pool]
+        chances = 1 / labels.bincount()[labels] if balanced else torch.ones(len(pool))
+        drawn = torch.multinomial(chances, count, replacement=True, generator=generator)
+        return pool[drawn], labels[drawn]
+
+    def shares(self) -> dict[str, float]:
+        """The share of the target that was accepted, and that passed each criterion."""
+        by_criterion = zip(CRITERIA, self.passed.float().mean(0).tolist(), strict=True)
+        return {"accepted": self.accepted.float().mean().item(), **{f"passed_{c}": share for c, share in by_criterion}}

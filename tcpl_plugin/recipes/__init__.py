@@ -1,0 +1,78 @@
+"""Recipes: YAML files of settings, and the order in which they override each other."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tcpl_plugin.config import Config, build_config, check_keys, flattened
+from tcpl_plugin.engine.run_folder import CONFIG_HEADING, FORMAT, check_format
+from tcpl_plugin.errors import TcplError, suggestion
+from tcpl_plugin.files import write_text
+
+DEFAULT_RECIPE = "tcpl"
+LARGEST_RECIPE_BYTES = 2**16
+PATH_KEYS = ("source", "target", "data_root", "weights")
+_FOLDER = Path(__file__).parent
+
+
+def recipe_names() -> list[str]:
+    return sorted(file.stem for file in _FOLDER.glob("[!_]*.yaml"))
+
+
+def resolve(recipe: str | Path, overrides: dict[str, Any]) -> Config:
+    """From weakest to strongest: a shipped recipe, the frozen schedule, the user's own file, `overrides`."""
+    own: dict[str, Any] = {}
+    if recipe not in recipe_names() and Path(recipe).expanduser().is_file():
+        own = _read(Path(recipe).expanduser())
+        recipe = str(own.pop("extends", DEFAULT_RECIPE))
+    if recipe not in recipe_names():
+        raise TcplError(
+            f"'{recipe}' is neither a recipe file nor one of {', '.join(recipe_names())}."
+            f"{suggestion(str(recipe), recipe_names())}"
+        )
+    shipped, own = _read(_FOLDER / f"{recipe}.yaml"), own | _with_absolute_paths(flattened(overrides))
+    if build_config(shipped | own).freeze_backbone:
+        shipped |= _read(_FOLDER / "_frozen.yaml")
+    return build_config(shipped | own)
+
+
+def save(config: Config, file: Path) -> None:
+    settings = {"format": FORMAT, **config.model_dump(mode="json")}
+    write_text(file, f"{CONFIG_HEADING}\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}")
+
+
+def _with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    given = [key for key in PATH_KEYS if isinstance(settings.get(key), str | Path)]
+    return settings | {key: os.path.abspath(os.path.expanduser(settings[key])) for key in given}
+
+
+class _RecipeLoader(yaml.SafeLoader):
+    """Refuses a key given twice, of which YAML would silently keep the last, and aliases, which can blow up."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for position, (key, _) in enumerate(node.value):
+            if key.value in names[:position]:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+    def fetch_alias(self) -> None:
+        raise yaml.MarkedYAMLError(problem="aliases are not read; write the value out", problem_mark=self.get_mark())
+
+
+def _read(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > LARGEST_RECIPE_BYTES:
+        raise TcplError(f"{file} is larger than {LARGEST_RECIPE_BYTES // 1024} KiB, so it cannot be a recipe.")
+    try:
+        with file.open("rb") as stream:
+            document = yaml.load(stream, _RecipeLoader) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        raise TcplError(f"{file} is not valid YAML: {error}") from error
+    if not isinstance(document, dict):
+        raise TcplError(f"{file} must hold `key: value` lines, such as `steps: 1000`.")
+    check_format(document.pop("format", FORMAT), file)
+    settings = flattened(document)
+    check_keys({key: value for key, value in settings.items() if key != "extends"}, str(file))
+    return _with_absolute_paths(settings)

@@ -1,0 +1,11 @@
+# The memory head, trained beside DANN as in the IDC paper's Office-Home setting.
+head: memory
+alignment: dann
+pseudo_labels: off
+dann: {entropy_weights: on}
+memory: {slots: 512, neighbours: 4}
+holdout: 0.05
+steps: 4000
+batch_size: 36
+optimizer: {name: sgd, lr: 1.0e-3, weight_decay: 5.0e-4, nesterov: off, schedule: constant}
+augment: {crop: random}

@@ -1,0 +1,1 @@
+"""Pages and figures. Nothing is computed here."""

@@ -1,0 +1,56 @@
+"""The pages of a run's report."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from tcpl_plugin.report.explanation import Explanation, Picture
+from tcpl_plugin.report.site import Site
+
+CLASSES_A_PAGE = 5
+
+
+@dataclass(frozen=True)
+class Strip:
+    title: str
+    pictures: list[tuple[str, Picture]]
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    about: str
+    classes: dict[str, list[Strip]]
+
+
+@dataclass(frozen=True)
+class Case:
+    path: Path
+    label: str
+    confidence: float
+    truth: str | None
+    explanation: Explanation | None
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    figures: dict[str, str]
+    warnings: list[str]
+    charts: dict[str, Figure]
+    gallery: Gallery | None
+    cases: dict[str, list[Case]]
+
+
+def write_report(report: Report, folder: Path) -> None:
+    """The gallery has pages of its own, so the first page stays small however many classes there are."""
+    shutil.rmtree(folder, ignore_errors=True)
+    site = Site(folder)
+    if (gallery := report.gallery) is not None:
+        classes = [(position, *entry) for position, entry in enumerate(gallery.classes.items())]
+        site.pages("gallery", "gallery.html", classes, CLASSES_A_PAGE, title=gallery.title, about=gallery.about)
+    charts = {title: site.chart(f"chart-{n}", figure) for n, (title, figure) in enumerate(report.charts.items())}
+    site.page("index.html", "report.html", report=report, charts=charts, classes_a_page=CLASSES_A_PAGE)

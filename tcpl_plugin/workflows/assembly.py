@@ -1,0 +1,110 @@
+"""From a configuration to the data and the trainer that it describes."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from tcpl_plugin.alignment import ALIGNMENTS
+from tcpl_plugin.backbones import create_backbone
+from tcpl_plugin.config import Config
+from tcpl_plugin.data.classes import Classes
+from tcpl_plugin.data.domains import Domain, read_domain
+from tcpl_plugin.data.feature_cache import cached_views
+from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.sampling import hold_out
+from tcpl_plugin.data.views import ImageViews, Views
+from tcpl_plugin.engine.devices import choose_device
+from tcpl_plugin.engine.passes import evaluating
+from tcpl_plugin.engine.trainer import Trainer
+from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.heads import HEADS
+from tcpl_plugin.methods.adaptation import Adaptation
+from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.methods.self_training import SelfTraining
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Two domains in content order. `target_labels` are for scoring a finished run: no trainer is given them."""
+
+    classes: Classes
+    source: Domain
+    target: Domain
+    labels: Tensor
+    target_labels: Tensor
+
+
+def read_task(source_data: Path | None, target_data: Path | None, root: Path | None) -> Task:
+    if source_data is None or target_data is None:
+        raise TcplError("Give the labelled images with --source and the images to adapt to with --target.")
+    source, target = read_domain(source_data, root), read_domain(target_data, root)
+    classes = Classes.of_source(source)
+    source, target = source.in_content_order(), target.in_content_order()
+    in_source = set(source.digests)
+    if shared := [str(path) for path, digest in zip(target.paths, target.digests, strict=True) if digest in in_source]:
+        logger.warning("These target images are in the source too, which flatters the accuracy:%s", bulleted(shared))
+    return Task(classes, source, target, classes.labels(source), classes.labels(target))
+
+
+@dataclass(frozen=True)
+class Assembly:
+    classifier: Classifier
+    """Takes images. With a frozen backbone, the trainer's own classifier shares its head and takes cached maps."""
+    preprocessing: Preprocessing
+    trainer: Trainer
+    held_out: Tensor
+
+
+def assemble(config: Config, task: Task) -> Assembly:
+    device = choose_device(config.device)
+    torch.manual_seed(config.seed)
+    backbone = create_backbone(config.backbone, config.image_size, pretrained=config.pretrained, weights=config.weights)
+    backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    resize = round(config.image_size / config.crop_fraction)
+    preprocessing = Preprocessing(resize, config.image_size, backbone.mean, backbone.std)
+    _check_image_size(backbone, config, device)
+
+    def views(domain: Domain) -> Views:
+        if not config.freeze_backbone:
+            return ImageViews(domain.paths, preprocessing, config.augment, device)
+        uses_strong = config.pseudo_labels or config.source_view == "strong"
+        strong_views = config.committee.views if uses_strong else 0
+        return cached_views(domain.paths, domain.digests, backbone, preprocessing, config.augment, strong_views, device)
+
+    class_count = len(task.classes.names)
+    head = HEADS[config.head](backbone.out_features, class_count, config.section(config.head))
+    alignment = None
+    if config.alignment in ALIGNMENTS:
+        alignment = ALIGNMENTS[config.alignment](head.features_dim, class_count, config.section(config.alignment))
+    method = Adaptation(
+        Classifier(nn.Identity() if config.freeze_backbone else backbone, head),
+        alignment,
+        SelfTraining(config.committee, config.tsallis) if config.pseudo_labels else None,
+    ).to(device)
+    held_out = hold_out(task.labels, config.holdout)
+    is_pretrained = config.pretrained or config.weights is not None
+    trainer = Trainer(
+        method,
+        views(task.source),
+        task.labels,
+        views(task.target),
+        config,
+        taught=(~held_out).nonzero()[:, 0],
+        backbone_factor=config.optimizer.backbone_factor if is_pretrained else 1,
+    )
+    return Assembly(Classifier(backbone, head), preprocessing, trainer, held_out)
+
+
+def _check_image_size(backbone: nn.Module, config: Config, device: torch.device) -> None:
+    try:
+        with evaluating(backbone):
+            backbone(torch.zeros(1, 3, config.image_size, config.image_size, device=device))
+    except (RuntimeError, AssertionError) as error:
+        raise TcplError(
+            f"'{config.backbone}' cannot take {config.image_size}-pixel images. Change --image-size. ({error})"
+        ) from error

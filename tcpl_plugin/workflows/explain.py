@@ -1,0 +1,72 @@
+"""Turning a head's evidence into explanations."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from tcpl_plugin.data.images import Preprocessing, in_pixels, open_image
+from tcpl_plugin.engine.evidence_store import EvidenceStore
+from tcpl_plugin.evaluation.faithfulness import contributions
+from tcpl_plugin.heads.base import DOMAINS, UNKNOWN, Evidence, Head
+from tcpl_plugin.report.explanation import Explanation, Picture, Term
+
+WEAKEST_SHOWN = 2
+
+
+class Explainer:
+    def __init__(self, head: Head, names: list[str], preprocessing: Preprocessing, store: EvidenceStore) -> None:
+        self.head, self.names, self.preprocessing, self.store = head, names, preprocessing, store
+        self._origins = [None if part is None else part.cpu() for part in head.origins()]
+
+    def unit_picture(self, label: int, unit: int) -> tuple[str, Path, Picture]:
+        """The domain, the original path and the run's copy of the training image behind a prototype or slot."""
+        images, domains, boxes = self._origins
+        assert images is not None
+        assert domains is not None
+        key = int(domains[label, unit]), int(images[label, unit])
+        region = None if boxes is None else self.preprocessing.in_whole_image(boxes[label, unit].tolist())
+        return DOMAINS[key[0]], self.store.original(*key), Picture(self.store.picture(*key), region)
+
+    @torch.no_grad()
+    def explain(self, paths: Sequence[Path], maps: torch.Tensor) -> list[Explanation]:
+        scores = self.head.scores(self.head(maps)).double()
+        winners = scores.argmax(1)
+        rivals = scores.scatter(1, winners[:, None], -torch.inf).argmax(1)
+        for_winner, for_rival = self.head.evidence(maps, winners), self.head.evidence(maps, rivals)
+        weakest = self.head.weakest_evidence(maps, winners, WEAKEST_SHOWN)
+        confidences = self.head.confidence(scores).tolist()
+        explanations = []
+        for row, (path, winner, rival) in enumerate(zip(paths, winners.tolist(), rivals.tolist(), strict=True)):
+            size = open_image(path).size
+            evidence, score = self._terms(for_winner, row, winner, size), float(scores[row, winner])
+            explanations.append(
+                Explanation(
+                    path=path,
+                    label=self.names[winner],
+                    score=score,
+                    confidence=confidences[row],
+                    rest=score - sum(term.contribution for term in evidence),
+                    evidence=evidence,
+                    runner_up=self.names[rival],
+                    runner_up_score=float(scores[row, rival]),
+                    runner_up_evidence=self._terms(for_rival, row, rival, size),
+                    weakest=[] if weakest is None else self._terms(weakest, row, winner, size),
+                    seen=self.preprocessing.in_whole_image((0, 0, 1, 1)),
+                )
+            )
+        return explanations
+
+    def _terms(self, evidence: Evidence, row: int, label: int, size: tuple[int, int]) -> list[Term]:
+        own = Evidence(*(None if part is None else part[row].cpu() for part in evidence))  # type: ignore[arg-type]
+        columns = (own.units, own.similarity, own.weight, contributions(own))
+        terms = []
+        for position, (unit, *numbers) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+            if unit != UNKNOWN:
+                region = None if own.boxes is None else self.preprocessing.in_whole_image(own.boxes[position].tolist())
+                box = None if region is None else in_pixels(region, *size)
+                spread = None if own.maps is None else own.maps[position].numpy()
+                similarity, weight, contribution = numbers
+                origin = self.unit_picture(label, unit)
+                terms.append(Term(unit, similarity, weight, contribution, *origin, box, region, spread))
+        return sorted(terms, key=lambda term: -term.contribution)

@@ -1,0 +1,70 @@
+"""From a trained model to a run's folder: the model file, the evidence, the metrics and the report."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tcpl_plugin.config import Config
+from tcpl_plugin.engine.evidence_store import EvidenceStore
+from tcpl_plugin.engine.model_file import ModelCard, save_model
+from tcpl_plugin.engine.run_folder import RunFolder
+from tcpl_plugin.engine.upkeep import Upkeep
+from tcpl_plugin.evaluation.answers import Answers, answer, score
+from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.report.run_report import write_report
+from tcpl_plugin.workflows.assembly import Task
+from tcpl_plugin.workflows.report_contents import Outcome, build_report
+
+logger = logging.getLogger(__name__)
+
+COLLAPSED_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class Trained:
+    config: Config
+    task: Task
+    classifier: Classifier
+    card: ModelCard
+    upkeep: Upkeep
+    """Holds the views that the model was trained on, the classifier that takes them, and the pseudo-labels."""
+
+
+def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict[str, Any]:
+    """Target labels are first looked at here, once the model is saved."""
+    task, card, upkeep = trained.task, trained.card, trained.upkeep
+    store = EvidenceStore(folder.evidence)
+    store.write(trained.classifier.head.origins(), [task.source.paths, task.target.paths])
+    save_model(folder.model, trained.classifier, card)
+
+    assert upkeep.target is not None
+    answers = answer(upkeep.classifier, upkeep.target)
+    scores = score(answers, task.target_labels.numpy(), card.classes.names, card.calibration)
+    log = folder.read_log()
+    warnings = _warnings(answers, card.classes.names, log, upkeep.committee is not None)
+    for warning in warnings:
+        logger.warning("%s", warning)
+    metrics = metrics | {
+        "target_accuracy": scores and scores["accuracy"],
+        "target_class_accuracy": scores and scores["class_accuracy"],
+        "pseudo_labels_accepted": upkeep.committee and upkeep.store.shares()["accepted"],
+    }
+    folder.write_metrics(metrics)
+    if trained.config.report:
+        outcome = Outcome(answers, scores, metrics, log, warnings)
+        write_report(build_report(trained.config, task, card, upkeep, store, outcome), folder.report.parent)
+    return metrics
+
+
+def _warnings(answers: Answers, names: list[str], log: list[dict[str, Any]], self_trained: bool) -> list[str]:
+    warnings, counts = [], np.bincount(answers.classes)
+    if counts.max() >= COLLAPSED_SHARE * counts.sum() > 1:
+        warnings.append(
+            f"{counts.max()} of {counts.sum()} target images are answered '{names[counts.argmax()]}'. Unless the "
+            "target really is so, training collapsed: try more --steps, a lower --optimizer.lr or a better backbone."
+        )
+    if self_trained and not any(record.get("accepted") for record in log):
+        warnings.append("No pseudo-label was ever accepted. Try more --steps, or a lower --committee.threshold.")
+    return warnings

@@ -1,0 +1,70 @@
+"""What a head has learned, class by class: its prototypes among both domains, or its best and worst source images."""
+
+import torch
+
+from tcpl_plugin.engine.upkeep import Upkeep
+from tcpl_plugin.evaluation.answers import Answers
+from tcpl_plugin.evaluation.neighbours import CONSISTENT_SHARE, nearest_images, own_class_share
+from tcpl_plugin.heads.base import DOMAINS, TARGET, UNKNOWN
+from tcpl_plugin.report.explanation import Picture
+from tcpl_plugin.report.run_report import Gallery, Strip
+from tcpl_plugin.workflows.assembly import Task
+from tcpl_plugin.workflows.explain import Explainer
+
+NEIGHBOURS_SHOWN = 2
+IMAGES_SHOWN = 5
+
+
+def build_gallery(task: Task, upkeep: Upkeep, explainer: Explainer, answers: Answers) -> Gallery:
+    if explainer.head.origins().boxes is None:
+        return _images_by_value(explainer)
+    return _concepts(task, upkeep, explainer, answers)
+
+
+def _units_in_use(explainer: Explainer) -> list[list[int]]:
+    return [(row != UNKNOWN).nonzero()[:, 0].tolist() for row in explainer.head.origins().images]
+
+
+def _concepts(task: Task, upkeep: Upkeep, explainer: Explainer, answers: Answers) -> Gallery:
+    assert upkeep.target is not None
+    origins, paths = explainer.head.origins(), [task.source.paths, task.target.paths]
+    nearest = [
+        nearest_images(upkeep.classifier, views, origins.images.masked_fill(origins.domains != domain, UNKNOWN))
+        for domain, views in enumerate([upkeep.source, upkeep.target])
+    ]
+    transferred = own_class_share(nearest[TARGET], torch.from_numpy(answers.classes)) > CONSISTENT_SHARE
+
+    def strip(label: int, unit: int) -> Strip:
+        own_domain, _, own_picture = explainer.unit_picture(label, unit)
+        pictures = [(f"itself, {own_domain}", own_picture)]
+        for domain, (images, similarity, boxes) in enumerate(nearest):
+            assert boxes is not None
+            for rank in similarity[:NEIGHBOURS_SHOWN, label, unit].isfinite().nonzero()[:, 0]:
+                region = explainer.preprocessing.in_whole_image(boxes[rank, label, unit].tolist())
+                picture = Picture(paths[domain][images[rank, label, unit]], region)
+                pictures.append((f"{DOMAINS[domain]} {similarity[rank, label, unit]:.2f}", picture))
+        return Strip(f"Prototype {unit}", pictures, "" if transferred[label, unit] else "did not transfer")
+
+    return Gallery(
+        "Concept gallery",
+        "Each prototype's own patch, beside the patches most like it in the source and in the target.",
+        {explainer.names[c]: [strip(c, unit) for unit in units] for c, units in enumerate(_units_in_use(explainer))},
+    )
+
+
+def _images_by_value(explainer: Explainer) -> Gallery:
+    values = explainer.head.unit_weights().tolist()
+
+    def strips(label: int, units: list[int]) -> list[Strip]:
+        ranked = sorted(units, key=lambda unit: -values[label][unit])
+        ends = {"Most useful": ranked[:IMAGES_SHOWN], "Least useful": ranked[::-1][:IMAGES_SHOWN]}
+        return [
+            Strip(title, [(f"no. {u}: {values[label][u]:.2f}", explainer.unit_picture(label, u)[2]) for u in chosen])
+            for title, chosen in ends.items()
+        ]
+
+    return Gallery(
+        "The memory's source images",
+        "Each class's source images with the highest and the lowest learned value. A value starts at 1.",
+        {explainer.names[label]: strips(label, units) for label, units in enumerate(_units_in_use(explainer))},
+    )
