@@ -10,10 +10,11 @@ class TcplError(ValueError):
     """A fault in the user's input. The message names the cause and the mend."""
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], closeness: float = 0.5) -> str:
     """A sentence offering the known word nearest to a mistyped one, or nothing."""
-    nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+    spelling_of = {candidate.casefold(): candidate for candidate in known}
+    nearest = get_close_matches(word.casefold(), spelling_of, n=1, cutoff=closeness)
+    return f" Did you mean '{spelling_of[nearest[0]]}'?" if nearest else ""
 
 
 def bulleted(lines: Sequence[str]) -> str:

@@ -1,11 +1,14 @@
-"""Writing a file so that readers see the old one or the whole new one."""
+"""Writing files safely, so that readers see the old one or the whole new one."""
 
+import csv
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from tcpl_plugin.errors import TcplError
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @contextmanager
@@ -25,6 +28,15 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
+        csv.writer(stream).writerows(
+            [f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row]
+            for row in [header, *rows]
+        )
 
 
 def check_output(file: Path, inputs: Iterable[Path | None] = ()) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from tcpl_plugin.config import setting_fields
+from tcpl_plugin.workflows.stored_run import StoredRun
 
 
 def add_run(parser: ArgumentParser, with_data: bool = True) -> None:
@@ -43,3 +44,7 @@ def add_settings(parser: ArgumentParser, wanted: Callable[[str], bool] = lambda 
 
 def given_settings(arguments: Namespace) -> dict[str, Any]:
     return {key: getattr(arguments, key) for key, _ in setting_fields() if key in arguments}
+
+
+def open_run(arguments: Namespace) -> StoredRun:
+    return StoredRun(arguments.run, arguments.device, arguments.data_root)

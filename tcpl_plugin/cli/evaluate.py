@@ -3,8 +3,8 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from tcpl_plugin.cli.arguments import add_run
-from tcpl_plugin.workflows.run import load
+from tcpl_plugin.cli.arguments import add_run, open_run
+from tcpl_plugin.workflows.run import Run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,5 +12,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    model = load(arguments.run, device=arguments.device, data_root=arguments.data_root)
+    model = Run(open_run(arguments))
     print(json.dumps(model.evaluate(arguments.data), indent=2))

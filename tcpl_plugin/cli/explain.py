@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tcpl_plugin.cli.arguments import add_run
-from tcpl_plugin.workflows.run import load
+from tcpl_plugin.cli.arguments import add_run, open_run
+from tcpl_plugin.workflows.run import Run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,6 +13,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    model = load(arguments.run, device=arguments.device, data_root=arguments.data_root)
+    model = Run(open_run(arguments))
     explanations = model.explain(arguments.data, out=arguments.out)
     print(f"{len(explanations)} explanations: {arguments.out / 'index.html'}")

@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tcpl_plugin.cli.arguments import add_run
+from tcpl_plugin.cli.arguments import add_run, open_run
 from tcpl_plugin.files import check_output
-from tcpl_plugin.workflows.run import load, write_predictions
+from tcpl_plugin.workflows.run import Run, write_predictions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     check_output(arguments.out, inputs=[arguments.data])
-    model = load(arguments.run, device=arguments.device, data_root=arguments.data_root)
+    model = Run(open_run(arguments))
     predictions = model.predict(arguments.data, reject_below=arguments.reject_below, reject_rate=arguments.reject_rate)
     write_predictions(predictions, arguments.out)
     print(f"{len(predictions)} predictions, {sum(item.rejected for item in predictions)} rejected: {arguments.out}")

@@ -33,12 +33,17 @@ class Classes:
             raise TcplError(f"The source needs two classes or more, but {source.origin} has only '{names[0]}'.")
         return cls(names, source.numbers)
 
+    @property
+    def true_names(self) -> list[str]:
+        """`names`, then one name for all the classes that the source lacks."""
+        return [*self.names, "(another class)"]
+
     def number(self, name: str) -> int:
         """What a tllib list calls the class."""
         return self.numbers[name] if self.numbers else self.names.index(name)
 
     def labels(self, domain: Domain) -> Tensor:
-        """Each image's position in `names`, or UNKNOWN."""
+        """Each image's position in `true_names`, or UNKNOWN."""
         index_of = {name: index for index, name in enumerate(self.names)}
         found = sorted({name for name in domain.names if name is not None})
         if index_of.keys().isdisjoint(found):
@@ -53,11 +58,20 @@ class Classes:
                 return torch.full((len(domain),), UNKNOWN)
         else:
             self._warn_of_other_numbers(domain)
-        if unknown := [f"'{name}'.{suggestion(name, self.names)}" for name in found if name not in index_of]:
-            raise TcplError(
-                f"{domain.origin} has classes that the source lacks. Rename or remove them:{bulleted(unknown)}"
+        self._check_unknown(domain, [name for name in found if name not in index_of])
+        return torch.tensor([UNKNOWN if name is None else index_of.get(name, len(self.names)) for name in domain.names])
+
+    def _check_unknown(self, domain: Domain, unknown: list[str]) -> None:
+        """A stranger that resembles a class which the domain lacks is a misspelling; any other is a new class."""
+        absent = set(self.names) - set(domain.names)
+        if misspelt := [f"'{name}'.{hint}" for name in unknown if (hint := suggestion(name, absent, closeness=0.8))]:
+            raise TcplError(f"{domain.origin} has classes that the source lacks. Rename them:{bulleted(misspelt)}")
+        if unknown:
+            logger.warning(
+                "%s has classes that the source lacks. Their images count as wrong answers:%s",
+                domain.origin,
+                bulleted([f"'{name}'.{suggestion(name, self.names)}" for name in unknown]),
             )
-        return torch.tensor([UNKNOWN if name is None else index_of[name] for name in domain.names])
 
     def _match_by_number(self, domain: Domain) -> dict[str, int]:
         """Two lists, one of which has no class names, have only their numbers in common."""

@@ -63,3 +63,8 @@ def score(
             "rejection": rejection_curve(classes == truth, certainty),
         }
     return result
+
+
+def target_metrics(scores: dict[str, Any] | None) -> dict[str, Any]:
+    """The part of `score`'s result that metrics.json keeps."""
+    return {f"target_{name}": scores and scores[name] for name in ("accuracy", "class_accuracy")}

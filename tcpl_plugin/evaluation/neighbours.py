@@ -10,6 +10,7 @@ from tcpl_plugin.engine.passes import batches, evaluating
 from tcpl_plugin.methods.classifier import Classifier
 
 NEIGHBOURS = 5
+SAME_IMAGE_COSINE = 0.9999
 CONSISTENT_SHARE = 0.5
 """A unit carries over to a domain when more than this share of its nearest images there is of its class."""
 
@@ -22,14 +23,14 @@ class Neighbours(NamedTuple):
     boxes: Tensor | None
 
 
-def nearest_images(classifier: Classifier, views: Views, own_images: Tensor, count: int = NEIGHBOURS) -> Neighbours:
-    """`own_images` (C, U) is each unit's own image among `views`, or UNKNOWN: that one is no evidence of anything."""
+def nearest_images(classifier: Classifier, views: Views, count: int = NEIGHBOURS) -> Neighbours:
+    """A unit's own image is left out, with a similarity of -inf: it is no evidence of anything."""
     kept: list[Tensor] = []
     with evaluating(classifier):
         for indices in batches("matching", torch.arange(len(views))):
-            similarity, boxes = classifier.head.matches(classifier.backbone(views.clean(indices)))
+            similarity, cosine, boxes = classifier.head.matches(classifier.backbone(views.clean(indices)))
             images = indices.to(similarity.device)[:, None, None].expand_as(similarity)
-            similarity = similarity.masked_fill(images == own_images.to(images.device), -torch.inf)
+            similarity = similarity.masked_fill(cosine > SAME_IMAGE_COSINE, -torch.inf)
             found = [images[..., None], similarity[..., None]] + ([] if boxes is None else [boxes])
             found = [torch.cat(pair) for pair in zip(kept, found, strict=True)] if kept else found
             order = found[1].topk(min(count, len(found[1])), dim=0).indices

@@ -56,6 +56,14 @@ class Evidence(NamedTuple):
     """(B, K, H, W). Each unit's similarity across the image."""
 
 
+class Matches(NamedTuple):
+    """B images against every unit of every class: (B, C, U), and boxes (B, C, U, 4) as in `Evidence`."""
+
+    similarity: Tensor
+    cosine: Tensor
+    boxes: Tensor | None = None
+
+
 class Origins(NamedTuple):
     """The training image behind each of the U units of each class. UNKNOWN marks a unit that is not in use."""
 
@@ -65,6 +73,11 @@ class Origins(NamedTuple):
     """(C, U). SOURCE or TARGET."""
     boxes: Tensor | None = None
     """(C, U, 4), as in `Evidence`."""
+
+    def in_use(self) -> list[tuple[int, int]]:
+        """The domain and image of each unit in use, class by class."""
+        used = self.images != UNKNOWN
+        return list(zip(self.domains[used].tolist(), self.images[used].tolist(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,8 @@ class Head(nn.Module):
     options_type: ClassVar[type[Options]]
     unit_name: ClassVar[str | None] = None
     """What one piece of evidence is called, or None for a head that has no evidence."""
+    learns_values: ClassVar[bool] = False
+    """Whether `source_values` can say how well each source image stands for its class."""
 
     def __init__(self, in_features: int, num_classes: int, options: Any) -> None:
         super().__init__()
@@ -159,8 +174,7 @@ class Head(nn.Module):
         """(B,). Each class's score were the units marked in (B, U) gone, for a head whose evidence has no boxes."""
         raise NotImplementedError
 
-    def matches(self, maps: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Every image against every unit: the similarities (B, C, U) and, if units have them, boxes (B, C, U, 4)."""
+    def matches(self, maps: Tensor) -> Matches:
         raise NotImplementedError
 
     def origins(self) -> Origins:
@@ -169,6 +183,9 @@ class Head(nn.Module):
 
     def unit_weights(self) -> Tensor:
         """(C, U). What each unit's similarity is multiplied by in its own class's score, up to a common factor."""
+        raise NotImplementedError
+
+    def source_values(self, features: Tensor, labels: Tensor) -> Tensor:
         raise NotImplementedError
 
     def remove(self, units: Tensor) -> None:

@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.base import SOURCE, UNKNOWN, Evidence, Examples, HeadOutput, Origins, Step
+from tcpl_plugin.heads.base import SOURCE, UNKNOWN, Evidence, Examples, HeadOutput, Matches, Origins, Step
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.heads.memory_bank import MemoryBank
 
@@ -24,6 +24,7 @@ class MemoryHead(LinearHead):
 
     options_type = MemoryOptions
     unit_name = "source image"
+    learns_values = True
 
     def __init__(self, in_features: int, num_classes: int, options: MemoryOptions) -> None:
         super().__init__(in_features, num_classes, options)
@@ -82,14 +83,19 @@ class MemoryHead(LinearHead):
         remaining = self._within(self.features(maps), classes).masked_fill(units, -1)
         return self.bank.scores(self.bank.read(remaining), classes)
 
-    def matches(self, maps: Tensor) -> tuple[Tensor, None]:
-        return self.bank.similarities(self.features(maps)), None
+    def matches(self, maps: Tensor) -> Matches:
+        similarity = self.bank.similarities(self.features(maps))
+        return Matches(similarity, 2 * similarity - 1)
 
     def origins(self) -> Origins:
         return Origins(self.bank.images, torch.full_like(self.bank.images, SOURCE))
 
     def unit_weights(self) -> Tensor:
         return self.bank.values
+
+    def source_values(self, features: Tensor, labels: Tensor) -> Tensor:
+        """The value of the class's nearest slot, which for an image in the bank is its own."""
+        return self.bank.values[labels, self._within(features, labels).argmax(1)]
 
     def remove(self, units: Tensor) -> None:
         self.bank.images.masked_fill_(units, UNKNOWN)

@@ -14,6 +14,7 @@ from tcpl_plugin.heads.base import (
     Examples,
     Head,
     HeadOutput,
+    Matches,
     Origins,
     Step,
     in_fp32,
@@ -183,10 +184,12 @@ class PrototypeHead(Head):
         boxes = window_boxes(places, height, width)[winners]
         return Evidence(units, similarity, self.unit_weights()[classes], boxes, spread)
 
-    def matches(self, maps: Tensor) -> tuple[Tensor, Tensor]:
-        similarity, winners = self._compare(self._comparable_patches(maps)).max(1)
+    def matches(self, maps: Tensor) -> Matches:
+        patches = self._comparable_patches(maps)
+        similarity, winners = self._compare(patches).max(1)
+        cosine = self._compare(F.normalize(patches, dim=2)).amax(1)
         places = window_places(self.options.pool_sizes, *maps.shape[2:], device=maps.device)
-        return similarity, window_boxes(places, *maps.shape[2:])[winners]
+        return Matches(similarity, cosine, window_boxes(places, *maps.shape[2:])[winners])
 
     def origins(self) -> Origins:
         return Origins(self.origin_images, self.origin_domains, self.origin_boxes)

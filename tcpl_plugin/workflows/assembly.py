@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin.alignment import ALIGNMENTS
-from tcpl_plugin.backbones import create_backbone
+from tcpl_plugin.backbones import Backbone, create_backbone
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain, read_domain
@@ -60,20 +60,24 @@ class Assembly:
     held_out: Tensor
 
 
-def assemble(config: Config, task: Task) -> Assembly:
-    device = choose_device(config.device)
+def starting_backbone(config: Config, device: torch.device) -> Backbone:
+    """Seeds torch, so that whatever is built next starts from the run's seed too."""
     torch.manual_seed(config.seed)
     backbone = create_backbone(config.backbone, config.image_size, pretrained=config.pretrained, weights=config.weights)
-    backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def assemble(config: Config, task: Task) -> Assembly:
+    device = choose_device(config.device)
+    backbone = starting_backbone(config, device)
     resize = round(config.image_size / config.crop_fraction)
     preprocessing = Preprocessing(resize, config.image_size, backbone.mean, backbone.std)
     _check_image_size(backbone, config, device)
 
-    def views(domain: Domain) -> Views:
+    def views(domain: Domain, strong: bool) -> Views:
         if not config.freeze_backbone:
             return ImageViews(domain.paths, preprocessing, config.augment, device)
-        uses_strong = config.pseudo_labels or config.source_view == "strong"
-        strong_views = config.committee.views if uses_strong else 0
+        strong_views = config.committee.views if strong else 0
         return cached_views(domain.paths, domain.digests, backbone, preprocessing, config.augment, strong_views, device)
 
     class_count = len(task.classes.names)
@@ -90,9 +94,9 @@ def assemble(config: Config, task: Task) -> Assembly:
     is_pretrained = config.pretrained or config.weights is not None
     trainer = Trainer(
         method,
-        views(task.source),
+        views(task.source, strong=config.source_view == "strong"),
         task.labels,
-        views(task.target),
+        views(task.target, strong=config.pseudo_labels),
         config,
         taught=(~held_out).nonzero()[:, 0],
         backbone_factor=config.optimizer.backbone_factor if is_pretrained else 1,

@@ -11,7 +11,7 @@ from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import ModelCard, save_model
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.engine.upkeep import Upkeep
-from tcpl_plugin.evaluation.answers import Answers, answer, score
+from tcpl_plugin.evaluation.answers import Answers, answer, score, target_metrics
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.report.run_report import write_report
 from tcpl_plugin.workflows.assembly import Task
@@ -41,14 +41,13 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
 
     assert upkeep.target is not None
     answers = answer(upkeep.classifier, upkeep.target)
-    scores = score(answers, task.target_labels.numpy(), card.classes.names, card.calibration)
+    scores = score(answers, task.target_labels.numpy(), card.classes.true_names, card.calibration)
     log = folder.read_log()
     warnings = _warnings(answers, card.classes.names, log, upkeep.committee is not None)
     for warning in warnings:
         logger.warning("%s", warning)
     metrics = metrics | {
-        "target_accuracy": scores and scores["accuracy"],
-        "target_class_accuracy": scores and scores["class_accuracy"],
+        **target_metrics(scores),
         "pseudo_labels_accepted": upkeep.committee and upkeep.store.shares()["accepted"],
     }
     folder.write_metrics(metrics)

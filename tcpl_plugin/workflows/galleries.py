@@ -27,11 +27,8 @@ def _units_in_use(explainer: Explainer) -> list[list[int]]:
 
 def _concepts(task: Task, upkeep: Upkeep, explainer: Explainer, answers: Answers) -> Gallery:
     assert upkeep.target is not None
-    origins, paths = explainer.head.origins(), [task.source.paths, task.target.paths]
-    nearest = [
-        nearest_images(upkeep.classifier, views, origins.images.masked_fill(origins.domains != domain, UNKNOWN))
-        for domain, views in enumerate([upkeep.source, upkeep.target])
-    ]
+    paths = [task.source.paths, task.target.paths]
+    nearest = [nearest_images(upkeep.classifier, views) for views in (upkeep.source, upkeep.target)]
     transferred = own_class_share(nearest[TARGET], torch.from_numpy(answers.classes)) > CONSISTENT_SHARE
 
     def strip(label: int, unit: int) -> Strip:

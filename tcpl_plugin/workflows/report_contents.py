@@ -83,7 +83,7 @@ def _charts(config: Config, task: Task, upkeep: Upkeep, outcome: Outcome) -> dic
         drawn["Pseudo-labels by criterion"] = charts.acceptance_by_criterion(outcome.log)
         drawn["Pseudo-labels by class"] = charts.acceptance_by_class(answered, accepted, names)
     if (scores := outcome.scores) is not None:
-        known = labels != UNKNOWN
+        known, names = labels != UNKNOWN, task.classes.true_names[: max(len(names), labels.max() + 1)]
         drawn["Confusion"] = charts.confusion(
             confusion_matrix(labels[known], outcome.answers.classes[known], len(names)), names
         )
@@ -117,6 +117,6 @@ def _cases(images: list[int], task: Task, upkeep: Upkeep, answers: Answers, expl
             )
         label, confidence = task.classes.names[answers.classes[image]], float(answers.confidence[image])
         cases.append(
-            Case(path, label, confidence, None if truth == UNKNOWN else task.classes.names[truth], explanation)
+            Case(path, label, confidence, None if truth == UNKNOWN else task.classes.true_names[truth], explanation)
         )
     return cases

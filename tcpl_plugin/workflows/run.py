@@ -1,32 +1,16 @@
 """A finished run, opened for use."""
 
-import csv
-import io
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from tcpl_plugin.data.augment import AugmentOptions
-from tcpl_plugin.data.domains import Domain, read_domain
-from tcpl_plugin.data.views import ImageViews
-from tcpl_plugin.engine.devices import choose_device
-from tcpl_plugin.engine.evidence_store import EvidenceStore
-from tcpl_plugin.engine.model_file import load_model
-from tcpl_plugin.engine.passes import batches
-from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation.accuracy import rejected
 from tcpl_plugin.evaluation.answers import answer, score
-from tcpl_plugin.files import write_text
+from tcpl_plugin.files import write_csv
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.report.explanation_pages import check_destination, write_explanations
-from tcpl_plugin.workflows.explain import Explainer
-
-Data = str | Path | Sequence[str | Path]
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from tcpl_plugin.workflows.stored_run import Data, StoredRun
 
 
 @dataclass(frozen=True)
@@ -35,42 +19,6 @@ class Prediction:
     label: str
     confidence: float
     rejected: bool
-
-
-class StoredRun:
-    """What the workflows need of a run's folder. Users get `Run`, which shows none of it."""
-
-    def __init__(self, path: str | Path, device: str = "auto", data_root: str | Path | None = None) -> None:
-        self.folder = RunFolder(Path(path).expanduser().absolute())
-        if not self.folder.model.is_file():
-            unfinished = self.folder.checkpoint.exists()
-            mend = "Finish it with `tcpl train --resume`." if unfinished else "Give the --out folder of `tcpl train`."
-            raise TcplError(f"{self.folder.path} is not a finished run: it has no {self.folder.model.name}. {mend}")
-        self.device, self.data_root = choose_device(device), None if data_root is None else Path(data_root).absolute()
-        self.classifier, self.card = load_model(self.folder.model, self.device)
-        self.store = EvidenceStore(self.folder.evidence)
-
-    def read(self, data: Data) -> Domain:
-        if isinstance(data, str | Path):
-            return read_domain(data, self.data_root)
-        if not (domains := [read_domain(item, self.data_root) for item in data]):
-            raise TcplError("No images were given.")
-        paths, names = [p for d in domains for p in d.paths], [name for d in domains for name in d.names]
-        return Domain(domains[0].origin, paths, names, {k: v for d in domains for k, v in d.numbers.items()})
-
-    def views(self, paths: Sequence[Path]) -> ImageViews:
-        return ImageViews(paths, self.card.preprocessing, AugmentOptions(), self.device, resident_bytes=0)
-
-    def explainer(self) -> Explainer:
-        self.classifier.head.require_evidence()
-        return Explainer(self.classifier.head, self.card.classes.names, self.card.preprocessing, self.store)
-
-    def explain(self, paths: Sequence[Path]) -> list[Explanation]:
-        explainer, views, explanations = self.explainer(), self.views(paths), []
-        for indices in batches("explaining", torch.arange(len(paths))):
-            maps = self.classifier.backbone(views.clean(indices))
-            explanations += explainer.explain([paths[index] for index in indices.tolist()], maps)
-        return explanations
 
 
 class Run:
@@ -104,7 +52,10 @@ class Run:
         if labels.max() < 0:
             raise TcplError(f"No image in {domain.origin} has one of the run's classes. Use class folders or a list.")
         result = score(
-            answer(stored.classifier, stored.views(domain.paths)), labels, self.classes, stored.card.calibration
+            answer(stored.classifier, stored.views(domain.paths)),
+            labels,
+            stored.card.classes.true_names,
+            stored.card.calibration,
         )
         assert result is not None
         return result
@@ -125,14 +76,5 @@ def load(run: str | Path, *, device: str = "auto", data_root: str | Path | None 
 
 
 def write_predictions(predictions: list[Prediction], file: Path) -> None:
-    def as_text(cell: str) -> str:
-        return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell
-
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(["path", "label", "confidence", "rejected"])
-    for item in predictions:
-        writer.writerow(
-            [as_text(str(item.path)), as_text(item.label), f"{item.confidence:.6f}", str(item.rejected).lower()]
-        )
-    write_text(file, table.getvalue())
+    rows = [(str(item.path), item.label, round(item.confidence, 6), str(item.rejected).lower()) for item in predictions]
+    write_csv(file, ["path", "label", "confidence", "rejected"], rows)

@@ -1,0 +1,71 @@
+"""A run as an ONNX model whose outputs include the evidence."""
+
+import json
+import logging
+import warnings
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from tcpl_plugin.errors import TcplError
+from tcpl_plugin.files import check_output, replacing
+from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.workflows.stored_run import StoredRun
+
+PREPROCESSING_STEPS = (
+    "RGB; resize to resize x resize (bilinear, antialiased); crop the central size x size; "
+    "divide by 255; subtract mean; divide by std; float32 NCHW"
+)
+
+
+class _WithEvidence(nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def named_outputs(self, images: Tensor) -> dict[str, Tensor]:
+        head, maps = self.classifier.head, self.classifier.backbone(images)
+        scores = head.scores(head(maps))
+        outputs = {"scores": scores, "label": scores.argmax(1), "confidence": head.confidence(scores)}
+        if head.unit_name is not None:
+            evidence = head.evidence(maps, outputs["label"])._asdict()
+            outputs |= {f"evidence_{name}": part for name, part in evidence.items() if part is not None}
+        return outputs
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named_outputs(images).values())
+
+
+def export(run: StoredRun, out: Path) -> None:
+    if find_spec("onnxscript") is None:
+        raise TcplError("Export needs two more packages: pip install onnx onnxscript")
+    check_output(out, inputs=[run.folder.model])
+    run.classifier.backbone.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    model, size = _WithEvidence(run.classifier).eval(), run.card.preprocessing.size
+    example = torch.zeros(2, 3, size, size, device=run.device)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of packages that we do not use
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        program = torch.onnx.export(
+            model,
+            (example,),
+            input_names=["images"],
+            output_names=list(model.named_outputs(example)),
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    in_use, keys = run.units_in_use(), run.classifier.head.origins().in_use()
+    metadata = {
+        "classes": run.card.classes.names,
+        "preprocessing": asdict(run.card.preprocessing) | {"steps": PREPROCESSING_STEPS},
+        "evidence_images": {
+            name: run.store.picture(*key).name for name, key in zip(run.unit_names(in_use), keys, strict=True)
+        },
+    }
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
+    with replacing(out) as partial:
+        program.save(partial, external_data=False)

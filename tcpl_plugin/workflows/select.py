@@ -1,0 +1,98 @@
+"""Choosing the source images that matter most for the target."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.lists import write_list
+from tcpl_plugin.data.sampling import generator_for
+from tcpl_plugin.engine.passes import PASS_BATCH, collect
+from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.evaluation.selection import STRATEGIES, mean_similarity
+from tcpl_plugin.files import check_output, write_csv
+from tcpl_plugin.workflows.assembly import starting_backbone
+from tcpl_plugin.workflows.stored_run import StoredRun
+
+logger = logging.getLogger(__name__)
+
+Measure = Callable[[StoredRun, Domain, Tensor, Domain], Tensor]
+
+
+def _random(run: StoredRun, source: Domain, labels: Tensor, target: Domain) -> Tensor:
+    return torch.rand(len(source), generator=generator_for(run.config().seed, "selection"))
+
+
+def _features(
+    run: StoredRun, domain: Domain, features: Callable[[Tensor], Tensor], backbone: nn.Module | None = None
+) -> Tensor:
+    return collect("encoding", *run.encoded(domain, backbone), lambda maps: [features(maps)])[0]
+
+
+def _imagenet(run: StoredRun, source: Domain, labels: Tensor, target: Domain) -> Tensor:
+    config = run.config()
+    backbone = None if config.freeze_backbone else starting_backbone(config, run.device)
+    return mean_similarity(*(_features(run, d, lambda maps: maps.mean((2, 3)), backbone) for d in (source, target)))
+
+
+def _adapted(run: StoredRun, source: Domain, labels: Tensor, target: Domain) -> Tensor:
+    return mean_similarity(*(_features(run, domain, run.classifier.head.features) for domain in (source, target)))
+
+
+def _idc(run: StoredRun, source: Domain, labels: Tensor, target: Domain) -> Tensor:
+    head = run.classifier.head
+    features, target_features = (_features(run, domain, head.features) for domain in (source, target))
+    parts = zip(features.split(PASS_BATCH), labels.split(PASS_BATCH), strict=True)
+    values = torch.cat([head.source_values(part.to(run.device), classes.to(run.device)) for part, classes in parts])
+    return values.cpu() * mean_similarity(features, target_features)
+
+
+MEASURES: dict[str, Measure] = {"random": _random, "imagenet": _imagenet, "adapted": _adapted, "idc": _idc}
+
+
+def select(
+    run: StoredRun,
+    fraction: float,
+    out: Path,
+    *,
+    measure: str | None = None,
+    strategy: str = "mixed",
+    source: Path | None = None,
+    target: Path | None = None,
+    scores: Path | None = None,
+) -> int:
+    """Write the chosen images as a tllib list, the most important first, and return how many they are."""
+    if not 0 < fraction <= 1:
+        raise TcplError("--fraction is a share of the source: above 0 and at most 1, such as 0.1.")
+    if not run.classifier.head.learns_values and measure in ("idc", None):
+        if measure is not None:
+            raise TcplError("The idc measure needs a run with --head memory. Use --measure adapted for this one.")
+        logger.warning("This run's head learns no values, so the measure is 'adapted' rather than 'idc'.")
+        measure = "adapted"
+    domain, other, classes = (
+        run.training_domain("source", source),
+        run.training_domain("target", target),
+        run.card.classes,
+    )
+    for file in filter(None, (out, scores)):
+        check_output(file, inputs=[domain.origin, other.origin])
+    labels = classes.labels(domain)
+    if labels.min() < 0 or labels.max() >= len(classes.names):
+        raise TcplError(f"Some images in {domain.origin} have none of the run's classes. Check --source.")
+    importance = MEASURES[measure or "idc"](run, domain, labels, other)
+    chosen = STRATEGIES[strategy](importance, labels, max(1, round(fraction * len(domain))))
+    chosen = chosen[importance[chosen].argsort(descending=True, stable=True)]
+    names = [classes.names[label] for label in labels.tolist()]
+    if lost := sorted(set(names) - {names[index] for index in chosen}):
+        logger.warning("No image of these classes was chosen:%s", bulleted(lost))
+    write_list(out, [domain.paths[index] for index in chosen], [classes.number(names[index]) for index in chosen])
+    if scores is not None:
+        write_csv(
+            scores,
+            ["path", "label", "importance"],
+            zip(map(str, domain.paths), names, importance.tolist(), strict=True),
+        )
+    return len(chosen)
