@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from tcpl_plugin.errors import TcplError, bulleted
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"})
 THUMBNAIL_SIDE = 224
 
+Interpolation = Literal["bilinear", "bicubic"]
 Box = tuple[float, float, float, float]
 
 
@@ -38,13 +40,13 @@ def thumbnail(path: Path) -> Image.Image:
     return image.resize((width, height), Image.Resampling.BILINEAR)
 
 
-def decode(paths: Sequence[Path], side: int) -> Tensor:
+def decode(paths: Sequence[Path], side: int, interpolation: Interpolation = "bilinear") -> Tensor:
     """Images resized to squares, as uint8 (N, 3, side, side). Unreadable files are reported together."""
     pixels = np.empty((len(paths), side, side, 3), dtype=np.uint8)
 
     def fill(index: int) -> str | None:
         try:
-            pixels[index] = open_image(paths[index]).resize((side, side), Image.Resampling.BILINEAR)
+            pixels[index] = open_image(paths[index]).resize((side, side), Image.Resampling[interpolation.upper()])
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             return f"{paths[index]}: {error}"
         return None
@@ -64,6 +66,7 @@ class Preprocessing:
     size: int
     mean: Sequence[float]
     std: Sequence[float]
+    interpolation: Interpolation = "bilinear"
 
     @property
     def margin(self) -> int:

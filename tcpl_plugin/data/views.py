@@ -39,7 +39,7 @@ class ImageViews:
     ) -> None:
         self.paths, self.preprocessing, self.augment, self.device = paths, preprocessing, augment, device
         fits = len(paths) * 3 * preprocessing.resize**2 <= resident_bytes
-        self._resident = decode(paths, preprocessing.resize).to(device) if fits else None
+        self._resident = self._decode(paths) if fits else None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -47,7 +47,10 @@ class ImageViews:
     def pixels(self, indices: Tensor) -> Tensor:
         if self._resident is not None:
             return self._resident[indices.to(self.device, non_blocking=True)]
-        return decode([self.paths[index] for index in indices.tolist()], self.preprocessing.resize).to(self.device)
+        return self._decode([self.paths[index] for index in indices.tolist()])
+
+    def _decode(self, paths: Sequence[Path]) -> Tensor:
+        return decode(paths, self.preprocessing.resize, self.preprocessing.interpolation).to(self.device)
 
     def clean(self, indices: Tensor) -> Tensor:
         return self.preprocessing.normalise(self.preprocessing.centre(self.pixels(indices)))

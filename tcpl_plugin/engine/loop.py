@@ -49,7 +49,7 @@ def run_to_end(trainer: Trainer, folder: RunFolder, history: History) -> None:
             saving = stopping or overdue or step == steps or step % math.ceil(steps / CHECKPOINTS_A_RUN) == 0
             # Reading the losses waits for the device, so it is done seldom, but always before the weights are used.
             if saving or step % LOG_EVERY == 0 or step in upkeep.anchor_steps:
-                losses = _checked_means(unlogged, step)
+                losses = checked_means(unlogged, step)
                 unlogged.clear()
             else:
                 losses = None
@@ -58,7 +58,7 @@ def run_to_end(trainer: Trainer, folder: RunFolder, history: History) -> None:
                 shares = upkeep.store.shares() if trainer.method.committee else {}
                 history.records.append({"step": step, "losses": losses, **shares})
                 folder.append_log(history.records[-1])
-                note = _describe(losses, shares)
+                note = describe(history.records[-1])
             if saving:
                 _check_weights(trainer, step)
                 saved_at = time.monotonic()
@@ -76,7 +76,7 @@ def _diverged(what: str, step: int) -> TcplError:
     )
 
 
-def _checked_means(steps: list[dict[str, Tensor]], last_step: int) -> dict[str, float]:
+def checked_means(steps: list[dict[str, Tensor]], last_step: int) -> dict[str, float]:
     names = list(steps[0])
     values = torch.stack([losses[name] for losses in steps for name in names]).view(len(steps), -1).cpu()
     if len(faults := (~values.isfinite()).nonzero()):
@@ -89,6 +89,7 @@ def _check_weights(trainer: Trainer, step: int) -> None:
         raise _diverged("The weights", step)
 
 
-def _describe(losses: dict[str, float], shares: dict[str, float]) -> str:
-    accepted = [f"accepted {shares['accepted']:.0%}"] if shares else []
-    return "  ".join(accepted + [f"{name} {value:.2f}" for name, value in losses.items()])
+def describe(record: dict[str, Any]) -> str:
+    """A record of the log in one line."""
+    accepted = [f"accepted {record['accepted']:.0%}"] if "accepted" in record else []
+    return "  ".join(accepted + [f"{name} {value:.2f}" for name, value in record["losses"].items()])

@@ -46,10 +46,10 @@ class Upkeep:
         views = self.target.strong(indices, generator)
         return views, labels.to(views.device, non_blocking=True)
 
-    def after(self, steps_done: int) -> None:
+    def after(self, steps_done: int, force_anchor: bool = False) -> None:
         if steps_done in self.refresh_steps:
             self.refresh(steps_done)
-        if steps_done in self.anchor_steps:
+        if force_anchor or steps_done in self.anchor_steps:
             self.anchor()
 
     def refresh(self, steps_done: int) -> None:
@@ -61,4 +61,5 @@ class Upkeep:
 
     def anchor(self) -> None:
         """In fp32, as prediction is: encoding an anchor's image again must give the anchor."""
-        anchor_head(self.classifier, self.source, self.labels, self.target, self.store.labels)
+        with autocast(next(self.classifier.parameters()).device, torch.float32):
+            anchor_head(self.classifier, self.source, self.labels, self.target, self.store.labels)

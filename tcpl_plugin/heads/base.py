@@ -118,6 +118,8 @@ class Head(nn.Module):
     options_type: ClassVar[type[Options]]
     unit_name: ClassVar[str | None] = None
     """What one piece of evidence is called, or None for a head that has no evidence."""
+    needs_patches: ClassVar[bool] = False
+    """Whether the maps must reach it unpooled."""
     learns_values: ClassVar[bool] = False
     """Whether `source_values` can say how well each source image stands for its class."""
 
@@ -150,6 +152,10 @@ class Head(nn.Module):
 
     def losses(self, step: Step) -> dict[str, Tensor]:
         """The head's own terms, weighted."""
+        return {}
+
+    def target_losses(self, target: HeadOutput) -> dict[str, Tensor]:
+        """Those of its terms that need no label. Some of tllib's scripts show the target in a call of its own."""
         return {}
 
     def observe(self, step: Step) -> dict[str, Tensor]:

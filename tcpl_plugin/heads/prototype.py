@@ -72,6 +72,7 @@ class PrototypeHead(Head):
 
     options_type = PrototypeOptions
     unit_name = "prototype"
+    needs_patches = True
     in_use: Tensor
     origin_images: Tensor
     origin_domains: Tensor
@@ -135,17 +136,17 @@ class PrototypeHead(Head):
         if self.weights is not None:
             losses["disentangling"] = options.disentangling_weight * disentangling_loss(self.weights)
         if self.guide is not None:
-            losses["prototypes"] = self._guided_loss(step)
-        return losses
+            loss = F.cross_entropy(self.scores(step.source), step.labels)
+            if step.strong is not None and step.pseudo_labels is not None:
+                loss = loss + known_cross_entropy(self.scores(step.strong), step.pseudo_labels)
+            losses["prototypes"] = loss
+        return losses if step.target is None else losses | self.target_losses(step.target)
 
-    def _guided_loss(self, step: Step) -> Tensor:
-        loss = F.cross_entropy(self.scores(step.source), step.labels)
-        if step.target is not None:
-            wanted = step.target.logits.detach().softmax(1)
-            loss = loss + self.options.distillation_weight * F.cross_entropy(self.scores(step.target), wanted)
-        if step.strong is not None and step.pseudo_labels is not None:
-            loss = loss + known_cross_entropy(self.scores(step.strong), step.pseudo_labels)
-        return loss
+    def target_losses(self, target: HeadOutput) -> dict[str, Tensor]:
+        if self.guide is None:
+            return {}
+        wanted = target.logits.detach().softmax(1)
+        return {"distillation": self.options.distillation_weight * F.cross_entropy(self.scores(target), wanted)}
 
     def anchor_points(self, epochs: float) -> list[float]:
         start = self.options.projection_start

@@ -16,7 +16,7 @@ from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.workflows.stored_run import StoredRun
 
 PREPROCESSING_STEPS = (
-    "RGB; resize to resize x resize (bilinear, antialiased); crop the central size x size; "
+    "RGB; resize to resize x resize (antialiased, by `interpolation`); crop the central size x size; "
     "divide by 255; subtract mean; divide by std; float32 NCHW"
 )
 

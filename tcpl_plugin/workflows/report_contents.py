@@ -1,5 +1,6 @@
 """Working out what a run's report shows."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,12 +97,16 @@ def _charts(config: Config, task: Task, upkeep: Upkeep, outcome: Outcome) -> dic
 
 
 def _in_two_dimensions(upkeep: Upkeep, answers: Answers) -> list[np.ndarray]:
-    """Domains are in content order, so their first images are a random sample."""
-    classifier, sample = upkeep.classifier, torch.arange(min(POINTS_A_DOMAIN, len(upkeep.source)))
+    def spread(count: int) -> torch.Tensor:
+        return torch.arange(0, count, math.ceil(count / POINTS_A_DOMAIN))
+
+    classifier, sample = upkeep.classifier, spread(len(upkeep.source))
     source = [
         classifier.head.features(classifier.backbone(upkeep.source.clean(part))) for part in sample.split(PASS_BATCH)
     ]
-    features = np.concatenate([torch.cat(source).cpu().numpy(), answers.features[:POINTS_A_DOMAIN]])
+    features = np.concatenate(
+        [torch.cat(source).cpu().numpy(), answers.features[spread(len(answers.features)).numpy()]]
+    )
     embedding = TSNE(perplexity=min(30, len(features) / 4), max_iter=400, init="random", random_state=0)
     return np.split(embedding.fit_transform(features), [len(sample)])
 

@@ -1,0 +1,28 @@
+"""`tcpl tllib`."""
+
+from argparse import REMAINDER, ArgumentParser, Namespace
+from pathlib import Path
+
+from tcpl_plugin.cli.arguments import add_settings, given_settings
+from tcpl_plugin.errors import TcplError
+from tcpl_plugin.heads import HEADS
+from tcpl_plugin.host.hooks import SELF_TRAINING_SECTIONS
+from tcpl_plugin.host.launcher import run_script
+
+SETTINGS = {"head", "pseudo_labels", "weights", "report", *HEADS, *SELF_TRAINING_SECTIONS}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "tcpl tllib [--head HEAD] [--pseudo-labels on|off] [settings] -- SCRIPT.py ITS_ARGUMENTS"
+    parser.epilog = "Here the defaults are the script's own classifier and no pseudo-labels, whatever the brackets say."
+    add_settings(parser, lambda key: key.partition(".")[0] in SETTINGS)
+    parser.add_argument("command", nargs=REMAINDER, metavar="-- SCRIPT.py ...", help="the command you already use")
+
+
+def run(arguments: Namespace) -> None:
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if command and Path(command[0]).name.startswith("python") and not command[0].endswith(".py"):
+        command = command[1:]
+    if not command:
+        raise TcplError("Name the script after `--`, as in: tcpl tllib --head prototype -- dann.py data/office31 ...")
+    run_script(Path(command[0]), command[1:], given_settings(arguments))

@@ -1,0 +1,1 @@
+"""All that knows tllib: its faults, its classifier contract and its scripts."""

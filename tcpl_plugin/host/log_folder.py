@@ -1,0 +1,122 @@
+"""Making a script's log folder a run, from its `latest` checkpoint: `best` was chosen by the target's labels."""
+
+import logging
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from tcpl_plugin import recipes
+from tcpl_plugin.backbones import Backbone, create_backbone
+from tcpl_plugin.config import build_config, flattened
+from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.data.classes import Classes
+from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.views import ImageViews
+from tcpl_plugin.engine.model_file import ModelCard
+from tcpl_plugin.engine.run_folder import RunFolder
+from tcpl_plugin.errors import TcplError
+from tcpl_plugin.files import write_csv
+from tcpl_plugin.heads.base import UNKNOWN
+from tcpl_plugin.host.classifiers import DropInClassifier
+from tcpl_plugin.host.folders import labels_of, paths_of
+from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.workflows.assembly import Task
+from tcpl_plugin.workflows.finish import Trained, finish
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ScriptData:
+    """What the script's `get_dataset` was given and gave."""
+
+    source: Any
+    target: Any
+    val_transform: Any
+    class_names: list[str]
+
+
+def check_same_head(folder: RunFolder, head: str | None) -> None:
+    if folder.model.is_file() and (trained := recipes.resolve(folder.config, {}).head) != head:
+        raise TcplError(f"The checkpoints in {folder.path} were trained with --head {trained}. Give the same options.")
+
+
+def write_run(
+    folder: RunFolder,
+    classifier: DropInClassifier,
+    data: ScriptData,
+    arguments: Namespace,
+    settings: dict[str, Any],
+    seconds: float,
+) -> None:
+    attachment = classifier._attachment
+    if attachment is None or (upkeep := attachment.upkeep) is None:
+        raise TcplError("The script took no training step with our classifier, so there is no run to write.")
+    classifier.eval().load_state_dict(torch.load(folder.path / "checkpoints" / "latest.pth", weights_only=True))
+    preprocessing, head, task = attachment.preprocessing, classifier.head, _task(data, folder)
+    folder.clear()
+    if (rebuilt := _as_timm_backbone(classifier.backbone, arguments.arch, preprocessing.size)) is None:
+        logger.warning("timm has no twin of '%s', so %s will not work as a RUN.", arguments.arch, folder.path)
+        return
+    name, backbone = rebuilt
+    head_options = head.options.model_dump(mode="json")
+    config = build_config(
+        settings
+        | flattened({classifier.head_name: head_options})
+        | {"source": task.source.origin, "target": task.target.origin, "backbone": name}
+        | {"pretrained": not arguments.scratch, "steps": attachment.steps_done, "seed": arguments.seed or 0}
+        | {"image_size": preprocessing.size, "crop_fraction": preprocessing.size / preprocessing.resize}
+    )
+    recipes.save(config, folder.config)
+    for domain in (task.source, task.target):
+        write_csv(domain.origin, ["path", "label"], zip(map(str, domain.paths), domain.names, strict=True))
+    folder.write_log(attachment.records)
+    if upkeep.target is None:
+        upkeep.target = ImageViews(task.target.paths, preprocessing, AugmentOptions(), next(head.parameters()).device)
+    card = ModelCard(
+        classes=task.classes, preprocessing=preprocessing, backbone=name, head=config.head, head_options=head_options
+    )
+    metrics = {"steps": config.steps, "resumed_from_step": 0, "seconds": seconds}
+    metrics["images_per_second"] = attachment.images_seen / seconds
+    accuracy = finish(Trained(config, task, Classifier(backbone, head), card, upkeep), folder, metrics)[
+        "target_accuracy"
+    ]
+    print(f"tcpl: {folder.path} is now a run" + ("" if accuracy is None else f"; latest_acc1 = {accuracy:.1f}"))
+
+
+def _task(data: ScriptData, folder: RunFolder) -> Task:
+    """The script has ended, so the target's labels may now be read to score it."""
+    paths, labels = paths_of(data.source), labels_of(data.source)
+    # Some of tllib's lists of class names are not in the order of its labels; the images' own folders are.
+    pairs = sorted({(label, path.parent.name) for path, label in zip(paths, labels, strict=True)})
+    by_folder = len(pairs) == len(dict(pairs)) == len({name for _, name in pairs}) == len(data.class_names)
+    names = [name for _, name in pairs] if by_folder else data.class_names
+    target_labels = [label if 0 <= label < len(names) else UNKNOWN for label in labels_of(data.target)]
+
+    def domain(role: str, paths: list[Path], labels: list[int]) -> Domain:
+        return Domain(folder.path / f"tcpl-{role}.csv", paths, [None if n == UNKNOWN else names[n] for n in labels])
+
+    return Task(
+        Classes(names, {name: number for number, name in enumerate(names)}),
+        domain("source", paths, labels),
+        domain("target", paths_of(data.target), target_labels),
+        torch.tensor(labels),
+        torch.tensor(target_labels),
+    )
+
+
+def _as_timm_backbone(backbone: nn.Module, name: str, size: int) -> tuple[str, Backbone] | None:
+    """A run must open without tllib. Its ResNets are torchvision's, which timm has under the same keys."""
+    if isinstance(backbone, Backbone):
+        return name, backbone
+    if type(backbone).__module__.startswith("tllib") and f"{name}.tv_in1k" in timm.list_pretrained(f"{name}*"):
+        name = f"{name}.tv_in1k"
+    if not timm.is_model(name):
+        return None
+    twin = create_backbone(name, size, pretrained=False)
+    return None if twin.network.load_state_dict(backbone.state_dict(), strict=False).missing_keys else (name, twin)
