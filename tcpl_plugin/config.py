@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from tcpl_plugin.alignment import ALIGNMENTS
 from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.data.views import MEMORY_GIB
 from tcpl_plugin.engine.trainer import TrainingOptions
 from tcpl_plugin.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.heads import HEADS
@@ -17,18 +18,28 @@ from tcpl_plugin.options import Options
 from tcpl_plugin.pseudo_labels.committee import CommitteeOptions
 
 if TYPE_CHECKING:
-    HeadName = AlignmentName = str
+    HeadName = str
+    AlignmentName = str
 else:
     HeadName, AlignmentName = Literal[*HEADS], Literal["none", *ALIGNMENTS]
 
 
+DATA_KEYS = ("source", "target", "test", "dataset", "data_root", "skip_bad")
+
+
 class _Settings(TrainingOptions):
-    source: Path | None = None
-    """Labelled images: a folder of class folders, an image list or a CSV file."""
+    source: Path | tuple[Path, ...] | None = None
+    """Labelled images: a folder of class folders, an image list or a CSV file; or several such domains."""
     target: Path | None = None
     """Images to adapt to. Any labels only score the finished run."""
+    test: Path | None = None
+    """Other labelled images of the target's domain, on which the finished run is scored too."""
+    dataset: str | None = None
+    """office31, office-home, visda or domainnet: take its published settings, and tllib's letters for its domains."""
     data_root: Path | None = None
-    """Where the files of the image lists lie, if not where the lists say."""
+    """The folder of that dataset; or where the files of the image lists lie, if not where the lists say."""
+    skip_bad: bool = False
+    """Leave out images that are missing, unreadable, labelled twice or in both domains, with a warning."""
     head: HeadName = "prototype"
     """The classifier on top of the backbone."""
     alignment: AlignmentName = "none"
@@ -36,7 +47,7 @@ class _Settings(TrainingOptions):
     pseudo_labels: bool = True
     """Self-training: the committee's pseudo-labels and Tsallis entropy."""
     backbone: str = "resnet50.a1_in1k"
-    """A timm model's name."""
+    """A timm model's name, or a Hugging Face model's (with a slash)."""
     weights: Path | None = None
     """A file of the backbone's weights, in place of a download."""
     pretrained: bool = True
@@ -49,11 +60,23 @@ class _Settings(TrainingOptions):
     """Images are resized to image_size / crop_fraction, then cropped."""
     holdout: float = Field(default=0, ge=0, le=0.5)
     """Share of the source kept out of the batches, to calibrate the linear classifier that rejection is compared to."""
+    image_cache_gib: float = Field(default=MEMORY_GIB, ge=0)
+    """Decoded images kept for each domain. A domain that fits stays on the device; a larger one is streamed."""
+    snapshots: int = Field(default=0, ge=0, le=100)
+    """Models from along the way to keep, each as a run in RUN/snapshots, for `tcpl rank` to choose among."""
     report: bool = True
     """Write report/index.html at the end."""
     augment: AugmentOptions = AugmentOptions()
     committee: CommitteeOptions = CommitteeOptions()
     tsallis: TsallisOptions = TsallisOptions()
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        return (self.source,) if isinstance(self.source, Path) else self.source or ()
+
+    @property
+    def task_name(self) -> str:
+        return f"{'+'.join(source.stem for source in self.sources)}→{self.target and self.target.stem}"
 
     def section(self, name: str) -> Any:
         """The options of a head or an alignment."""
@@ -78,7 +101,7 @@ def setting_fields(options: type[Options] = Config, prefix: str = "") -> Iterato
 
 def flattened(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys. A hyphen in a key is read as an underscore, as in the flags."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = prefix + str(name).replace("-", "_")
         flat |= flattened(value, f"{key}.") if isinstance(value, dict) else {key: value}

@@ -1,6 +1,8 @@
 """Writing files safely, so that readers see the old one or the whole new one."""
 
 import csv
+import hashlib
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +11,16 @@ from pathlib import Path
 from tcpl_plugin.errors import TcplError
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def digest_of(contents: object) -> str:
+    return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
+
+
+def cache_file(key: object, suffix: str) -> Path:
+    """Where to keep something that can be made again. `key` is all that it depends on."""
+    folder = Path(os.environ.get("TCPL_CACHE") or Path.home() / ".cache" / "tcpl-plugin")
+    return folder / (digest_of(key)[:32] + suffix)
 
 
 @contextmanager

@@ -7,10 +7,16 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from tcpl_plugin import ranks
+
 SECONDS_BETWEEN_LOG_LINES = 20
 
 # Shared, so that a bar opened inside another draws below it.
 _console = Console(stderr=True)
+
+
+def announce(line: str) -> None:
+    _console.out(line, highlight=False)
 
 
 @contextmanager
@@ -24,7 +30,7 @@ def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[...
         TextColumn("left {task.fields[note]}", markup=False),
         console=_console,
         transient=True,
-        disable=not _console.is_terminal,
+        disable=not _console.is_terminal or ranks.local_rank() > 0,
         redirect_stdout=False,
     )
     task_id = bar.add_task(title, total=total, completed=done, note="")
@@ -33,10 +39,10 @@ def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[...
     def advance(count: int, note: str | None = None) -> None:
         nonlocal last_line
         bar.update(task_id, advance=count, note=task.fields["note"] if note is None else note)
-        if bar.disable and time.monotonic() - last_line > SECONDS_BETWEEN_LOG_LINES:
+        if bar.disable and ranks.local_rank() == 0 and time.monotonic() - last_line > SECONDS_BETWEEN_LOG_LINES:
             last_line = time.monotonic()
             line = f"{title} {task.completed:.0f}/{total}, {task.time_remaining or 0:.0f} s left {task.fields['note']}"
-            _console.out(line, highlight=False)
+            announce(line)
 
     with bar:
         yield advance

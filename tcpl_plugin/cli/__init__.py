@@ -13,6 +13,7 @@ from tcpl_plugin.errors import TcplError
 # Each has a module of its name here, with `add_arguments` and `run`. Only the chosen one is imported.
 COMMANDS = {
     "demo": "adapt between two sets of digits, on a CPU and with no download",
+    "check": "look for faults in a source and a target, and count their classes",
     "train": "adapt a classifier from a labelled source to an unlabelled target",
     "predict": "write each image's class to a CSV file",
     "evaluate": "print accuracy and the rejection curve as JSON",
@@ -20,6 +21,8 @@ COMMANDS = {
     "audit": "print measures of how far the explanations can be trusted, as JSON",
     "prune": "make a new run without some prototypes or remembered images",
     "select": "list the source images that matter most for the target",
+    "compare": "train several methods on the same data, weights and steps, and tabulate them",
+    "rank": "order runs and their snapshots by promise, without labels",
     "export": "write the model, with its evidence, as ONNX",
     "tllib": "run one of tllib's scripts, unmodified, with our heads and pseudo-labeler",
 }

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from tcpl_plugin.config import setting_fields
+from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATORS
 from tcpl_plugin.workflows.stored_run import StoredRun
 
 
@@ -15,6 +16,15 @@ def add_run(parser: ArgumentParser, with_data: bool = True) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a folder written by `tcpl train` or `tcpl tllib`")
     if with_data:
         parser.add_argument("data", type=Path, metavar="DATA", help="a folder of images, an image list or an image")
+        parser.add_argument("--skip-bad", action="store_true", help="leave out missing and unreadable images")
+    add_machine(parser)
+
+
+def add_validator(parser: ArgumentParser) -> None:
+    parser.add_argument("--validator", choices=VALIDATORS, default=DEFAULT_VALIDATOR, help="ranks without labels")
+
+
+def add_machine(parser: ArgumentParser) -> None:
     parser.add_argument("--data-root", type=Path, metavar="DIR", help="where a list's files lie, if they have moved")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
 
@@ -29,6 +39,8 @@ def add_settings(parser: ArgumentParser, wanted: Callable[[str], bool] = lambda 
         form: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation in (bool, bool | None):
             form = {"metavar": "on|off", "nargs": "?", "const": "on"}
+        elif key == "source":
+            form = {"metavar": "DATA", "nargs": "+", "action": "extend"}
         elif get_origin(field.annotation) is tuple:
             form = {"metavar": "N,N", "type": lambda text: text.strip("[]").replace(",", " ").split()}
         elif get_origin(field.annotation) is Literal:
@@ -47,4 +59,4 @@ def given_settings(arguments: Namespace) -> dict[str, Any]:
 
 
 def open_run(arguments: Namespace) -> StoredRun:
-    return StoredRun(arguments.run, arguments.device, arguments.data_root)
+    return StoredRun(arguments.run, arguments.device, arguments.data_root, getattr(arguments, "skip_bad", False))

@@ -11,7 +11,7 @@ from tcpl_plugin.workflows.audit import SAMPLE, audit
 def add_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument("--sample", type=int, default=SAMPLE, metavar="N", help="images to delete from and perturb")
-    parser.add_argument("--source", type=Path, metavar="DATA", help="the run's source, if it has moved")
+    parser.add_argument("--source", type=Path, nargs="+", metavar="DATA", help="the run's source, if it has moved")
 
 
 def run(arguments: Namespace) -> None:

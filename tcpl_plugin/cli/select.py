@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--measure", choices=MEASURES, help="idc by default; adapted for a head without a memory")
     parser.add_argument("--strategy", choices=STRATEGIES, default="mixed")
     parser.add_argument("--scores", type=Path, metavar="FILE.csv", help="also write every source image's importance")
-    parser.add_argument("--source", type=Path, metavar="DATA", help="the run's source, if it has moved")
+    parser.add_argument("--source", type=Path, nargs="+", metavar="DATA", help="the run's source, if it has moved")
     parser.add_argument("--target", type=Path, metavar="DATA", help="the run's target, if it has moved")
 
 

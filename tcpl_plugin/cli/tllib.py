@@ -5,17 +5,14 @@ from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_settings, given_settings
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.heads import HEADS
-from tcpl_plugin.host.hooks import SELF_TRAINING_SECTIONS
+from tcpl_plugin.host.hooks import is_launcher_setting
 from tcpl_plugin.host.launcher import run_script
-
-SETTINGS = {"head", "pseudo_labels", "weights", "report", *HEADS, *SELF_TRAINING_SECTIONS}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "tcpl tllib [--head HEAD] [--pseudo-labels on|off] [settings] -- SCRIPT.py ITS_ARGUMENTS"
-    parser.epilog = "Here the defaults are the script's own classifier and no pseudo-labels, whatever the brackets say."
-    add_settings(parser, lambda key: key.partition(".")[0] in SETTINGS)
+    parser.epilog = "Here the defaults are the script's own classifier, no pseudo-labels and fp32, not the bracketed."
+    add_settings(parser, is_launcher_setting)
     parser.add_argument("command", nargs=REMAINDER, metavar="-- SCRIPT.py ...", help="the command you already use")
 
 

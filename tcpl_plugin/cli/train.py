@@ -26,6 +26,10 @@ def run(arguments: Namespace) -> None:
         overwrite=arguments.overwrite,
         **given_settings(arguments),
     )
-    if metrics["target_accuracy"] is not None:
-        print(f"Target accuracy: {metrics['target_accuracy']:.1f}%")
-    print(f"Run: {arguments.out}")
+    for role in ("target", "test"):
+        if (accuracy := metrics.get(f"{role}_accuracy")) is not None:
+            print(
+                f"{role.title()} accuracy: {accuracy:.1f}% (mean of classes {metrics[f'{role}_class_accuracy']:.1f}%)"
+            )
+    if metrics:
+        print(f"Run: {arguments.out}")

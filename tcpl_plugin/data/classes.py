@@ -61,6 +61,11 @@ class Classes:
         self._check_unknown(domain, [name for name in found if name not in index_of])
         return torch.tensor([UNKNOWN if name is None else index_of.get(name, len(self.names)) for name in domain.names])
 
+    def required_labels(self, domain: Domain) -> Tensor:
+        if (labels := self.labels(domain)).max() == UNKNOWN:
+            raise TcplError(f"No image in {domain.origin} has one of the run's classes. Use class folders or a list.")
+        return labels
+
     def _check_unknown(self, domain: Domain, unknown: list[str]) -> None:
         """A stranger that resembles a class which the domain lacks is a misspelling; any other is a new class."""
         absent = set(self.names) - set(domain.names)

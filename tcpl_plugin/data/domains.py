@@ -1,7 +1,6 @@
 """Finding a domain's images and their class names: in a folder, in a list, or one image alone."""
 
 import glob
-import hashlib
 import logging
 import os
 import unicodedata
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tcpl_plugin.data.images import IMAGE_SUFFIXES
+from tcpl_plugin.data.inspection import MISSING, inspect_files
 from tcpl_plugin.data.lists import Row, locate, read_rows
 from tcpl_plugin.errors import TcplError, bulleted
 
@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 # A list's folders are taken for its class names when at least this share of its rows agrees with them.
 FOLDER_AGREEMENT = 0.8
+
+Data = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Domain:
     numbers: dict[str, int] = field(default_factory=dict)
     """The number that an image list gives each class."""
     digests: list[str] = field(default_factory=list)
-    """Each file's SHA-256, once the domain is in content order."""
+    """Each file's SHA-256."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -41,14 +43,29 @@ class Domain:
 
     def in_content_order(self) -> "Domain":
         """Sorted by the files' bytes, so that neither row order nor folder names (target labels) can steer training."""
-        digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in self.paths]
-        order = sorted(range(len(self)), key=lambda index: (digests[index], self.names[index] or ""))
-        return replace(self, digests=digests).subset(order)
+        order = sorted(range(len(self)), key=lambda index: (self.digests[index], self.names[index] or ""))
+        return self.subset(order)
 
 
-def read_domain(origin: str | Path, root: Path | None = None) -> Domain:
-    """`root` is where a list's files now lie, if not where the list says."""
-    origin = Path(os.path.abspath(Path(origin).expanduser()))
+def read_domain(data: Data, root: Path | None = None, skip_bad: bool = False) -> Domain:
+    """One domain, or several joined. `root` is where a list's files now lie, if not where the list says."""
+    parts = [_read_one(origin, root, skip_bad) for origin in ([data] if isinstance(data, str | Path) else data)]
+    if not parts:
+        raise TcplError("No images were given.")
+    # Lists that number their classes differently have no numbering in common.
+    numbers = {name: number for part in parts for name, number in part.numbers.items()}
+    agreed = all(part.numbers and part.numbers.items() <= numbers.items() for part in parts)
+    return Domain(
+        parts[0].origin,
+        [path for part in parts for path in part.paths],
+        [name for part in parts for name in part.names],
+        numbers if agreed else {},
+        [digest for part in parts for digest in part.digests],
+    )
+
+
+def _read_one(origin: str | Path, root: Path | None, skip_bad: bool) -> Domain:
+    origin, conflicts = Path(os.path.abspath(Path(origin).expanduser())), dict[Path, str]()
     if not origin.exists():
         raise TcplError(f"{origin} does not exist. Give a folder of images, an image list or an image.")
     if origin.is_dir():
@@ -56,12 +73,29 @@ def read_domain(origin: str | Path, root: Path | None = None) -> Domain:
     elif origin.suffix.lower() in IMAGE_SUFFIXES:
         domain = Domain(origin, [origin], [None])
     else:
-        domain = _read_list(origin, root)
+        domain, conflicts = _read_list(origin, root)
     if not domain.paths:
-        raise TcplError(
-            f"{origin} holds no images. Give a folder or list of {', '.join(sorted(IMAGE_SUFFIXES))} files."
-        )
-    return domain
+        suffixes = ", ".join(sorted(IMAGE_SUFFIXES))
+        raise TcplError(f"{origin} holds no images. Give a folder or list of {suffixes} files.")
+    digests, faults = inspect_files(domain.paths)
+    return _without(replace(domain, digests=digests), conflicts | faults, skip_bad)
+
+
+def _without(domain: Domain, faults: dict[Path, str], skip_bad: bool) -> Domain:
+    if not faults:
+        return domain
+    sound = [index for index, path in enumerate(domain.paths) if path not in faults]
+    listed = bulleted([f"{path} {fault}" for path, fault in faults.items()])
+    if skip_bad and sound:
+        logger.warning("%d of the images in %s are skipped:%s", len(faults), domain.origin, listed)
+        return domain.subset(sound)
+    moved = MISSING in faults.values() and not domain.origin.is_dir()
+    raise TcplError(
+        f"{len(faults)} of the {len(domain)} images in {domain.origin} cannot be used. "
+        + ("If they have moved, give their folder with --data-root. " if moved else "")
+        + ("Mend them, or add --skip-bad to go on without them." if sound else "None is left to go on with.")
+        + listed
+    )
 
 
 def _class_name(text: str) -> str:
@@ -72,40 +106,30 @@ def _read_folder(folder: Path) -> Domain:
     # glob follows symbolic links and passes over hidden files and folders.
     found = map(Path, glob.iglob("**", root_dir=folder, recursive=True))
     files = sorted(path for path in found if path.suffix.lower() in IMAGE_SUFFIXES and not (folder / path).is_dir())
-    if broken := [str(folder / path) for path in files if not (folder / path).exists()]:
-        raise TcplError(f"These links lead nowhere. Mend or remove them:{bulleted(broken)}")
     # The class is the first level of folders that tells images apart, which steps over an `images/` level.
     folders = [path.parent.parts for path in files]
-    shared = len(os.path.commonprefix(folders)) if files else 0  # type: ignore[arg-type]
+    shared = len(Path(os.path.commonpath([path.parent for path in files])).parts) if files else 0
     names = [_class_name(parts[shared]) if len(parts) > shared else None for parts in folders]
     if shared and not any(names):
         names = [_class_name(folders[0][-1])] * len(files)
     return Domain(folder, [folder / path for path in files], names)
 
 
-def _read_list(file: Path, root: Path | None) -> Domain:
-    rows = read_rows(file)
-    paths = locate(file, rows, root)
-    if missing := [f"line {row.line}: {path}" for row, path in zip(rows, paths, strict=True) if not path.is_file()]:
-        raise TcplError(
-            f"{file} names files that do not exist. If the images have moved, give their folder with --data-root."
-            f"{bulleted(missing)}"
-        )
-    first_rows: dict[Path, Row] = {}
-    conflicts = [
-        f"{path}: {first.label} on line {first.line}, {row.label} on line {row.line}"
-        for row, path in zip(rows, paths, strict=True)
+def _read_list(file: Path, root: Path | None) -> tuple[Domain, dict[Path, str]]:
+    """The list's images, each once, and those of them that it gives two labels."""
+    rows, first_rows = read_rows(file), dict[Path, Row]()
+    conflicts = {
+        path: f"has two labels: {first.label} on line {first.line} and {row.label} on line {row.line}"
+        for row, path in zip(rows, locate(file, rows, root), strict=True)
         if (first := first_rows.setdefault(path, row)).label != row.label
-    ]
-    if conflicts:
-        raise TcplError(f"{file} gives some images two labels. Keep one line for each:{bulleted(conflicts)}")
+    }
     rows, paths = list(first_rows.values()), list(first_rows)
     labels = {row.label for row in rows if row.label is not None}
     if not all(label.isdecimal() for label in labels):
-        return Domain(file, paths, [row.label and _class_name(row.label) for row in rows])
+        return Domain(file, paths, [row.label and _class_name(row.label) for row in rows]), conflicts
     name_of = _folder_names(file, rows) or {label: label for label in labels}
     names = [row.label and name_of[row.label] for row in rows]
-    return Domain(file, paths, names, {name: int(label) for label, name in name_of.items()})
+    return Domain(file, paths, names, {name: int(label) for label, name in name_of.items()}), conflicts
 
 
 def _folder_names(file: Path, rows: list[Row]) -> dict[str, str] | None:

@@ -1,11 +1,10 @@
 """A frozen backbone's feature maps for one domain, computed once and kept on disk."""
 
-import hashlib
-import json
-import os
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 import torch
@@ -15,17 +14,12 @@ from torch import Generator, Tensor, nn
 from tcpl_plugin.backbones import fingerprint
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.data.views import ImageViews, index_batches
-from tcpl_plugin.files import replacing
-from tcpl_plugin.progress import progress_bar
+from tcpl_plugin.data.views import ImageViews, batches
+from tcpl_plugin.files import cache_file, replacing
 
 # Part of every key: raise it when decoding or an augmentation changes what a view looks like.
 CACHE_FORMAT = 1
 ENCODING_BATCH = 16
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("TCPL_CACHE", Path.home() / ".cache" / "tcpl-plugin"))
 
 
 class CachedViews:
@@ -39,6 +33,19 @@ class CachedViews:
 
     def __len__(self) -> int:
         return len(self._clean)
+
+    def pooled(self) -> "CachedViews":
+        """The same views as maps of one cell, held in memory: all that a head which only averages needs."""
+
+        def averaged(maps: np.ndarray) -> np.ndarray:
+            starts = range(0, len(maps), ENCODING_BATCH)
+            parts = (torch.tensor(maps[start : start + ENCODING_BATCH]).float() for start in starts)
+            return np.concatenate([part.mean((1, 2), keepdim=True).numpy() for part in parts])
+
+        return CachedViews(averaged(self._clean), [averaged(maps) for maps in self._strong], self.device)
+
+    def prefetch(self, indices: Tensor) -> None:
+        """The operating system keeps the mapped files in memory as far as they fit."""
 
     def clean(self, indices: Tensor) -> Tensor:
         return self._to_maps(self._clean[indices.numpy()])
@@ -66,18 +73,16 @@ def cached_views(
     device: torch.device,
 ) -> CachedViews:
     """Open the maps that belong to these image contents, weights and transform, computing those that are missing."""
-    images = ImageViews(paths, preprocessing, augment, device, resident_bytes=0)
+    images = ImageViews(paths, preprocessing, augment, device, memory_gib=0)
     identity = [CACHE_FORMAT, list(digests), fingerprint(backbone), asdict(preprocessing)]
 
     def maps(title: str, key: list[object], view: Callable[[Tensor], Tensor]) -> np.ndarray:
-        file = cache_folder() / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.npy"
+        file = cache_file(key, ".npy")
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_suffix(".lock")):
-            try:
-                return np.load(file, mmap_mode="r")
-            except (FileNotFoundError, ValueError, EOFError):  # absent or cut short
-                _encode(title, view, len(paths), backbone, file)
-                return np.load(file, mmap_mode="r")
+            if not _is_whole(file):
+                _encode(title, images, view, backbone, file)
+        return np.load(file, mmap_mode="r")
 
     def strong_maps(member: int) -> np.ndarray:
         generator = Generator().manual_seed(member)
@@ -88,14 +93,30 @@ def cached_views(
     return CachedViews(clean, [strong_maps(member) for member in range(strong_views)], device)
 
 
+def _is_whole(file: Path) -> bool:
+    """The array is followed by its CRC-32."""
+    try:
+        maps = np.load(file, mmap_mode="r")
+    except (FileNotFoundError, ValueError, EOFError, TokenError):
+        return False
+    with file.open("rb") as stream:
+        stream.seek(maps.offset)
+        checksum = 0
+        for row in maps:
+            checksum = zlib.crc32(stream.read(row.nbytes), checksum)
+        return stream.read() == checksum.to_bytes(4)
+
+
 @torch.no_grad()
-def _encode(title: str, view: Callable[[Tensor], Tensor], count: int, backbone: nn.Module, file: Path) -> None:
+def _encode(title: str, images: ImageViews, view: Callable[[Tensor], Tensor], backbone: nn.Module, file: Path) -> None:
     backbone.eval()
-    with replacing(file) as partial, partial.open("wb") as stream, progress_bar(title, count) as advance:
-        for indices in index_batches(count, ENCODING_BATCH):
-            rows = backbone(view(indices)).permute(0, 2, 3, 1).half().cpu().numpy()
+    checksum = 0
+    with replacing(file) as partial, partial.open("wb") as stream:
+        for indices in batches(title, images, size=ENCODING_BATCH):
+            rows = backbone(view(indices)).permute(0, 2, 3, 1).half().contiguous().cpu().numpy()
             if stream.tell() == 0:
-                header = {"descr": rows.dtype.str, "fortran_order": False, "shape": (count, *rows.shape[1:])}
+                header = {"descr": rows.dtype.str, "fortran_order": False, "shape": (len(images), *rows.shape[1:])}
                 np.lib.format.write_array_header_1_0(stream, header)
-            stream.write(rows.tobytes())
-            advance(len(indices))
+            stream.write(rows.data)
+            checksum = zlib.crc32(rows.data, checksum)
+        stream.write(checksum.to_bytes(4))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,8 +10,6 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-
-from tcpl_plugin.errors import TcplError, bulleted
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"})
 THUMBNAIL_SIDE = 224
@@ -38,24 +35,6 @@ def thumbnail(path: Path) -> Image.Image:
     shrink = THUMBNAIL_SIDE / max(image.size)
     width, height = (max(1, round(side * shrink)) for side in image.size)
     return image.resize((width, height), Image.Resampling.BILINEAR)
-
-
-def decode(paths: Sequence[Path], side: int, interpolation: Interpolation = "bilinear") -> Tensor:
-    """Images resized to squares, as uint8 (N, 3, side, side). Unreadable files are reported together."""
-    pixels = np.empty((len(paths), side, side, 3), dtype=np.uint8)
-
-    def fill(index: int) -> str | None:
-        try:
-            pixels[index] = open_image(paths[index]).resize((side, side), Image.Resampling[interpolation.upper()])
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            return f"{paths[index]}: {error}"
-        return None
-
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        faults = [fault for fault in pool.map(fill, range(len(paths))) if fault]
-    if faults:
-        raise TcplError(f"These images cannot be read. Replace or remove them:{bulleted(faults)}")
-    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -84,6 +63,12 @@ class Preprocessing:
         """Carry a box in fractions of the model's input to fractions of the uncropped image."""
         left, top, right, bottom = ((self.margin + edge * self.size) / self.resize for edge in box)
         return left, top, right, bottom
+
+
+def decode(path: Path, preprocessing: Preprocessing) -> np.ndarray:
+    """An image resized to a square, as uint8 (resize, resize, 3)."""
+    method = Image.Resampling[preprocessing.interpolation.upper()]
+    return np.array(open_image(path).resize((preprocessing.resize,) * 2, method))
 
 
 def in_pixels(box: Box, width: int, height: int) -> tuple[int, int, int, int]:

@@ -8,15 +8,21 @@ import torch
 from torch import Generator, Tensor
 
 from tcpl_plugin.data.augment import AugmentOptions, strong_view, weak_view
-from tcpl_plugin.data.images import Preprocessing, decode
+from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.pixels import open_pixels
+from tcpl_plugin.progress import progress_bar
 
-RESIDENT_BYTES = 4 * 2**30
+MEMORY_GIB = 4
+PASS_BATCH = 32
 
 
 class Views(Protocol):
     """Inputs on the training device for host-side image indices. Views know no labels."""
 
     def __len__(self) -> int: ...
+
+    def prefetch(self, indices: Tensor) -> None:
+        """A hint that these will be asked for soon."""
 
     def clean(self, indices: Tensor) -> Tensor: ...
 
@@ -27,7 +33,7 @@ class Views(Protocol):
 
 
 class ImageViews:
-    """Views made from pixels. A domain of up to `resident_bytes` is decoded once and kept on the device."""
+    """Views made from pixels, of which up to `memory_gib` are kept decoded."""
 
     def __init__(
         self,
@@ -35,34 +41,36 @@ class ImageViews:
         preprocessing: Preprocessing,
         augment: AugmentOptions,
         device: torch.device,
-        resident_bytes: int = RESIDENT_BYTES,
+        memory_gib: float = MEMORY_GIB,
     ) -> None:
-        self.paths, self.preprocessing, self.augment, self.device = paths, preprocessing, augment, device
-        fits = len(paths) * 3 * preprocessing.resize**2 <= resident_bytes
-        self._resident = self._decode(paths) if fits else None
+        self.paths, self.preprocessing, self.augment = paths, preprocessing, augment
+        self.pixels = open_pixels(paths, preprocessing, device, memory_gib)
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def pixels(self, indices: Tensor) -> Tensor:
-        if self._resident is not None:
-            return self._resident[indices.to(self.device, non_blocking=True)]
-        return self._decode([self.paths[index] for index in indices.tolist()])
-
-    def _decode(self, paths: Sequence[Path]) -> Tensor:
-        return decode(paths, self.preprocessing.resize, self.preprocessing.interpolation).to(self.device)
+    def prefetch(self, indices: Tensor) -> None:
+        self.pixels.prefetch(indices)
 
     def clean(self, indices: Tensor) -> Tensor:
-        return self.preprocessing.normalise(self.preprocessing.centre(self.pixels(indices)))
+        return self.preprocessing.normalise(self.preprocessing.centre(self.pixels[indices]))
 
     def weak(self, indices: Tensor, generator: Generator) -> Tensor:
-        views = weak_view(self.pixels(indices), self.preprocessing.size, self.augment, generator)
+        views = weak_view(self.pixels[indices], self.preprocessing.size, self.augment, generator)
         return self.preprocessing.normalise(views)
 
     def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Tensor:
-        views = strong_view(self.pixels(indices), self.preprocessing.size, self.augment, generator)
+        views = strong_view(self.pixels[indices], self.preprocessing.size, self.augment, generator)
         return self.preprocessing.normalise(views)
 
 
-def index_batches(count: int, batch_size: int) -> Iterator[Tensor]:
-    yield from torch.arange(count).split(batch_size)
+def batches(title: str, views: Views, indices: Tensor | None = None, size: int = PASS_BATCH) -> Iterator[Tensor]:
+    """One pass over `indices`, by default the whole domain, with a progress bar and the next batch on its way."""
+    indices = torch.arange(len(views)) if indices is None else indices
+    with progress_bar(title, len(indices)) as advance:
+        for start in range(0, len(indices), size):
+            batch = indices[start : start + size]
+            views.prefetch(batch)
+            views.prefetch(indices[start + size : start + 2 * size])
+            yield batch
+            advance(len(batch))

@@ -1,19 +1,22 @@
 """Choosing a device and the precision to compute in."""
 
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
+from torch import nn
 
+from tcpl_plugin import ranks
 from tcpl_plugin.errors import TcplError
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if name in ("auto", "cuda") and torch.cuda.is_available():
+        name = f"cuda:{ranks.local_rank()}"
     try:
-        return torch.empty(0, device=name).device
+        return torch.empty(0, device="cpu" if name == "auto" else name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise TcplError(f"The device '{name}' is not available here. Use --device auto, cpu or cuda:N.") from error
 
@@ -24,6 +27,25 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def prepare_device(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+
+
+def can_compile_for(device: torch.device) -> bool:
+    """Whether this is a GPU that Triton generates code for."""
+    return (
+        device.type == "cuda" and find_spec("triton") is not None and torch.cuda.get_device_capability(device)[0] >= 7
+    )
+
+
+def compiled(module: nn.Module, device: torch.device) -> nn.Module:
+    """As CUDA graphs in a single process; a step with several ranks holds collectives, which are left uncaptured."""
+    mode = "reduce-overhead" if device.type == "cuda" and ranks.count() == 1 else "default"
+    return torch.compile(module, mode=mode, dynamic=False)  # type: ignore[return-value]
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

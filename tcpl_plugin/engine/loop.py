@@ -2,12 +2,14 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tcpl_plugin import ranks
 from tcpl_plugin.engine.checkpoints import deferred_stop, save_checkpoint
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.engine.trainer import Trainer
@@ -36,37 +38,43 @@ class History:
     seconds: float = 0
 
 
-def run_to_end(trainer: Trainer, folder: RunFolder, history: History) -> None:
-    steps, upkeep = trainer.options.steps, trainer.upkeep
-    folder.write_log(history.records)
+def run_to_end(trainer: Trainer, folder: RunFolder, history: History, after_step: Callable[[int], None]) -> None:
+    """Only the first rank writes."""
+    steps, upkeep, writes = trainer.options.steps, trainer.upkeep, ranks.rank() == 0
+    if writes:
+        folder.write_log(history.records)
     started, saved_at = time.monotonic() - history.seconds, time.monotonic()
     unlogged: list[dict[str, Tensor]] = []
     with deferred_stop() as signals, progress_bar("training", steps, trainer.steps_done) as advance:
         while trainer.steps_done < steps:
             unlogged.append(trainer.step())
-            step, note, stopping = trainer.steps_done, None, bool(signals)
+            step, note, stop_signal = trainer.steps_done, None, ranks.highest(max(signals, default=0))
             overdue = time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
-            saving = stopping or overdue or step == steps or step % math.ceil(steps / CHECKPOINTS_A_RUN) == 0
+            saving = stop_signal or overdue or step == steps or step % math.ceil(steps / CHECKPOINTS_A_RUN) == 0
             # Reading the losses waits for the device, so it is done seldom, but always before the weights are used.
+            losses = None
             if saving or step % LOG_EVERY == 0 or step in upkeep.anchor_steps:
                 losses = checked_means(unlogged, step)
                 unlogged.clear()
-            else:
-                losses = None
+            if saving or step in upkeep.anchor_steps:
+                _check_weights(trainer, step)
             upkeep.after(step)
-            if losses is not None:
+            after_step(step)
+            if losses is not None and writes:
                 shares = upkeep.store.shares() if trainer.method.committee else {}
                 history.records.append({"step": step, "losses": losses, **shares})
                 folder.append_log(history.records[-1])
                 note = describe(history.records[-1])
             if saving:
-                _check_weights(trainer, step)
                 saved_at = time.monotonic()
                 history.seconds = saved_at - started
+            if saving and writes:
                 save_checkpoint(folder.checkpoint, {"trainer": trainer.state_dict(), "history": vars(history)})
-            if stopping:
-                raise Stopped(f"Stopped at step {step} of {steps}. Add --resume to go on from there.", signals[0])
+            if stop_signal:
+                ranks.highest(0)  # torchrun kills every rank once one has ended, so all wait for the checkpoint
+                raise Stopped(f"Stopped at step {step} of {steps}. Add --resume to go on from there.", stop_signal)
             advance(1, note)
+    ranks.share_buffers(trainer.method)
 
 
 def _diverged(what: str, step: int) -> TcplError:

@@ -28,6 +28,8 @@ class ModelCard(BaseModel):
     backbone: str
     head: str
     head_options: dict[str, Any]
+    blueprint: dict[str, Any] | None = None
+    """The architecture of a Hugging Face backbone."""
     calibration: list[list[float]] | None = None
     """The linear classifier's isotonic calibration, if source images were held out for it."""
 
@@ -44,7 +46,8 @@ def load_model(file: Path, device: torch.device) -> tuple[Classifier, ModelCard]
             description = json.loads((stored.metadata() or {}).get(METADATA_KEY, "{}"))
         check_format(description.get("format"), file)
         card = ModelCard.model_validate(description)
-        backbone = create_backbone(card.backbone, card.preprocessing.size, pretrained=False)
+        size, blueprint = card.preprocessing.size, card.blueprint or {}  # never None, which would download
+        backbone = create_backbone(card.backbone, size, pretrained=False, blueprint=blueprint)
         head_type = HEADS[card.head]
         head = head_type(backbone.out_features, len(card.classes.names), head_type.options_type(**card.head_options))
         classifier = Classifier(backbone, head)

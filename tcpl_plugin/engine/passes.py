@@ -1,18 +1,17 @@
-"""Passes over whole domains, a batch at a time, with the model in eval mode."""
+"""Passes over whole domains, a batch at a time, with the model in eval mode. Those of training are split over ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 
-from tcpl_plugin.data.views import Views
+from tcpl_plugin import ranks
+from tcpl_plugin.data.sampling import generator_for
+from tcpl_plugin.data.views import Views, batches
 from tcpl_plugin.heads.base import SOURCE, TARGET, UNKNOWN, Examples
 from tcpl_plugin.methods.classifier import Classifier
-from tcpl_plugin.progress import progress_bar
 from tcpl_plugin.pseudo_labels.committee import CommitteeOptions, Opinion, Verdict, vote
-
-PASS_BATCH = 32
 
 
 @contextmanager
@@ -27,40 +26,35 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = mode
 
 
-def batches(title: str, indices: Tensor) -> Iterator[Tensor]:
-    with progress_bar(title, len(indices)) as advance:
-        for batch in indices.split(PASS_BATCH) if len(indices) else ():
-            yield batch
-            advance(len(batch))
-
-
 def joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     """Per-batch tuples of tensors, as one host tensor for each position."""
     return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
 
 
 def collect(
-    title: str, classifier: Classifier, views: Views, measure: Callable[[Tensor], Sequence[Tensor]]
+    title: str,
+    classifier: Classifier,
+    views: Views,
+    measure: Callable[[Tensor], Sequence[Tensor]],
+    indices: Tensor | None = None,
 ) -> list[Tensor]:
-    """Apply `measure` to the feature maps of every clean image."""
+    """Apply `measure` to the feature maps of the clean images, by default of all."""
     with evaluating(classifier):
-        everything = batches(title, torch.arange(len(views)))
-        return joined([measure(classifier.backbone(views.clean(indices))) for indices in everything])
+        return joined([measure(classifier.backbone(views.clean(batch))) for batch in batches(title, views, indices)])
 
 
-def consult_committee(
-    classifier: Classifier, target: Views, options: CommitteeOptions, generator: Generator
-) -> Verdict:
+def consult_committee(classifier: Classifier, target: Views, options: CommitteeOptions, seed: int) -> Verdict:
     def opinion(inputs: Tensor) -> Opinion:
         output = classifier.head(classifier.backbone(inputs))
         return Opinion(output.logits, classifier.head.nearest_class(output))
 
-    verdicts = []
+    def verdict(indices: Tensor) -> Verdict:
+        generator = generator_for(seed, "batch", int(indices[0]))  # the same views whichever rank makes them
+        committee = [opinion(target.strong(indices, generator, member)) for member in range(options.views)]
+        return vote(opinion(target.clean(indices)).logits, committee, options)
+
     with evaluating(classifier):
-        for indices in batches("labelling", torch.arange(len(target))):
-            committee = [opinion(target.strong(indices, generator, member)) for member in range(options.views)]
-            verdicts.append(vote(opinion(target.clean(indices)).logits, committee, options))
-    return Verdict(*joined(verdicts))
+        return Verdict(*joined([found for _, found in ranks.shared_out(batches("labelling", target), verdict)]))
 
 
 def anchor_head(
@@ -71,11 +65,16 @@ def anchor_head(
     images = torch.cat([torch.arange(len(source)), accepted])
     domains = torch.cat([torch.full((len(source),), SOURCE), torch.full_like(accepted, TARGET)])
 
+    def encode_domain(views: Views, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        done, to_encode = 0, batches("anchoring", views, images[rows])
+        for batch, (maps,) in ranks.shared_out(to_encode, lambda batch: [classifier.backbone(views.clean(batch))]):
+            yield rows[done : done + len(batch)], maps
+            done += len(batch)
+
     def encode(rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        for domain, views in ((SOURCE, source), (TARGET, target)):
-            if views is not None:
-                for batch in batches("anchoring", rows[domains[rows] == domain]):
-                    yield batch, classifier.backbone(views.clean(images[batch]))
+        yield from encode_domain(source, rows[domains[rows] == SOURCE])
+        if target is not None:
+            yield from encode_domain(target, rows[domains[rows] == TARGET])
 
     with evaluating(classifier):
         classifier.head.anchor(Examples(torch.cat([labels, pseudo_labels[accepted]]), domains, images, encode))

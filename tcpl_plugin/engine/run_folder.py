@@ -57,6 +57,13 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report" / "index.html"
 
+    def snapshot(self, step: int) -> "RunFolder":
+        return RunFolder(self.path / "snapshots" / f"{step:07}")
+
+    def snapshots(self) -> list[Path]:
+        """The earliest first."""
+        return sorted(model.parent for model in self.path.glob(f"snapshots/*/{self.model.name}"))
+
     def read_log(self) -> list[dict[str, Any]]:
         lines = self.log.read_text(encoding="utf-8").splitlines() if self.log.exists() else []
         return [json.loads(line) for line in lines]
@@ -101,11 +108,12 @@ class RunFolder:
             raise TcplError(f"{taken[0]} is not part of a tcpl run, and would be replaced. Choose another --out.")
         if not replace and (self.checkpoint.exists() or self.model.exists()):
             raise TcplError(
-                f"{self.path} already holds a run. Choose another --out; `tcpl train` also takes --resume or --overwrite."
+                f"{self.path} holds a run already. Choose another --out; `tcpl train` takes --resume or --overwrite."
             )
 
     def _has_own_config(self) -> bool:
         return self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADING.encode())
 
     def _files(self) -> list[Path]:
-        return [self.model, self.checkpoint, self.metrics, self.log, self.evidence, self.report.parent, self.config]
+        folders = [self.evidence, self.report.parent, self.snapshot(0).path.parent]
+        return [self.model, self.checkpoint, self.metrics, self.log, *folders, self.config]

@@ -6,26 +6,32 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from tcpl_plugin import ranks
 from tcpl_plugin.data.sampling import batch_at, derive_seed, generator_for
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.engine.devices import Precision, autocast, choose_dtype
+from tcpl_plugin.engine.devices import Precision, autocast, can_compile_for, choose_dtype, compiled
 from tcpl_plugin.engine.optimizers import OptimizerOptions, create_optimizer, learning_rate
 from tcpl_plugin.engine.upkeep import Upkeep
 from tcpl_plugin.methods.adaptation import Adaptation, Batch
 from tcpl_plugin.options import Options
+
+STEPS_THAT_REPAY_COMPILING = 1000
+STEPS_FETCHED_AHEAD = 2
 
 
 class TrainingOptions(Options):
     steps: int = Field(default=3000, ge=1)
     """Training steps."""
     batch_size: int = Field(default=32, ge=2)
-    """Images of each domain in a step."""
+    """Images of each domain in a step, in each process."""
     seed: int = Field(default=0, ge=0)
     """Seed of the starting weights, the batches and the views."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
     precision: Precision = "auto"
     """Of the backbone. auto is bf16 on recent GPUs, fp16 on older ones, and fp32 on a CPU."""
+    compile: bool | None = None
+    """Compile the step. By default: on a GPU, when the backbone trains for 1,000 steps or more."""
     source_view: Literal["weak", "strong"] = "weak"
     """The view of the source that is trained on."""
     optimizer: OptimizerOptions = OptimizerOptions()
@@ -67,22 +73,39 @@ class Trainer:
             dtype=self.dtype,
         )
         self.steps_done = 0
-        method.train()
+        pays = bool(backbone) and options.steps >= STEPS_THAT_REPAY_COMPILING and can_compile_for(self.device)
+        self.compiles = pays if options.compile is None else options.compile
+        self._forward = ranks.replicated(compiled(method.train(), self.device) if self.compiles else method.train())
 
     @property
     def images_per_step(self) -> int:
-        return self.options.batch_size * (1 + self.method.uses_target + (self.method.committee is not None))
+        parts = 1 + self.method.uses_target + (self.method.committee is not None)
+        return parts * self.options.batch_size * ranks.count()
+
+    def _drawn(self, step: int) -> tuple[Tensor, Tensor]:
+        """This rank's source and target images in a step."""
+        turn, size, seed = ranks.turn(step), self.options.batch_size, self.options.seed
+        source = self.taught[batch_at(turn, size, len(self.taught), seed, "source")]
+        return source, batch_at(turn, size, len(self.target), seed, "target")
+
+    def _prefetch(self, step: int) -> None:
+        source, target = self._drawn(step)
+        self.source.prefetch(source)
+        if self.method.uses_target:
+            self.target.prefetch(target)
+        if self.method.committee is not None:
+            self.target.prefetch(self.upkeep.draw(step)[0])
 
     def next_batch(self) -> Batch:
-        step, size, seed = self.steps_done, self.options.batch_size, self.options.seed
-        generator = generator_for(seed, "views", step)
-        images = self.taught[batch_at(step, size, len(self.taught), seed, "source")]
+        step = self.steps_done
+        generator, (images, target) = generator_for(self.options.seed, "views", ranks.turn(step)), self._drawn(step)
         parts, pseudo_labels = [getattr(self.source, self.options.source_view)(images, generator)], None
         if self.method.uses_target:
-            parts.append(self.target.weak(batch_at(step, size, len(self.target), seed, "target"), generator))
+            parts.append(self.target.weak(target, generator))
         if self.method.committee is not None:
             strong, pseudo_labels = self.upkeep.pseudo_labelled_batch(step)
             parts.append(strong)
+        self._prefetch(step + STEPS_FETCHED_AHEAD)
         labels, images = torch.stack([self.labels[images], images]).to(self.device, non_blocking=True)
         return Batch(torch.cat(parts), labels, images, pseudo_labels)
 
@@ -93,19 +116,23 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["factor"]
         batch = self.next_batch()
-        with autocast(self.device, self.dtype):
-            losses, figures = self.method(batch)
         self.optimizer.zero_grad()
+        if self.compiles:
+            torch.compiler.cudagraph_mark_step_begin()
+        with autocast(self.device, self.dtype):
+            losses, figures = self._forward(batch)
+        # Copied, since a CUDA graph writes every step's outputs to the same memory.
+        recorded = {name: value.detach().clone() for name, value in (losses | figures).items()}
         self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.steps_done += 1
-        return {name: value.detach() for name, value in (losses | figures).items()}
+        return recorded
 
     def _seed_dropout(self) -> None:
         on_gpu = self.device.type == "cuda"
         generator = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
-        generator.manual_seed(derive_seed(self.options.seed, "dropout", self.steps_done))
+        generator.manual_seed(derive_seed(self.options.seed, "dropout", ranks.turn(self.steps_done)))
 
     def _stateful_parts(self) -> dict[str, Any]:
         return {"method": self.method, "optimizer": self.optimizer, "scaler": self.scaler, "store": self.upkeep.store}

@@ -20,7 +20,6 @@ class Answers:
     confidence: np.ndarray
     certainty: np.ndarray
     """Ranks as `confidence` does, but goes on telling images apart where that has reached 1."""
-    features: np.ndarray
     linear: tuple[np.ndarray, np.ndarray] | None
     """The answers and confidences of the head's linear classifier."""
 
@@ -31,14 +30,12 @@ def answer(classifier: Classifier, views: Views) -> Answers:
     def measure(maps: Tensor) -> list[Tensor]:
         output = head(maps)
         scores, linear = head.scores(output).double(), head.linear_logits(output)
-        columns = [scores.argmax(1), head.confidence(scores), scores.amax(1), output.features]
+        columns = [scores.argmax(1), head.confidence(scores), scores.amax(1)]
         return columns if linear is None else [*columns, linear.argmax(1), linear.double().softmax(1).amax(1)]
 
-    classes, confidence, score, features, *linear = map(
-        torch.Tensor.numpy, collect("predicting", classifier, views, measure)
-    )
+    classes, confidence, score, *linear = map(torch.Tensor.numpy, collect("predicting", classifier, views, measure))
     certainty = np.unique(np.stack([confidence, score], 1), axis=0, return_inverse=True)[1].ravel()
-    return Answers(classes, confidence, certainty, features, (linear[0], linear[1]) if linear else None)
+    return Answers(classes, confidence, certainty, (linear[0], linear[1]) if linear else None)
 
 
 def score(
@@ -65,6 +62,6 @@ def score(
     return result
 
 
-def target_metrics(scores: dict[str, Any] | None) -> dict[str, Any]:
+def target_metrics(scores: dict[str, Any] | None, role: str = "target") -> dict[str, Any]:
     """The part of `score`'s result that metrics.json keeps."""
-    return {f"target_{name}": scores and scores[name] for name in ("accuracy", "class_accuracy")}
+    return {f"{role}_{name}": scores and scores[name] for name in ("accuracy", "class_accuracy")}

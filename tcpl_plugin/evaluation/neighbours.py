@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tcpl_plugin.data.views import Views
-from tcpl_plugin.engine.passes import batches, evaluating
+from tcpl_plugin.data.views import Views, batches
+from tcpl_plugin.engine.passes import evaluating
 from tcpl_plugin.methods.classifier import Classifier
 
 NEIGHBOURS = 5
@@ -27,7 +27,7 @@ def nearest_images(classifier: Classifier, views: Views, count: int = NEIGHBOURS
     """A unit's own image is left out, with a similarity of -inf: it is no evidence of anything."""
     kept: list[Tensor] = []
     with evaluating(classifier):
-        for indices in batches("matching", torch.arange(len(views))):
+        for indices in batches("matching", views):
             similarity, cosine, boxes = classifier.head.matches(classifier.backbone(views.clean(indices)))
             images = indices.to(similarity.device)[:, None, None].expand_as(similarity)
             similarity = similarity.masked_fill(cosine > SAME_IMAGE_COSINE, -torch.inf)

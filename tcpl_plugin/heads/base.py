@@ -119,7 +119,7 @@ class Head(nn.Module):
     unit_name: ClassVar[str | None] = None
     """What one piece of evidence is called, or None for a head that has no evidence."""
     needs_patches: ClassVar[bool] = False
-    """Whether the maps must reach it unpooled."""
+    """Whether the maps must reach it unpooled. Otherwise it may be given their mean, as a map of one cell."""
     learns_values: ClassVar[bool] = False
     """Whether `source_values` can say how well each source image stands for its class."""
 
@@ -141,6 +141,10 @@ class Head(nn.Module):
     def confidence(self, scores: Tensor) -> Tensor:
         """(B,) in [0, 1]. Rejection drops the lowest first."""
         return scores.softmax(1).amax(1)
+
+    def probabilities(self, output: HeadOutput) -> Tensor:
+        """(B, C), summing to 1 over the classes, for the label-free validators."""
+        return self.scores(output).softmax(1)
 
     def linear_logits(self, output: HeadOutput) -> Tensor | None:
         """The logits of the head's linear classifier, if it has one."""

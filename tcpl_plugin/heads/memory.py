@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from tcpl_plugin.heads.base import SOURCE, UNKNOWN, Evidence, Examples, HeadOutput, Matches, Origins, Step
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.heads.memory_bank import MemoryBank
+from tcpl_plugin.ranks import gathered
 
 
 class MemoryOptions(LinearOptions):
@@ -37,24 +38,31 @@ class MemoryHead(LinearHead):
     def confidence(self, scores: Tensor) -> Tensor:
         return scores.amax(1).clamp(0, 1)
 
+    def probabilities(self, output: HeadOutput) -> Tensor:
+        """The memory's scores are no logits, so the linear classifier's stand in."""
+        return output.logits.softmax(1)
+
     def nearest_class(self, output: HeadOutput) -> Tensor:
         return self.bank.similarities(output.features).amax(2).argmax(1)
 
     @torch.no_grad()
     def observe(self, step: Step) -> dict[str, Tensor]:
-        source, labels, images, target = step.source, step.labels, step.images, step.target
+        # Every rank sees the whole step, so that their banks stay the same.
+        features, logits, labels, images = map(
+            gathered, (step.source.features, step.source.logits, step.labels, step.images)
+        )
         own_class = F.one_hot(labels, self.num_classes).bool()
-        classes = torch.stack([labels, source.logits.masked_fill(own_class, -torch.inf).argmax(1)], 1)
-        similarities = self.bank.similarities(source.features).take_along_dim(classes[..., None], 1)
+        classes = torch.stack([labels, logits.masked_fill(own_class, -torch.inf).argmax(1)], 1)
+        similarities = self.bank.similarities_within(features, classes)
         # An image must not vouch for itself, or every slot would look representative of its class.
         others = similarities.masked_fill(self.bank.images[classes] == images[:, None, None], -1)
         wanted = (classes == labels[:, None]).float()
         loss = self.bank.learn(self.bank.read(others), classes, wanted, self.options.value_lr)
         self.bank.grow_older()
-        if target is not None:
-            predicted = target.logits.argmax(1)
-            self.bank.mark_read(self.bank.read(self._within(target.features, predicted)), predicted)
-        self.bank.write(source.features, labels, images)
+        if step.target is not None:
+            predicted = gathered(step.target.logits).argmax(1)
+            self.bank.mark_read(self.bank.read(self._within(gathered(step.target.features), predicted)), predicted)
+        self.bank.write(features, labels, images)
         return {"memory": loss}
 
     @torch.no_grad()
@@ -102,4 +110,4 @@ class MemoryHead(LinearHead):
         self.bank.keys.masked_fill_(units[..., None], 0)
 
     def _within(self, features: Tensor, classes: Tensor) -> Tensor:
-        return self.bank.similarities(features).take_along_dim(classes[:, None, None], 1)[:, 0]
+        return self.bank.similarities_within(features, classes[:, None])[:, 0]

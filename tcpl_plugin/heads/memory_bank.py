@@ -10,6 +10,8 @@ from tcpl_plugin.heads.base import UNKNOWN, in_fp32
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
+# With up to this many classes, one product with every bank costs less than copying out the banks that are wanted.
+FEW_CLASSES = 64
 
 
 class Reading(NamedTuple):
@@ -49,6 +51,14 @@ class MemoryBank(nn.Module):
         """(B, C, slots): (cosine + 1) / 2, and -1 at empty slots."""
         cosines = F.linear(F.normalize(queries, dim=1), self.keys.flatten(0, 1)).unflatten(1, self.values.shape)
         return ((cosines + 1) / 2).masked_fill(self.images == UNKNOWN, -1)
+
+    @in_fp32
+    def similarities_within(self, queries: Tensor, classes: Tensor) -> Tensor:
+        """(B, n, slots): the same, in only the banks of `classes` (B, n)."""
+        if len(self.keys) <= FEW_CLASSES:
+            return self.similarities(queries)[torch.arange(len(classes), device=classes.device)[:, None], classes]
+        cosines = (self.keys[classes] @ F.normalize(queries, dim=1)[:, None, :, None])[..., 0]
+        return ((cosines + 1) / 2).masked_fill(self.images[classes] == UNKNOWN, -1)
 
     def read(self, similarities: Tensor) -> Reading:
         similarity, slots = similarities.topk(self.neighbours, dim=-1)

@@ -164,7 +164,7 @@ class PrototypeHead(Head):
         # A class with fewer patches than prototypes leaves some prototypes out of use.
         self.origin_images.fill_(UNKNOWN)
         for rows, maps in examples.encode(torch.tensor(sorted(assigned))):
-            places = window_places(self.options.pool_sizes, *maps.shape[2:], device=maps.device)
+            places = window_places(self.options.pool_sizes, maps.shape[2], maps.shape[3], maps.device)
             boxes = window_boxes(places, *maps.shape[2:])
             all_patches, all_cosines = self._own_class_cosines(maps, examples.labels[rows])
             for row, patches, cosines in zip(rows.tolist(), all_patches, all_cosines, strict=True):
@@ -189,7 +189,7 @@ class PrototypeHead(Head):
         patches = self._comparable_patches(maps)
         similarity, winners = self._compare(patches).max(1)
         cosine = self._compare(F.normalize(patches, dim=2)).amax(1)
-        places = window_places(self.options.pool_sizes, *maps.shape[2:], device=maps.device)
+        places = window_places(self.options.pool_sizes, maps.shape[2], maps.shape[3], maps.device)
         return Matches(similarity, cosine, window_boxes(places, *maps.shape[2:])[winners])
 
     def origins(self) -> Origins:

@@ -52,7 +52,7 @@ class _Features(nn.Module):
 
 
 class DropInClassifier(nn.Module):
-    """Training mode returns (logits, features), and eval mode the class scores. `options` are the head's recipe keys."""
+    """Training mode returns (logits, features), eval mode the class scores. `options` are the head's recipe keys."""
 
     head_name: ClassVar[str]
 
@@ -129,7 +129,7 @@ class DropInClassifier(nn.Module):
             return self.head.scores(self._look(x))
         attachment = self._attachment
         self._trained_unattached = attachment is None
-        if (stepped := attachment and attachment.step(x)) is None:
+        if (stepped := None if attachment is None else attachment.step(x)) is None:
             output = self._look(x)
             already_saw_the_target = attachment is not None and attachment.labeler is not None
             stepped = output, {} if already_saw_the_target else self.head.target_losses(output)
@@ -145,7 +145,7 @@ class DropInClassifier(nn.Module):
 
 
 class DropInMddClassifier(DropInClassifier):
-    """The form that mdd.py expects: training mode returns (logits, adversarial logits), and `step` ramps the reversal."""
+    """The form for mdd.py: training mode returns (logits, adversarial logits), and `step` ramps the reversal."""
 
     def __init__(
         self,

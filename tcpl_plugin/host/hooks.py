@@ -17,6 +17,7 @@ from tcpl_plugin.heads import HEADS
 from tcpl_plugin.host.attachment import ConsistencyPseudoLabeler
 from tcpl_plugin.host.classifiers import DropInClassifier, DropInMddClassifier
 from tcpl_plugin.host.log_folder import ScriptData, check_same_head, write_run
+from tcpl_plugin.host.precision import speed_up
 from tcpl_plugin.host.registration import TimmBackbone
 from tcpl_plugin.host.source_batches import SourceBatches
 
@@ -29,6 +30,12 @@ FORMS: dict[str, type[DropInClassifier]] = {
     "tllib.modules.classifier": DropInClassifier,
 }
 SELF_TRAINING_SECTIONS = ("committee", "tsallis", "augment")
+
+
+def is_launcher_setting(key: str) -> bool:
+    """Whether a recipe key means anything in a script, which has its own flags for the rest."""
+    general = ("head", "pseudo_labels", "weights", "precision", "report")
+    return key.partition(".")[0] in (*general, *HEADS, *SELF_TRAINING_SECTIONS)
 
 
 class Hooks:
@@ -50,8 +57,8 @@ class Hooks:
 
     def refusal(self, reason: str) -> TcplError:
         return TcplError(
-            f"{self.script_name} cannot take our heads or pseudo-labels: {reason}. These can: dann.py, cdan.py, mdd.py, "
-            "erm.py, dan.py, jan.py, afn.py, bsp.py, mcc.py and copies of them. With no options, any script runs as it is."
+            f"{self.script_name} cannot take our options: {reason}. These can: dann.py, cdan.py, mdd.py, erm.py, "
+            "dan.py, jan.py, afn.py, bsp.py, mcc.py and copies of them. With no options, any script runs as it is."
         )
 
     def install(self, names: dict[str, Any]) -> None:
@@ -68,6 +75,8 @@ class Hooks:
         if "main" in names and hasattr(utils, "get_model"):
             vars(utils)["get_model"] = self._backbone_maker(vars(utils)["get_model"])
             names["main"] = self._around_main(names["main"])
+        elif self.settings.keys() & {"weights", "precision"}:
+            raise self.refusal("it lacks main or utils.get_model")
 
     def check_acted(self) -> None:
         if self.swaps_classifier and not self._classifiers:
@@ -98,7 +107,7 @@ class Hooks:
         return hooked
 
     def _backbone_maker(self, get_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
-        def make(model_name: str, pretrain: bool = True) -> nn.Module:
+        def build(model_name: str, pretrain: bool) -> nn.Module:
             arguments, factory = vars(self._arguments), vars(get_model.__globals__["models"]).get(model_name)
             if not isinstance(factory, TimmBackbone):
                 if self.config.weights is not None:
@@ -108,6 +117,12 @@ class Hooks:
             backbone = factory(pretrain, size, self.config.weights)
             if arguments.get("no_pool") and not self.swaps_classifier:
                 backbone.register_forward_hook(lambda module, inputs, maps: maps.mean((2, 3)))
+            return backbone
+
+        def make(model_name: str, pretrain: bool = True) -> nn.Module:
+            backbone = build(model_name, pretrain)
+            if "precision" in self.settings:
+                speed_up(backbone, self.config.precision)
             return backbone
 
         return make

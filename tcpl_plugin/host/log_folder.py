@@ -25,8 +25,8 @@ from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.host.classifiers import DropInClassifier
 from tcpl_plugin.host.folders import labels_of, paths_of
 from tcpl_plugin.methods.classifier import Classifier
-from tcpl_plugin.workflows.assembly import Task
 from tcpl_plugin.workflows.finish import Trained, finish
+from tcpl_plugin.workflows.task import Task
 
 logger = logging.getLogger(__name__)
 

@@ -46,7 +46,7 @@ def register() -> None:
     tagged = [name for name in timm.list_pretrained() if "." in name]
     for name in tagged + timm.list_models(module=TRANSFORMERS):
         vars(models).setdefault(name, TimmBackbone(name))
-    forms = {
+    forms: dict[str, list[type]] = {
         "dann": [classifiers.PrototypeClassifier, classifiers.MemoryBankClassifier],
         "cdan": [classifiers.PrototypeClassifier, classifiers.MemoryBankClassifier],
         "mdd": [classifiers.PrototypeMDDClassifier, classifiers.MemoryBankMDDClassifier],

@@ -31,6 +31,7 @@ def preprocessing_of(val_transform: Any) -> Preprocessing:
         raise TcplError("Our heads take RGB images: give --norm-mean and --norm-std three values each.")
     bicubic = "ResizeImage" in steps or "bicubic" in str(resize.interpolation).lower()
     statistics = tuple(normalize.mean), tuple(normalize.std)
+    assert crop is not None
     return Preprocessing(resize.size[0], crop.size[0], *statistics, "bicubic" if bicubic else "bilinear")
 
 

@@ -10,10 +10,10 @@ from tcpl_plugin.config import Config, build_config, check_keys, flattened
 from tcpl_plugin.engine.run_folder import CONFIG_HEADING, FORMAT, check_format
 from tcpl_plugin.errors import TcplError, suggestion
 from tcpl_plugin.files import write_text
+from tcpl_plugin.recipes.public_datasets import PublicDataset
 
 DEFAULT_RECIPE = "tcpl"
 LARGEST_RECIPE_BYTES = 2**16
-PATH_KEYS = ("source", "target", "data_root", "weights")
 _FOLDER = Path(__file__).parent
 
 
@@ -22,7 +22,7 @@ def recipe_names() -> list[str]:
 
 
 def resolve(recipe: str | Path, overrides: dict[str, Any]) -> Config:
-    """From weakest to strongest: a shipped recipe, the frozen schedule, the user's own file, `overrides`."""
+    """From weakest to strongest: shipped recipe, dataset, frozen schedule, the user's file, `overrides`."""
     own: dict[str, Any] = {}
     if recipe not in recipe_names() and Path(recipe).expanduser().is_file():
         own = _read(Path(recipe).expanduser())
@@ -32,10 +32,14 @@ def resolve(recipe: str | Path, overrides: dict[str, Any]) -> Config:
             f"'{recipe}' is neither a recipe file nor one of {', '.join(recipe_names())}."
             f"{suggestion(str(recipe), recipe_names())}"
         )
-    shipped, own = _read(_FOLDER / f"{recipe}.yaml"), own | _with_absolute_paths(flattened(overrides))
-    if build_config(shipped | own).freeze_backbone:
+    shipped, own = _read(_FOLDER / f"{recipe}.yaml"), own | flattened(overrides)
+    given = build_config(shipped | own)
+    dataset = None if given.dataset is None else PublicDataset.named(given.dataset)
+    if dataset is not None:
+        shipped |= dataset.settings(str(recipe))
+    if given.freeze_backbone:
         shipped |= _read(_FOLDER / "_frozen.yaml")
-    return build_config(shipped | own)
+    return build_config(shipped | own | _absolute_paths(given, dataset))
 
 
 def save(config: Config, file: Path) -> None:
@@ -43,9 +47,23 @@ def save(config: Config, file: Path) -> None:
     write_text(file, f"{CONFIG_HEADING}\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}")
 
 
-def _with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    given = [key for key in PATH_KEYS if isinstance(settings.get(key), str | Path)]
-    return settings | {key: os.path.abspath(os.path.expanduser(settings[key])) for key in given}
+def _absolute_paths(config: Config, dataset: PublicDataset | None) -> dict[str, Any]:
+    def absolute(path: Path | None) -> Path | None:
+        return path and Path(os.path.abspath(path.expanduser()))
+
+    def domain(name: Path | None, split: str = "train") -> Path | None:
+        if dataset is None or name is None:
+            return absolute(name) if split == "train" else None
+        return absolute(dataset.locate(name, absolute(config.data_root), split))
+
+    sources = tuple(map(domain, config.sources))
+    return {
+        "source": sources[0] if len(sources) == 1 else sources or None,
+        "target": domain(config.target),
+        "test": absolute(config.test) or domain(config.target, "test"),
+        "data_root": absolute(config.data_root),
+        "weights": absolute(config.weights),
+    }
 
 
 class _RecipeLoader(yaml.SafeLoader):
@@ -75,4 +93,4 @@ def _read(file: Path) -> dict[str, Any]:
     check_format(document.pop("format", FORMAT), file)
     settings = flattened(document)
     check_keys({key: value for key, value in settings.items() if key != "extends"}, str(file))
-    return _with_absolute_paths(settings)
+    return settings

@@ -76,7 +76,7 @@ def rejection(curves: dict[str, dict[str, Any]]) -> Figure:
 def domains(source: np.ndarray, target: np.ndarray) -> Figure:
     figure, axes = _chart("", "")
     axes.set_axis_off()
-    axes.scatter(*source.T, s=14, alpha=0.6, label="source", linewidths=0)
-    axes.scatter(*target.T, s=14, alpha=0.7, label="target", marker="x", linewidths=0.8)
+    axes.scatter(source[:, 0], source[:, 1], s=14, alpha=0.6, label="source", linewidths=0)
+    axes.scatter(target[:, 0], target[:, 1], s=14, alpha=0.7, label="target", marker="x", linewidths=0.8)
     figure.legend(frameon=False, fontsize=8, ncols=2, loc="outside upper right")
     return figure

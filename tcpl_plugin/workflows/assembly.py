@@ -1,8 +1,6 @@
 """From a configuration to the data and the trainer that it describes."""
 
-import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -10,52 +8,27 @@ from torch import Tensor, nn
 from tcpl_plugin.alignment import ALIGNMENTS
 from tcpl_plugin.backbones import Backbone, create_backbone
 from tcpl_plugin.config import Config
-from tcpl_plugin.data.classes import Classes
-from tcpl_plugin.data.domains import Domain, read_domain
+from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.feature_cache import cached_views
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.sampling import hold_out
 from tcpl_plugin.data.views import ImageViews, Views
-from tcpl_plugin.engine.devices import choose_device
+from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.engine.passes import evaluating
 from tcpl_plugin.engine.trainer import Trainer
-from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.methods.adaptation import Adaptation
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.methods.self_training import SelfTraining
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Task:
-    """Two domains in content order. `target_labels` are for scoring a finished run: no trainer is given them."""
-
-    classes: Classes
-    source: Domain
-    target: Domain
-    labels: Tensor
-    target_labels: Tensor
-
-
-def read_task(source_data: Path | None, target_data: Path | None, root: Path | None) -> Task:
-    if source_data is None or target_data is None:
-        raise TcplError("Give the labelled images with --source and the images to adapt to with --target.")
-    source, target = read_domain(source_data, root), read_domain(target_data, root)
-    classes = Classes.of_source(source)
-    source, target = source.in_content_order(), target.in_content_order()
-    in_source = set(source.digests)
-    if shared := [str(path) for path, digest in zip(target.paths, target.digests, strict=True) if digest in in_source]:
-        logger.warning("These target images are in the source too, which flatters the accuracy:%s", bulleted(shared))
-    return Task(classes, source, target, classes.labels(source), classes.labels(target))
+from tcpl_plugin.workflows.task import Task
 
 
 @dataclass(frozen=True)
 class Assembly:
     classifier: Classifier
     """Takes images. With a frozen backbone, the trainer's own classifier shares its head and takes cached maps."""
-    preprocessing: Preprocessing
+    card: ModelCard
     trainer: Trainer
     held_out: Tensor
 
@@ -67,8 +40,7 @@ def starting_backbone(config: Config, device: torch.device) -> Backbone:
     return backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def assemble(config: Config, task: Task) -> Assembly:
-    device = choose_device(config.device)
+def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
     backbone = starting_backbone(config, device)
     resize = round(config.image_size / config.crop_fraction)
     preprocessing = Preprocessing(resize, config.image_size, backbone.mean, backbone.std)
@@ -76,9 +48,10 @@ def assemble(config: Config, task: Task) -> Assembly:
 
     def views(domain: Domain, strong: bool) -> Views:
         if not config.freeze_backbone:
-            return ImageViews(domain.paths, preprocessing, config.augment, device)
+            return ImageViews(domain.paths, preprocessing, config.augment, device, config.image_cache_gib)
         strong_views = config.committee.views if strong else 0
-        return cached_views(domain.paths, domain.digests, backbone, preprocessing, config.augment, strong_views, device)
+        maps = cached_views(domain.paths, domain.digests, backbone, preprocessing, config.augment, strong_views, device)
+        return maps if head.needs_patches else maps.pooled()
 
     class_count = len(task.classes.names)
     head = HEADS[config.head](backbone.out_features, class_count, config.section(config.head))
@@ -101,7 +74,15 @@ def assemble(config: Config, task: Task) -> Assembly:
         taught=(~held_out).nonzero()[:, 0],
         backbone_factor=config.optimizer.backbone_factor if is_pretrained else 1,
     )
-    return Assembly(Classifier(backbone, head), preprocessing, trainer, held_out)
+    card = ModelCard(
+        classes=task.classes,
+        preprocessing=preprocessing,
+        backbone=config.backbone,
+        blueprint=backbone.blueprint,
+        head=config.head,
+        head_options=head.options.model_dump(mode="json"),
+    )
+    return Assembly(Classifier(backbone, head), card, trainer, held_out)
 
 
 def _check_image_size(backbone: nn.Module, config: Config, device: torch.device) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.domains import Data, Domain
 from tcpl_plugin.data.sampling import generator_for
-from tcpl_plugin.engine.passes import batches
+from tcpl_plugin.data.views import batches
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation import faithfulness
 from tcpl_plugin.evaluation.answers import answer
@@ -20,7 +20,7 @@ from tcpl_plugin.workflows.stored_run import StoredRun
 SAMPLE = 128
 
 
-def audit(run: StoredRun, data: Path, sample: int = SAMPLE, source: Path | None = None) -> dict[str, Any]:
+def audit(run: StoredRun, data: Path, sample: int = SAMPLE, source: Data | None = None) -> dict[str, Any]:
     """Tests that change images use `sample` of them, and the others all. Shares are between 0 and 1."""
     run.classifier.head.require_evidence()
     if sample < 1:
@@ -61,7 +61,7 @@ def _testable(run: StoredRun, labels: Tensor) -> Tensor:
     return in_use & torch.isin(torch.arange(len(in_use)), labels)[:, None]
 
 
-def _purity(run: StoredRun, moved_to: Path | None, in_use: Tensor) -> float | None:
+def _purity(run: StoredRun, moved_to: Data | None, in_use: Tensor) -> float | None:
     try:
         source = run.training_domain("source", moved_to)
     except TcplError:
@@ -75,8 +75,8 @@ def _purity(run: StoredRun, moved_to: Path | None, in_use: Tensor) -> float | No
 def _probe(run: StoredRun, paths: list[Path], in_use: Tensor) -> dict[str, Any]:
     preprocessing, views, generator = run.card.preprocessing, run.views(paths), generator_for(0, "audit")
     parts: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
-    for indices in batches("auditing", torch.arange(len(paths))):
-        pixels = preprocessing.centre(views.pixels(indices)).cpu()
+    for indices in batches("auditing", views):
+        pixels = preprocessing.centre(views.pixels[indices]).cpu()
         probe = faithfulness.Probe(run.classifier, preprocessing.normalise, pixels, generator)
         found: dict[tuple[str, ...], Tensor] = dict(zip([("shown",), ("random",)], probe.deletion(), strict=True))
         found["terms",] = faithfulness.terms_for_most_of_the_score(probe.evidence)

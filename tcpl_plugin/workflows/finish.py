@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from tcpl_plugin.config import Config
+from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import ModelCard, save_model
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.engine.upkeep import Upkeep
 from tcpl_plugin.evaluation.answers import Answers, answer, score, target_metrics
+from tcpl_plugin.evaluation.validators import validate
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.report.run_report import write_report
-from tcpl_plugin.workflows.assembly import Task
 from tcpl_plugin.workflows.report_contents import Outcome, build_report
+from tcpl_plugin.workflows.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +34,16 @@ class Trained:
     """Holds the views that the model was trained on, the classifier that takes them, and the pseudo-labels."""
 
 
+def write_model(classifier: Classifier, card: ModelCard, task: Task, folder: RunFolder) -> None:
+    """The model file comes last, since it marks a run as usable."""
+    EvidenceStore(folder.evidence).write(classifier.head.origins(), [task.source.paths, task.target.paths])
+    save_model(folder.model, classifier, card)
+
+
 def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict[str, Any]:
     """Target labels are first looked at here, once the model is saved."""
-    task, card, upkeep = trained.task, trained.card, trained.upkeep
-    store = EvidenceStore(folder.evidence)
-    store.write(trained.classifier.head.origins(), [task.source.paths, task.target.paths])
-    save_model(folder.model, trained.classifier, card)
-
+    task, card, upkeep, store = trained.task, trained.card, trained.upkeep, EvidenceStore(folder.evidence)
+    write_model(trained.classifier, card, task, folder)
     assert upkeep.target is not None
     answers = answer(upkeep.classifier, upkeep.target)
     scores = score(answers, task.target_labels.numpy(), card.classes.true_names, card.calibration)
@@ -48,13 +53,25 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
         logger.warning("%s", warning)
     metrics = metrics | {
         **target_metrics(scores),
+        **_test_metrics(trained),
         "pseudo_labels_accepted": upkeep.committee and upkeep.store.shares()["accepted"],
+        "validators": validate(upkeep.classifier, upkeep.target),
     }
     folder.write_metrics(metrics)
     if trained.config.report:
         outcome = Outcome(answers, scores, metrics, log, warnings)
         write_report(build_report(trained.config, task, card, upkeep, store, outcome), folder.report.parent)
     return metrics
+
+
+def _test_metrics(trained: Trained) -> dict[str, Any]:
+    if trained.task.test is None:
+        return {}
+    (domain, labels), card, device = trained.task.test, trained.card, next(trained.classifier.parameters()).device
+    answers = answer(
+        trained.classifier, ImageViews(domain.paths, card.preprocessing, trained.config.augment, device, 0)
+    )
+    return target_metrics(score(answers, labels.numpy(), card.classes.true_names, None), "test")
 
 
 def _warnings(answers: Answers, names: list[str], log: list[dict[str, Any]], self_trained: bool) -> list[str]:

@@ -8,8 +8,8 @@ from tcpl_plugin.evaluation.neighbours import CONSISTENT_SHARE, nearest_images, 
 from tcpl_plugin.heads.base import DOMAINS, TARGET, UNKNOWN
 from tcpl_plugin.report.explanation import Picture
 from tcpl_plugin.report.run_report import Gallery, Strip
-from tcpl_plugin.workflows.assembly import Task
 from tcpl_plugin.workflows.explain import Explainer
+from tcpl_plugin.workflows.task import Task
 
 NEIGHBOURS_SHOWN = 2
 IMAGES_SHOWN = 5

@@ -1,6 +1,5 @@
 """Working out what a run's report shows."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +11,17 @@ from sklearn.manifold import TSNE
 from tcpl_plugin.config import Config
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import ModelCard
-from tcpl_plugin.engine.passes import PASS_BATCH, evaluating
+from tcpl_plugin.engine.passes import evaluating
 from tcpl_plugin.engine.upkeep import Upkeep
 from tcpl_plugin.evaluation.accuracy import confusion_matrix
 from tcpl_plugin.evaluation.answers import Answers
+from tcpl_plugin.evaluation.validators import sample_outputs
 from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.report import charts
 from tcpl_plugin.report.run_report import Case, Report
-from tcpl_plugin.workflows.assembly import Task
 from tcpl_plugin.workflows.explain import Explainer
 from tcpl_plugin.workflows.galleries import build_gallery
+from tcpl_plugin.workflows.task import Task
 
 CASES_SHOWN = 6
 POINTS_A_DOMAIN = 300
@@ -49,11 +49,11 @@ def build_report(
     }
     with evaluating(upkeep.classifier):
         return Report(
-            title=f"{task.source.origin.stem} → {task.target.origin.stem}",
+            title=config.task_name,
             figures=_figures(config, task, outcome),
             warnings=outcome.warnings,
             charts=_charts(config, task, upkeep, outcome),
-            gallery=explainer and build_gallery(task, upkeep, explainer, answers),
+            gallery=build_gallery(task, upkeep, explainer, answers) if explainer else None,
             cases={
                 title: _cases(images[:CASES_SHOWN].tolist(), task, upkeep, answers, explainer)
                 for title, images in chosen.items()
@@ -92,23 +92,16 @@ def _charts(config: Config, task: Task, upkeep: Upkeep, outcome: Outcome) -> dic
         if "linear" in scores:
             curves[f"linear classifier, calibration: {scores['linear']['calibration']}"] = scores["linear"]["rejection"]
         drawn["Rejection"] = charts.rejection(curves)
-    drawn["Both domains (t-SNE of the features)"] = charts.domains(*_in_two_dimensions(upkeep, outcome.answers))
+    drawn["Both domains (t-SNE of the features)"] = charts.domains(*_in_two_dimensions(upkeep))
     return drawn
 
 
-def _in_two_dimensions(upkeep: Upkeep, answers: Answers) -> list[np.ndarray]:
-    def spread(count: int) -> torch.Tensor:
-        return torch.arange(0, count, math.ceil(count / POINTS_A_DOMAIN))
-
-    classifier, sample = upkeep.classifier, spread(len(upkeep.source))
-    source = [
-        classifier.head.features(classifier.backbone(upkeep.source.clean(part))) for part in sample.split(PASS_BATCH)
-    ]
-    features = np.concatenate(
-        [torch.cat(source).cpu().numpy(), answers.features[spread(len(answers.features)).numpy()]]
-    )
+def _in_two_dimensions(upkeep: Upkeep) -> list[np.ndarray]:
+    assert upkeep.target is not None
+    source, target = (sample_outputs(upkeep.classifier, v, POINTS_A_DOMAIN)[1] for v in (upkeep.source, upkeep.target))
+    features = torch.cat([source, target]).numpy()
     embedding = TSNE(perplexity=min(30, len(features) / 4), max_iter=400, init="random", random_state=0)
-    return np.split(embedding.fit_transform(features), [len(sample)])
+    return np.split(embedding.fit_transform(features), [len(source)])
 
 
 def _cases(images: list[int], task: Task, upkeep: Upkeep, answers: Answers, explainer: Explainer | None) -> list[Case]:

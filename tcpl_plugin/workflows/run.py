@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tcpl_plugin.data.domains import Data
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation.accuracy import rejected
 from tcpl_plugin.evaluation.answers import answer, score
 from tcpl_plugin.files import write_csv
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.report.explanation_pages import check_destination, write_explanations
-from tcpl_plugin.workflows.stored_run import Data, StoredRun
+from tcpl_plugin.workflows.stored_run import StoredRun
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,9 @@ class Run:
     def evaluate(self, data: Data) -> dict[str, Any]:
         """Accuracy and the accuracy-rejection curve, in percent, on the images that have a label."""
         stored, domain = self._stored, self._stored.read(data)
-        labels = stored.card.classes.labels(domain).numpy()
-        if labels.max() < 0:
-            raise TcplError(f"No image in {domain.origin} has one of the run's classes. Use class folders or a list.")
-        result = score(
-            answer(stored.classifier, stored.views(domain.paths)),
-            labels,
-            stored.card.classes.true_names,
-            stored.card.calibration,
-        )
+        card, labels = stored.card, stored.card.classes.required_labels(domain).numpy()
+        answers = answer(stored.classifier, stored.views(domain.paths))
+        result = score(answers, labels, card.classes.true_names, card.calibration)
         assert result is not None
         return result
 
@@ -70,9 +65,9 @@ class Run:
         return explanations
 
 
-def load(run: str | Path, *, device: str = "auto", data_root: str | Path | None = None) -> Run:
+def load(run: str | Path, *, device: str = "auto", data_root: str | Path | None = None, skip_bad: bool = False) -> Run:
     """Open a run's folder. It needs neither the training data nor a download, and no code in it is executed."""
-    return Run(StoredRun(run, device, data_root))
+    return Run(StoredRun(run, device, data_root, skip_bad))
 
 
 def write_predictions(predictions: list[Prediction], file: Path) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.domains import Data, Domain
 from tcpl_plugin.data.lists import write_list
 from tcpl_plugin.data.sampling import generator_for
-from tcpl_plugin.engine.passes import PASS_BATCH, collect
+from tcpl_plugin.data.views import PASS_BATCH
+from tcpl_plugin.engine.passes import collect
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.evaluation.selection import STRATEGIES, mean_similarity
 from tcpl_plugin.files import check_output, write_csv
@@ -60,7 +61,7 @@ def select(
     *,
     measure: str | None = None,
     strategy: str = "mixed",
-    source: Path | None = None,
+    source: Data | None = None,
     target: Path | None = None,
     scores: Path | None = None,
 ) -> int:
@@ -78,7 +79,7 @@ def select(
         run.card.classes,
     )
     for file in filter(None, (out, scores)):
-        check_output(file, inputs=[domain.origin, other.origin])
+        check_output(file, inputs=[domain.origin, other.origin, *run.config().sources])
     labels = classes.labels(domain)
     if labels.min() < 0 or labels.max() >= len(classes.names):
         raise TcplError(f"Some images in {domain.origin} have none of the run's classes. Check --source.")

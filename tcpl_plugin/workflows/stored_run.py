@@ -9,13 +9,12 @@ from torch import nn
 from tcpl_plugin import recipes
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.augment import AugmentOptions
-from tcpl_plugin.data.domains import Domain, read_domain
+from tcpl_plugin.data.domains import Data, Domain, read_domain
 from tcpl_plugin.data.feature_cache import cached_views
-from tcpl_plugin.data.views import ImageViews, Views
+from tcpl_plugin.data.views import ImageViews, Views, batches
 from tcpl_plugin.engine.devices import choose_device
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import load_model
-from tcpl_plugin.engine.passes import batches
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads.base import UNKNOWN
@@ -23,12 +22,12 @@ from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.workflows.explain import Explainer
 
-Data = str | Path | Sequence[str | Path]
-
 
 class StoredRun:
-    def __init__(self, path: str | Path, device: str = "auto", data_root: str | Path | None = None) -> None:
-        self.folder = RunFolder(Path(path).expanduser().absolute())
+    def __init__(
+        self, path: str | Path, device: str = "auto", data_root: str | Path | None = None, skip_bad: bool = False
+    ) -> None:
+        self.folder, self.skip_bad = RunFolder(Path(path).expanduser().absolute()), skip_bad
         if not self.folder.model.is_file():
             unfinished = self.folder.checkpoint.exists()
             mend = "Finish it with `tcpl train --resume`." if unfinished else "Give the --out folder of `tcpl train`."
@@ -38,28 +37,25 @@ class StoredRun:
         self.store = EvidenceStore(self.folder.evidence)
 
     def read(self, data: Data) -> Domain:
-        if isinstance(data, str | Path):
-            return read_domain(data, self.data_root)
-        if not (domains := [read_domain(item, self.data_root) for item in data]):
-            raise TcplError("No images were given.")
-        paths, names = [p for d in domains for p in d.paths], [name for d in domains for name in d.names]
-        return Domain(domains[0].origin, paths, names, {k: v for d in domains for k, v in d.numbers.items()})
+        return read_domain(data, self.data_root, self.skip_bad)
 
     def views(self, paths: Sequence[Path]) -> ImageViews:
-        return ImageViews(paths, self.card.preprocessing, AugmentOptions(), self.device, resident_bytes=0)
+        return ImageViews(paths, self.card.preprocessing, AugmentOptions(), self.device, memory_gib=0)
 
     def config(self) -> Config:
         if not self.folder.config.is_file():
             raise TcplError(f"{self.folder.config} is missing. Copy the run's whole folder.")
         return recipes.resolve(self.folder.config, {})
 
-    def training_domain(self, role: str, moved_to: Path | None = None) -> Domain:
+    def training_domain(self, role: str, moved_to: Data | None = None) -> Domain:
         """The run's "source" or "target", in content order."""
         config = self.config()
-        origin = moved_to or getattr(config, role)
-        if moved_to is None and not origin.exists():
-            raise TcplError(f"The run's {role}, {origin}, is no longer there. Say where it is with --{role}.")
-        return read_domain(origin, self.data_root or config.data_root).in_content_order()
+        if moved_to is None:
+            for origin in config.sources if role == "source" else filter(None, [config.target]):
+                if not origin.exists():
+                    raise TcplError(f"The run's {role}, {origin}, is no longer there. Say where it is with --{role}.")
+        root, skip_bad = self.data_root or config.data_root, self.skip_bad or config.skip_bad
+        return read_domain(moved_to or getattr(config, role), root, skip_bad).in_content_order()
 
     def encoded(self, domain: Domain, backbone: nn.Module | None = None) -> tuple[Classifier, Views]:
         """A classifier and clean views that fit it: for a frozen run, the head alone and the cached feature maps."""
@@ -83,7 +79,7 @@ class StoredRun:
 
     def explain(self, paths: Sequence[Path]) -> list[Explanation]:
         explainer, views, explanations = self.explainer(), self.views(paths), []
-        for indices in batches("explaining", torch.arange(len(paths))):
+        for indices in batches("explaining", views):
             maps = self.classifier.backbone(views.clean(indices))
             explanations += explainer.explain([paths[index] for index in indices.tolist()], maps)
         return explanations

@@ -1,4 +1,4 @@
-"""Any timm model as a function from images to feature maps (B, D, H, W)."""
+"""Any timm or Hugging Face vision model as a function from images to feature maps (B, D, H, W)."""
 
 import hashlib
 import math
@@ -9,6 +9,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from tcpl_plugin.backbones.hugging_face import HuggingFaceNetwork
 from tcpl_plugin.errors import TcplError, suggestion
 
 SMALL_CNN = "small-cnn"
@@ -23,6 +24,7 @@ class Backbone(nn.Module):
         self.out_features: int = network.num_features
         self.mean: tuple[float, ...] = tuple(network.pretrained_cfg["mean"])
         self.std: tuple[float, ...] = tuple(network.pretrained_cfg["std"])
+        self.blueprint: dict[str, Any] | None = getattr(network, "blueprint", None)
 
     def forward(self, images: Tensor) -> Tensor:
         return as_maps(self.network.forward_features(images), self.network)
@@ -54,30 +56,48 @@ def as_maps(output: Tensor, network: nn.Module) -> Tensor:
     return output.permute(0, 3, 1, 2) if getattr(network, "output_fmt", "NCHW") == "NHWC" else output
 
 
-def create_backbone(name: str, image_size: int, *, pretrained: bool = True, weights: Path | None = None) -> Backbone:
-    """Build a timm model with its published weights, with those in a file, or with random ones."""
+def create_backbone(
+    name: str,
+    image_size: int,
+    *,
+    pretrained: bool = True,
+    weights: Path | None = None,
+    blueprint: dict[str, Any] | None = None,
+) -> Backbone:
+    """Build a model with its published weights, with those in a file, or with random ones."""
+    name = name.removeprefix("timm/")
+    from_timm = name != SMALL_CNN and "/" not in name
+    if weights is not None and not from_timm:
+        raise TcplError(f"--weights takes a timm model's file, and '{name}' is not a timm model. Leave it out.")
+    if weights is not None and not weights.is_file():
+        raise TcplError(f"The weights file {weights} does not exist. Check --weights.")
     if name == SMALL_CNN:
-        if weights is not None:
-            raise TcplError(f"'{SMALL_CNN}' always starts from random weights. Leave out --weights.")
         return Backbone(_SmallCnn())
+    try:
+        if from_timm:
+            return Backbone(_timm_network(name, image_size, pretrained, weights))
+        return Backbone(HuggingFaceNetwork(name, pretrained, blueprint))
+    except TcplError:
+        raise
+    except Exception as error:  # both libraries pass on whatever their hub client or file reader raises
+        cause = " ".join(str(error).split())[:300]
+        if weights is not None:
+            raise TcplError(f"{weights} does not hold weights for '{name}'; check --backbone. ({cause})") from error
+        mend = "pass a file with --weights" if from_timm else "check its name, or give the folder that holds it"
+        raise TcplError(f"Could not get the weights of '{name}'; {mend}. ({cause})") from error
+
+
+def _timm_network(name: str, image_size: int, pretrained: bool, weights: Path | None) -> nn.Module:
     # A prefix such as "hf-hub:" would let a stored run choose what is downloaded.
     if ":" in name or not timm.is_model(name):
         known = timm.list_models() + timm.list_pretrained()
         raise TcplError(f"timm has no backbone named '{name}'.{suggestion(name, known)}")
-    if weights is not None and not weights.is_file():
-        raise TcplError(f"The weights file {weights} does not exist. Check --weights.")
     arguments: dict[str, Any] = {"num_classes": 0, "pretrained": pretrained or weights is not None}
     if weights is not None:
         arguments["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
-    try:
-        if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
-            arguments["img_size"] = image_size
-        return Backbone(timm.create_model(name, **arguments))
-    except Exception as error:  # timm passes on whatever its hub client or file reader raises
-        cause = " ".join(str(error).split())[:300]
-        if weights is not None:
-            raise TcplError(f"{weights} does not hold weights for '{name}'; check --backbone. ({cause})") from error
-        raise TcplError(f"Could not get the weights of '{name}'; pass a file with --weights. ({cause})") from error
+    if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+        arguments["img_size"] = image_size
+    return timm.create_model(name, **arguments)
 
 
 def fingerprint(module: nn.Module) -> str:

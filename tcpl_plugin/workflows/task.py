@@ -1,0 +1,74 @@
+"""The data of a run, read and checked before any training."""
+
+import logging
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tcpl_plugin.config import Config
+from tcpl_plugin.data.classes import Classes
+from tcpl_plugin.data.domains import Domain, read_domain
+from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.files import digest_of
+from tcpl_plugin.heads.base import UNKNOWN
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Two domains in content order. `target_labels` and `test` score a finished run: no trainer is given them."""
+
+    classes: Classes
+    source: Domain
+    target: Domain
+    labels: Tensor
+    target_labels: Tensor
+    test: tuple[Domain, Tensor] | None = None
+
+    def identity(self) -> dict[str, str]:
+        """All that training sees of the data, in few words."""
+        source, target = digest_of([self.source.digests, self.source.names]), digest_of(self.target.digests)
+        return {
+            "the source": f"{len(self.source)} images ({source[:8]})",
+            "the target": f"{len(self.target)} images ({target[:8]})",
+        }
+
+    def class_counts(self) -> list[tuple[str, int, int]]:
+        """Each class with its images in the source and in the target."""
+        names = dict(enumerate(self.classes.true_names)) | {UNKNOWN: "(no label)"}
+        counts = [
+            (name, int((self.labels == c).sum()), int((self.target_labels == c).sum())) for c, name in names.items()
+        ]
+        return [row for row in counts if any(row[1:])]
+
+
+def read_task(config: Config) -> Task:
+    if config.source is None or config.target is None:
+        raise TcplError("Give the labelled images with --source and the images to adapt to with --target.")
+    source, target = (
+        read_domain(data, config.data_root, config.skip_bad).in_content_order()
+        for data in (config.source, config.target)
+    )
+    classes, target, test = Classes.of_source(source), _apart_from(source, target, config.skip_bad), None
+    if config.test is not None:
+        domain = read_domain(config.test, config.data_root, config.skip_bad)
+        test = domain, classes.required_labels(domain)
+    return Task(classes, source, target, classes.labels(source), classes.labels(target), test)
+
+
+def _apart_from(source: Domain, target: Domain, skip: bool) -> Domain:
+    in_source = set(source.digests)
+    own = [index for index, digest in enumerate(target.digests) if digest not in in_source]
+    shared = sorted(str(path) for path, digest in zip(target.paths, target.digests, strict=True) if digest in in_source)
+    if not shared:
+        return target
+    if skip and own:
+        logger.warning("These target images are in the source too, and are skipped:%s", bulleted(shared))
+        return target.subset(own)
+    logger.warning(
+        "These target images are in the source too, which flatters the accuracy.%s%s",
+        " Add --skip-bad to leave them out." if own else "",
+        bulleted(shared),
+    )
+    return target

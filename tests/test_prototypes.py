@@ -1,0 +1,72 @@
+"""The prototype head's scores, and what projection promises."""
+
+import pytest
+import torch
+from synthetic import CLASSES, write_domain
+from torch.nn import functional as F
+
+from tcpl_plugin.heads.base import DOMAINS, TARGET, UNKNOWN
+from tcpl_plugin.heads.projection import assign_images
+from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
+from tcpl_plugin.workflows.stored_run import StoredRun
+
+
+def patch_at(head, maps, size, row, column):
+    cells = head.norm(head.convolution(maps[:, row : row + size, column : column + size].flatten(1).T))
+    return cells.mean(0) if head.options.pooling == "average" else cells.amax(0)
+
+
+def test_the_papers_head_equals_a_plain_loop():
+    torch.manual_seed(0)
+    paper = {"pool_sizes": (1, 2, 3), "pooling": "max", "batch_norm": False, "similarity": "dot", "scale": 1}
+    head = PrototypeHead(4, 3, PrototypeOptions(per_class=2, channels=5, learn_weights=True, guide=False, **paper))
+    maps = torch.randn(1, 4, 7, 7)
+    patches = [patch_at(head, maps[0], n, r, c) for n in (1, 2, 3) for r in range(8 - n) for c in range(8 - n)]
+    activations = [sum(max(b @ p / p.norm() for b in patches) for p in own) for own in head.prototypes]
+    expected = [own - 0.5 * (sum(activations) - own) for own in activations]
+    torch.testing.assert_close(head(maps).logits[0], torch.stack(expected))
+
+
+@pytest.mark.parametrize("changes", [{}, {"recipe": "tcpl-paper"}, {"freeze_backbone": True}], ids=str)
+def test_each_prototype_is_a_distinct_recorded_patch_of_its_own_class(train, changes):
+    out = train(steps=30, **changes)
+    run, accepted = StoredRun(out, "cpu"), torch.load(out / "checkpoint.pt")["trainer"]["store"]
+    head, places = run.classifier.head, set()
+    for label, name in enumerate(CLASSES):
+        for unit, prototype in enumerate(head.prototypes[label]):
+            domain, image = int(head.origin_domains[label, unit]), int(head.origin_images[label, unit])
+            path, place = run.store.original(domain, image), head.origin_places[label, unit].tolist()
+            if domain == TARGET:
+                assert accepted["accepted"][image]
+                assert accepted["answers"][image] == label
+            else:
+                assert path.parent.name == name
+            assert path.parents[1] == getattr(run.config(), DOMAINS[domain])
+            maps = run.classifier.backbone(run.views([path]).clean(torch.tensor([0])))[0]
+            assert F.cosine_similarity(patch_at(head, maps, *place), prototype, dim=0) > 0.999
+            places.add((path, *place))
+    assert len(places) == head.in_use.numel()
+
+
+def test_projection_takes_patches_from_both_domains_unless_the_target_has_no_weight(trained, train):
+    assert set(StoredRun(trained("prototype")).classifier.head.origin_domains.flatten().tolist()) == {0, 1}
+    source_only = train(steps=30, **{"prototype.target_weight": 0})
+    assert StoredRun(source_only).classifier.head.origin_domains.max() == 0
+
+
+def test_two_prototypes_that_want_one_image_get_the_best_pair():
+    best_match = torch.tensor([[0.9, 0.8], [0.85, 0.1], [0.2, 0.3]])
+    assert assign_images(best_match, torch.zeros(3, dtype=torch.long)) == {0: [1], 1: [0]}
+
+
+def test_a_class_with_fewer_patches_than_prototypes_uses_only_as_many(train, tmp_path):
+    source = write_domain(tmp_path / "few", seed=3, counts=[1, 8, 8])
+    run = train(source=source, image_size=8, pseudo_labels=False, **{"prototype.per_class": 6})
+    assert (StoredRun(run).classifier.head.origin_images != UNKNOWN).sum(1).tolist() == [4, 6, 6]
+
+
+def test_the_backward_pass_keeps_no_batch_by_patches_by_prototypes_tensor():
+    head, kept = PrototypeHead(8, 50, PrototypeOptions(channels=8, width=8)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()) or tensor, lambda t: t):
+        head.scores(head(torch.randn(4, 8, 7, 7)))
+    assert max(kept) <= 4 * 500 * 2 < 4 * 61 * 500
