@@ -30,6 +30,7 @@ def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[...
         TextColumn("left {task.fields[note]}", markup=False),
         console=_console,
         transient=True,
+        speed_estimate_period=600,  # long enough to take in the passes between steps
         disable=not _console.is_terminal or ranks.local_rank() > 0,
         redirect_stdout=False,
     )

@@ -22,6 +22,7 @@ BATCH, WIDTH, CLASSES, HIDDEN, STEP = 8, 6, 5, 16, 700
 def other(request, monkeypatch):
     if request.param == "tllib":
         monkeypatch.syspath_prepend(request.getfixturevalue("checkout"))
+        monkeypatch.setattr(sys, "dont_write_bytecode", True)
         register()
         methods, mcc = "tllib.alignment", "tllib.self_training.mcc"
     else:

@@ -1,11 +1,10 @@
 """Finding a domain's images and their class names: in a folder, in a list, or one image alone."""
 
-import glob
 import logging
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -102,10 +101,18 @@ def _class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text)  # macOS spells accents in file names differently from typed text
 
 
+def _image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Links are followed, unless they lead back up. Hidden files and folders are passed over."""
+    if (real := folder.resolve()) not in above:
+        for path in folder.glob("[!.]*"):
+            if path.is_dir():
+                yield from _image_files(path, above | {real})
+            elif path.suffix.lower() in IMAGE_SUFFIXES:
+                yield path
+
+
 def _read_folder(folder: Path) -> Domain:
-    # glob follows symbolic links and passes over hidden files and folders.
-    found = map(Path, glob.iglob("**", root_dir=folder, recursive=True))
-    files = sorted(path for path in found if path.suffix.lower() in IMAGE_SUFFIXES and not (folder / path).is_dir())
+    files = sorted(path.relative_to(folder) for path in _image_files(folder))
     # The class is the first level of folders that tells images apart, which steps over an `images/` level.
     folders = [path.parent.parts for path in files]
     shared = len(Path(os.path.commonpath([path.parent for path in files])).parts) if files else 0

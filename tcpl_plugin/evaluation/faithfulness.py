@@ -1,8 +1,10 @@
 """Whether the evidence that is shown is what the answer rests on. Each function measures one batch, image by image."""
 
+import io
 from collections.abc import Callable
 
 import torch
+from PIL import Image
 from torch import Generator, Tensor
 from torchvision.transforms.v2 import functional as vision
 
@@ -19,11 +21,17 @@ def _noisy(pixels: Tensor, generator: Generator, deviation: float = 0.05) -> Ten
     return (pixels + 255 * deviation * torch.randn(pixels.shape, generator=generator)).clamp(0, 255).to(torch.uint8)
 
 
+def _compressed(image: Tensor, quality: int = 30) -> Tensor:
+    buffer = io.BytesIO()
+    vision.to_pil_image(image).save(buffer, "jpeg", quality=quality)
+    return vision.pil_to_tensor(Image.open(buffer))
+
+
 PERTURBATIONS: dict[str, Callable[[Tensor, Generator], Tensor]] = {
     "noise": _noisy,
     "blur": lambda pixels, _: vision.gaussian_blur(pixels, [7, 7], [pixels.shape[-1] / 150] * 2),
     "colour_shift": lambda pixels, _: vision.adjust_hue(vision.adjust_brightness(pixels, 1.1), 0.05),
-    "jpeg": lambda pixels, _: vision.jpeg(pixels.contiguous(), 30),
+    "jpeg": lambda pixels, _: torch.stack([_compressed(image) for image in pixels]),
 }
 
 

@@ -56,7 +56,7 @@ class MemoryBank(nn.Module):
     def similarities_within(self, queries: Tensor, classes: Tensor) -> Tensor:
         """(B, n, slots): the same, in only the banks of `classes` (B, n)."""
         if len(self.keys) <= FEW_CLASSES:
-            return self.similarities(queries)[torch.arange(len(classes), device=classes.device)[:, None], classes]
+            return self.similarities(queries)[torch.arange(classes.shape[0], device=classes.device)[:, None], classes]
         cosines = (self.keys[classes] @ F.normalize(queries, dim=1)[:, None, :, None])[..., 0]
         return ((cosines + 1) / 2).masked_fill(self.images[classes] == UNKNOWN, -1)
 

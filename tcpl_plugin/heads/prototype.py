@@ -23,7 +23,15 @@ from tcpl_plugin.heads.base import (
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.heads.projection import assign_images, assign_patches
 from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
-from tcpl_plugin.heads.windows import Pooling, pool_windows, spread_over_cells, window_boxes, window_places
+from tcpl_plugin.heads.windows import (
+    Pooling,
+    coarsened,
+    grid_shape,
+    pool_windows,
+    spread_over_cells,
+    window_boxes,
+    window_places,
+)
 from tcpl_plugin.options import Repeats, count_of
 
 OTHER_CLASS_WEIGHT = -0.5
@@ -37,7 +45,9 @@ class PrototypeOptions(LinearOptions):
     channels: int = Field(default=128, ge=1)
     """Length of a prototype."""
     pool_sizes: tuple[PositiveInt, ...] = Field(default=(2, 3), min_length=1)
-    """Sides of the patches, in cells of the feature map."""
+    """Sides of the patches, in cells of the grid."""
+    grid: int = Field(default=8, ge=2)
+    """A feature map with more cells a side, such as a ViT's, is first averaged down to at most this."""
     pooling: Pooling = "average"
     """How a patch is made from its cells."""
     batch_norm: bool = True
@@ -164,8 +174,7 @@ class PrototypeHead(Head):
         # A class with fewer patches than prototypes leaves some prototypes out of use.
         self.origin_images.fill_(UNKNOWN)
         for rows, maps in examples.encode(torch.tensor(sorted(assigned))):
-            places = window_places(self.options.pool_sizes, maps.shape[2], maps.shape[3], maps.device)
-            boxes = window_boxes(places, *maps.shape[2:])
+            places, boxes = self._windows(maps)
             all_patches, all_cosines = self._own_class_cosines(maps, examples.labels[rows])
             for row, patches, cosines in zip(rows.tolist(), all_patches, all_cosines, strict=True):
                 chosen, prototypes = assign_patches(cosines, assigned[row])
@@ -176,21 +185,18 @@ class PrototypeHead(Head):
         self.in_use.copy_(self.origin_images != UNKNOWN)
 
     def evidence(self, maps: Tensor, classes: Tensor) -> Evidence:
-        patches, (height, width) = self._comparable_patches(maps), maps.shape[2:]
+        patches, (places, boxes) = self._comparable_patches(maps), self._windows(maps)
         by_patch = F.normalize(self.prototypes, dim=2)[classes] @ patches.transpose(1, 2)
         similarity, winners = by_patch.max(2)
-        places = window_places(self.options.pool_sizes, height, width, maps.device)
         units = torch.where(self.in_use[classes], torch.arange(self.options.per_class, device=maps.device), UNKNOWN)
-        spread = spread_over_cells(by_patch, places[:, 0][winners], places, height, width)
-        boxes = window_boxes(places, height, width)[winners]
-        return Evidence(units, similarity, self.unit_weights()[classes], boxes, spread)
+        spread = spread_over_cells(by_patch, places[:, 0][winners], places, *grid_shape(maps, self.options.grid))
+        return Evidence(units, similarity, self.unit_weights()[classes], boxes[winners], spread)
 
     def matches(self, maps: Tensor) -> Matches:
         patches = self._comparable_patches(maps)
         similarity, winners = self._compare(patches).max(1)
         cosine = self._compare(F.normalize(patches, dim=2)).amax(1)
-        places = window_places(self.options.pool_sizes, maps.shape[2], maps.shape[3], maps.device)
-        return Matches(similarity, cosine, window_boxes(places, *maps.shape[2:])[winners])
+        return Matches(similarity, cosine, self._windows(maps)[1][winners])
 
     def origins(self) -> Origins:
         return Origins(self.origin_images, self.origin_domains, self.origin_boxes)
@@ -214,8 +220,14 @@ class PrototypeHead(Head):
 
     @in_fp32
     def _embed(self, maps: Tensor) -> Tensor:
-        cells = self.convolution(maps.permute(0, 2, 3, 1))
+        cells = self.convolution(coarsened(maps, self.options.grid).permute(0, 2, 3, 1))
         return self.norm(cells.flatten(0, 2)).view_as(cells).permute(0, 3, 1, 2)
+
+    def _windows(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """Each patch's place and box."""
+        height, width = grid_shape(maps, self.options.grid)
+        places = window_places(self.options.pool_sizes, height, width, maps.device)
+        return places, window_boxes(places, height, width)
 
     def _pool(self, embedded: Tensor) -> Tensor:
         return pool_windows(embedded, self.options.pool_sizes, self.options.pooling)

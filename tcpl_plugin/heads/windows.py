@@ -1,5 +1,6 @@
 """The patches of a feature map: square windows of several sizes, at a stride of one cell."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,6 +9,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 Pooling = Literal["average", "max"]
+
+
+def grid_shape(maps: Tensor, most: int) -> tuple[int, int]:
+    """The maps' height and width, each divided by the least whole number that brings it to `most` or under."""
+    height, width = (math.ceil(side / math.ceil(side / most)) for side in maps.shape[2:])
+    return height, width
+
+
+def coarsened(maps: Tensor, most: int) -> Tensor:
+    shape = grid_shape(maps, most)
+    return maps if shape == maps.shape[2:] else F.adaptive_avg_pool2d(maps, shape)
 
 
 def usable_sizes(sizes: Sequence[int], height: int, width: int) -> list[int]:

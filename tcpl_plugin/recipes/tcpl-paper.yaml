@@ -4,6 +4,7 @@ alignment: none
 pseudo_labels: on
 prototype:
   pool_sizes: [1, 2, 3]
+  grid: 64
   pooling: max
   batch_norm: off
   similarity: dot

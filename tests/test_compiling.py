@@ -1,0 +1,47 @@
+"""A training step is one graph, whatever the recipe, and stays that graph."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tcpl_plugin import recipes
+from tcpl_plugin.engine import trainer as training
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def losses_of(trainer):
+    found = []
+    for step in range(1, trainer.options.steps + 1):
+        found.append(trainer.step())
+        trainer.upkeep.after(step)
+    return found
+
+
+@pytest.mark.parametrize("recipe", [*recipes.recipe_names(), "idc with pseudo-labels"])
+def test_a_step_compiles_whole_and_once_across_refreshes_and_projections(assembled, monkeypatch, recipe):
+    settings = {"recipe": "idc", "pseudo_labels": True} if " " in recipe else {"recipe": recipe}
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(training, "compiled", lambda module, _: torch.compile(module, backend=counter, fullgraph=True))
+    compiled = losses_of(assembled(**settings, steps=22, compile=True).trainer)
+    assert counter.frame_count == 1
+    torch.testing.assert_close(
+        compiled[:3], losses_of(assembled(**settings, steps=22).trainer)[:3], atol=1e-3, rtol=1e-3
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("settings", [{"recipe": "tcpl"}, {"recipe": "cdan"}, {"recipe": "idc", "pseudo_labels": True}])
+def test_cuda_graphs_follow_the_eager_path_and_a_step_never_waits_for_the_gpu(assembled, settings):
+    settings = settings | {"device": "cuda", "precision": "fp32", "steps": 12}
+    trainer = assembled(**settings, compile=True).trainer
+    compiled, eager = losses_of(trainer), losses_of(assembled(**settings, compile=False).trainer)
+    torch.testing.assert_close(compiled[:5], eager[:5], atol=0.05, rtol=0.05)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

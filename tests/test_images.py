@@ -1,0 +1,137 @@
+"""Folders and image files as they are found in the wild."""
+
+import shutil
+import struct
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+from synthetic import CLASSES, differing, read_json, write_domain
+
+from tcpl_plugin import TcplError, load
+from tcpl_plugin.data.classes import Classes
+from tcpl_plugin.data.domains import read_domain
+from tcpl_plugin.data.images import open_image
+from tcpl_plugin.heads import HEADS
+
+RED, GREY = (200, 30, 30), (100, 100, 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "expected"),
+    [
+        *((f"a.{suffix}", Image.new("RGB", (9, 7), RED), RED) for suffix in ("JPG", "png", "webp", "bmp", "tif")),
+        ("grey.jpeg", Image.new("L", (9, 7), 100), GREY),
+        ("palette.png", Image.new("RGB", (9, 7), RED).quantize(), RED),
+        ("opaque.png", Image.new("RGBA", (9, 7), (*RED, 255)), RED),
+        ("clear.png", Image.new("LA", (9, 7), (0, 0)), (255, 255, 255)),
+        ("cmyk.jpg", Image.new("RGB", (9, 7), RED).convert("CMYK"), RED),
+        *((f"deep.{suffix}", Image.new("I;16", (9, 7), 100 * 257), GREY) for suffix in ("png", "tiff")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_formats_and_modes(tmp_path, name, image, expected):
+    image.save(tmp_path / name)
+    (path,) = read_domain(tmp_path).paths
+    assert np.abs(np.asarray(open_image(path), dtype=int) - expected).max() <= 3
+
+
+def test_a_photograph_on_its_side_is_explained_upright(trained, target, tmp_path):
+    upright, exif = Image.open(target / "mug" / "2-0.png").resize((30, 50)), Image.Exif()
+    exif[0x0112] = 6
+    upright.save(tmp_path / "a.png")
+    upright.rotate(90, expand=True).save(tmp_path / "b.png", exif=exif)
+    first, second = load(trained("prototype")).explain(tmp_path)
+    assert [term.box for term in first.evidence] == [term.box for term in second.evidence]
+    assert first.score == pytest.approx(second.score)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3000, 2), (2, 3000)])
+def test_tiny_and_oblong_images(trained, tmp_path, size):
+    Image.new("RGB", size, (0, 0, 255)).save(tmp_path / "a.png")
+    (explanation,) = load(trained("prototype")).explain(tmp_path / "a.png", out=tmp_path / "pages")
+    assert explanation.label == "mug"
+    for left, top, right, bottom in (term.box for term in explanation.evidence):
+        assert 0 <= left < right <= size[0]
+        assert 0 <= top < bottom <= size[1]
+
+
+def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path):
+    Image.new("L", (1, 1)).save(tmp_path / "vast.png")
+    stored = (tmp_path / "vast.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", 50_000, 50_000) + stored[24:29]
+    (tmp_path / "vast.png").write_bytes(stored[:12] + header + struct.pack(">I", zlib.crc32(header)) + stored[33:])
+    with pytest.raises(TcplError, match=r"vast\.png has more than 178,956,970 pixels"):
+        read_domain(tmp_path)
+
+
+def test_litter_links_and_an_extra_level_change_nothing(train, source, tmp_path):
+    images = shutil.copytree(source, tmp_path / "day" / "images")
+    for litter in [".DS_Store", "mug/._2-0.png", "mug/Thumbs.db", ".ipynb_checkpoints/a.png", "../__MACOSX/._a.png"]:
+        (images / litter).parent.mkdir(exist_ok=True)
+        (images / litter).write_bytes(b"litter")
+    (images / "mug" / "2-1.png").rename(images / "mug" / "2-1.PNG")
+    (images / "café chair").rename(images / unicodedata.normalize("NFD", "café chair"))
+    (images / "back_pack").rename(tmp_path / "elsewhere")
+    (images / "back_pack").symlink_to(tmp_path / "elsewhere")
+    messy = train(source=images.parent)
+    assert differing(messy, train()) == []
+    assert load(messy).classes == CLASSES
+
+
+def test_a_link_back_to_its_own_folder_adds_nothing(source, tmp_path):
+    copy = shutil.copytree(source, tmp_path / "day")
+    (copy / "mug" / "again").symlink_to(copy)
+    assert read_domain(copy).digests == read_domain(source).digests
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_target_without_labels(train, target, tmp_path, nested):
+    for number, image in enumerate(target.glob("*/*")):
+        (folder := tmp_path / "shots" / (f"roll{number % 2}" if nested else "")).mkdir(parents=True, exist_ok=True)
+        shutil.copy(image, folder)
+    run = train(target=tmp_path / "shots", report=True)
+    assert read_json(run / "metrics.json")["target_accuracy"] is None
+    with pytest.raises(TcplError, match="has one of the run's classes"):
+        load(run).evaluate(tmp_path / "shots")
+
+
+@pytest.mark.parametrize(("kept", "labels"), [(["mug"], [2]), (["back_pack", "mug"], [0, 2])])
+def test_a_target_that_lacks_classes(tmp_path, kept, labels):
+    target = read_domain(write_domain(tmp_path, seed=2, classes=kept, counts=1))
+    assert Classes(CLASSES, {}).labels(target).tolist() == labels
+
+
+def test_a_misspelt_class_is_named_with_the_nearest_match(refused, source, tmp_path):
+    write_domain(tmp_path, seed=2, classes=["backpack", "mug"], counts=1)
+    assert "'backpack'. Did you mean 'back_pack'?" in refused("check", "--source", source, "--target", tmp_path)
+
+
+def test_a_new_class_is_named_and_counts_as_wrong(trained, target, tmp_path, caplog):
+    shutil.copytree(target / "mug", tmp_path / "mug")
+    shutil.copytree(target / "mug", tmp_path / "zebra")
+    assert load(trained("linear")).evaluate(tmp_path)["by_class"] == {"mug": 100, "(another class)": 0}
+    assert "'zebra'" in caplog.text
+
+
+def test_check_counts_classes_and_skips_images_that_are_in_both_domains(tcpl, source, tmp_path):
+    write_domain(tmp_path, seed=2, counts=[1, 2, 3])
+    shutil.copy(source / "mug" / "2-7.png", tmp_path / "mug")
+    for flags, mugs in [([], 4), (["--skip-bad"], 3)]:
+        ended = tcpl("check", "--source", source, "--target", tmp_path, *flags)
+        lines = [" ".join(line.split()) for line in ended.out.splitlines()]
+        assert lines[1:] == ["back_pack 8 1", "café chair 8 2", f"mug 8 {mugs}", f"(all) 24 {3 + mugs}"]
+        assert "in the source too" in ended.err
+        assert "2-7.png" in ended.err
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("counts", [[1, 1], [60, 1, 2]], ids=["smaller than a batch", "imbalanced"])
+def test_small_and_lopsided_domains_train(train, tmp_path, head, counts):
+    classes = CLASSES[: len(counts)]
+    source = write_domain(tmp_path / "s", seed=4, classes=classes, counts=counts)
+    target = write_domain(tmp_path / "t", seed=5, classes=classes[:1], counts=1)
+    run = train(source=source, target=target, head=head, alignment="cdan", holdout=0.1, report=True)
+    assert load(run).predict(target)[0].label in classes

@@ -1,0 +1,219 @@
+"""tllib's own scripts, unmodified, under `tcpl tllib`."""
+
+import csv
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from processes import run_apart
+from synthetic import CLASSES, differing, flags, read_json
+
+from tcpl_plugin import load
+from tcpl_plugin.engine.run_folder import RunFolder
+from tcpl_plugin.host.launcher import EXAMPLES
+
+pytestmark = pytest.mark.tllib
+SMALL = ["--scratch", "--train-resizing", "res.", "--val-resizing", "res.", "--resize-size", 32, "-b", 6, "-j", 0]
+SHORT = ["--epochs", 2, "-i", 4, "--seed", 0, "-p", 1]
+PSEUDO_LABELS = ["--pseudo-labels", "on", "--committee.threshold", 0.3, "--committee.refreshes", 3]
+
+
+@pytest.fixture(autouse=True)
+def checkout_is_untouched(checkout):
+    def listing():
+        return {file: file.stat().st_mtime_ns for file in checkout.rglob("*") if ".git" not in file.parts}
+
+    before = listing()
+    yield
+    assert listing() == before
+
+
+def offline(also=None):
+    def refuse(*_):
+        raise AssertionError("the script tried to download something")
+
+    socket.getaddrinfo = refuse
+    if also:
+        also()
+
+
+@pytest.fixture
+def script(checkout, source, target, tmp_path):
+    """Run a script that must succeed, with logs in tmp_path/`log`, and return what it printed."""
+
+    def run(name, ours=(), its=(), log="log", prepare=None, status=0):
+        data = [source.parent, "-d", "Folders", "-s", source.name, "-t", target.name, "-a", "test_resnet.r160_in1k"]
+        command = ["tllib", *ours, "--", checkout / EXAMPLES / name, *data, *SMALL, *SHORT, "--log", log, *its]
+        ended, printed = run_apart(*command, output=tmp_path / "out", prepare=partial(offline, prepare))
+        assert ended == status, printed
+        return printed
+
+    return run
+
+
+def checkpoint(log, name="latest"):
+    return torch.load(log / "checkpoints" / f"{name}.pth", weights_only=True)
+
+
+def quick_analysis():
+    """Three thousand steps of t-SNE say nothing about us."""
+    from sklearn.manifold import TSNE
+
+    TSNE.fit_transform = lambda self, features: features[:, :2]
+
+
+@pytest.mark.parametrize("pseudo_labels", [False, True])
+@pytest.mark.parametrize("head", ["prototype", "memory"])
+@pytest.mark.parametrize("name", ["dann.py", "cdan.py", "mdd.py"])
+def test_every_phase(script, target, tmp_path, name, head, pseudo_labels):
+    ours, log = ["--head", head, "--report", "off", *PSEUDO_LABELS * pseudo_labels], tmp_path / "log"
+    printed = script(name, ours, ["--bottleneck-dim", 16])
+    for state in (checkpoint(log), checkpoint(log, "best")):
+        if head == "prototype":
+            assert (state["head.origin_images"] >= 0).sum(1).min() >= 8
+        else:
+            assert (state["head.bank.images"] >= 0).sum(1).tolist() == [8, 8, 8]
+            assert state["head.bank.values"].std() > 0
+    last = RunFolder(log).read_log()[-1]
+    assert (last["losses"].get("pseudo_label", 0) > 0) == pseudo_labels
+    *_, latest, best = map(float, re.findall(r"\* Acc@1 (\S+)", printed))
+    assert load(log).evaluate(target)["accuracy"] == pytest.approx(latest, abs=1e-2)
+
+    assert f"* Acc@1 {best:.3f}" in script(name, ours, ["--bottleneck-dim", 16, "--phase", "test"])
+    assert "A-distance" in script(name, ours, ["--bottleneck-dim", 16, "--phase", "analysis"], prepare=quick_analysis)
+
+
+@pytest.mark.parametrize("head", ["prototype", "memory"])
+@pytest.mark.parametrize("name", ["erm.py", "dan.py", "jan.py", "afn.py", "bsp.py", "mcc.py"])
+def test_the_other_scripts_train(script, target, tmp_path, name, head):
+    ours = ["--head", head, "--report", "off", *PSEUDO_LABELS * (head == "prototype")]
+    script(name, ours, ["--pretrain-epochs", 1] if name == "bsp.py" else [])
+    assert load(tmp_path / "log").explain(target / "mug")[0].evidence
+
+
+def test_our_losses_change_the_weights_even_with_no_trade_off(script, tmp_path):
+    variants = {
+        "all": [],
+        "no discrimination": ["--prototype.discrimination-weight", 0],
+        "no labels": ["--committee.weight", 0],
+    }
+    for log, change in variants.items():
+        script("dann.py", ["--head", "prototype", "--report", "off", *PSEUDO_LABELS, *change], ["--trade-off", 0], log)
+    for log in list(variants)[1:]:
+        assert "backbone.network.conv1.0.weight" in differing(checkpoint(tmp_path / "all"), checkpoint(tmp_path / log))
+
+
+@pytest.mark.parametrize("head", ["prototype", "memory"])
+def test_the_targets_labels_never_reach_us(script, target, tmp_path, head):
+    for name, other in zip(CLASSES, CLASSES[1:] + CLASSES[:1], strict=True):
+        shutil.copytree(target / name, tmp_path / "lying" / other)
+    for log, its in {"honest": [], "lied to": ["-t", tmp_path / "lying"]}.items():
+        script("cdan.py", ["--head", head, "--report", "off", *PSEUDO_LABELS], its, log)
+    assert differing(checkpoint(tmp_path / "honest"), checkpoint(tmp_path / "lied to")) == []
+
+
+@pytest.mark.parametrize("arch", ["resnet18", "test_vit.r160_in1k", "swin_tiny_patch4_window7_224"])
+def test_the_log_folder_is_a_run(script, tcpl, target, tmp_path, arch):
+    script("dann.py", ["--head", "memory"], ["-a", arch, "--epochs", 1, "-i", 2])
+    log = tmp_path / "log"
+    assert tcpl("explain", log, target, "--out", tmp_path / "why").status == 0
+    assert tcpl("select", log, "--fraction", 0.5, "--out", tmp_path / "chosen.txt").status == 0
+    assert (log / "report" / "index.html").is_file()
+    if arch == "resnet18":
+        assert tcpl("export", log, "--out", tmp_path / "model.onnx").status == 0
+
+
+def office31(source, target, root):
+    """tllib's own dataset class, with every folder that it would otherwise download."""
+    (root / "image_list").mkdir(parents=True)
+    for name, domain in {"amazon": source, "webcam": target, "dslr": target}.items():
+        files = sorted(shutil.copytree(domain, root / name).glob("*/*"))
+        lines = [f"{file.relative_to(root)} {CLASSES.index(file.parent.name)}\n" for file in files]
+        (root / "image_list" / f"{name}.txt").write_text("".join(lines))
+    return [root, "-d", "Office31", "-s", "A", "-t", "W", "-a", "resnet18", *SMALL, *SHORT]
+
+
+def python(program, *arguments, folder):
+    command = [sys.executable, "-B", "-c", program, *map(str, arguments)]
+    ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert "Traceback" not in ended.stderr.partition("Exception ignored")[0], ended.stderr
+    return ended
+
+
+def test_with_no_options_the_numbers_are_those_of_the_script_with_only_its_imports_mended(
+    checkout, source, target, tmp_path
+):
+    name, arguments = checkout / EXAMPLES / "dann.py", office31(source, target, tmp_path / "data")
+    mended = f"""
+import runpy, sys, typing, numpy, torch.utils.data.dataset, torchvision.models.resnet
+torch.utils.data.dataset.T_co, numpy.float, torchvision.models.resnet.model_urls = typing.TypeVar("T"), float, {{}}
+sys.path[:0] = {str(checkout)!r}, {str(name.parent)!r}
+runpy.run_path({str(name)!r}, run_name="__main__")"""
+    theirs = python(mended, *arguments, "--lr", 1e-3, "--log", "theirs", folder=tmp_path).stdout
+    status, ours = run_apart("tllib", "--", name, *arguments, "--lr", 1e-3, "--log", "ours", output=tmp_path / "out")
+    losses = [re.findall(r"Epoch.*(Loss.*)", printed) for printed in (ours, theirs)]
+    assert (status, len(losses[0])) == (0, 8)
+    assert losses[0] == losses[1]
+    assert differing(checkpoint(tmp_path / "ours"), checkpoint(tmp_path / "theirs")) == []
+
+
+def test_spawned_loader_workers(checkout, source, target, tmp_path):
+    program = "import multiprocessing as m, sys, tcpl_plugin.cli as c; m.set_start_method('spawn'); sys.exit(c.main())"
+    its = [*office31(source, target, tmp_path / "data"), "-j", 1, "--epochs", 1, "-i", 2]
+    ours = ["tllib", "--head", "memory", "--report", "off", "--", checkout / EXAMPLES / "dann.py"]
+    assert python(program, *ours, *its, folder=tmp_path).returncode == 0
+    assert read_json(tmp_path / "dann" / "metrics.json")["steps"] == 2
+
+
+def test_the_few_lines_in_the_docs(checkout, source, target, tmp_path):
+    """Each run of added lines goes before the line of the script that follows it, or in place of a removed one."""
+    diff = re.search(r"```diff\n(.*?)```", (Path(__file__).parents[1] / "docs" / "tllib.md").read_text(), re.DOTALL)[1]
+    text, added = (checkout / EXAMPLES / "dann.py").read_text(), ""
+    for mark, line in ((line[0], line[1:]) for line in diff.splitlines(keepends=True) if not line.startswith("@@")):
+        if mark == "+":
+            added += line
+        else:
+            assert text.count(line) == 1
+            text, added = text.replace(line, added + line * (mark == " ")), ""
+    assert not added
+    (tmp_path / "mine.py").write_text(text)
+    program = f"import runpy, sys; sys.path += {[str(checkout), str(checkout / EXAMPLES)]}; runpy.run_path('mine.py', run_name='__main__')"
+    assert python(program, *office31(source, target, tmp_path / "data"), folder=tmp_path).returncode == 0
+    assert (checkpoint(tmp_path / "dann")["head.origin_images"][:3] >= 0).any(1).all()
+
+
+def test_no_labels_a_domain_smaller_than_a_batch_and_so_no_accuracy(script, target, tmp_path):
+    assert "best_acc1 = 0.0" in script("dann.py", its=["-t", target / "mug", "-b", 12])
+
+
+def test_mixed_precision_changes_the_numbers_and_not_the_keys(script, tmp_path):
+    for log, ours in {"plain": [], "mixed": ["--precision", "bf16"]}.items():
+        script("dann.py", ours, log=log)
+    plain, mixed = checkpoint(tmp_path / "plain"), checkpoint(tmp_path / "mixed")
+    assert differing(plain, mixed)
+    torch.testing.assert_close(plain["head.weight"], mixed["head.weight"], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["mcd.py", "fixmatch.py", "adda.py"])
+def test_a_script_that_cannot_be_hooked_is_refused(script, tmp_path, name):
+    assert f"error: {name} cannot take our options" in script(name, ["--head", "prototype"], status=1)
+    assert not list(tmp_path.rglob("*.pth"))
+
+
+def test_scripts_can_be_rows_of_a_comparison(tcpl, checkout, source, target, tmp_path):
+    methods = ["--methods", f"{checkout / EXAMPLES / 'dann.py'}+memory", "--script-args=-j 0"]
+    settings = flags(
+        {"backbone": "test_resnet.r160_in1k", "pretrained": False, "image_size": 32, "steps": 4, "batch_size": 6}
+    )
+    assert tcpl("compare", "--source", source, "--target", target, "--out", tmp_path, *methods, *settings).status == 0
+    (row,) = csv.DictReader((tmp_path / "results.csv").read_text(encoding="utf-8").splitlines())
+    scores = load(tmp_path / "dann.py+memory" / "day-to-dusk" / "0").evaluate(target)
+    assert [float(row[key]) for key in ("accuracy", "class_accuracy")] == pytest.approx(
+        [scores["accuracy"], scores["class_accuracy"]], abs=0.1
+    )

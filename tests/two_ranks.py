@@ -1,0 +1,44 @@
+"""Started by torchrun from test_ranks.py: trains through the command, and saves what each rank ends with."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from synthetic import TINY, flags
+
+from tcpl_plugin.cli import main
+from tcpl_plugin.engine import passes
+from tcpl_plugin.workflows import train as training
+
+source, target, out = sys.argv[1:]
+rank, run_to_end, vote, voted = int(os.environ["RANK"]), training.run_to_end, passes.vote, []
+passes.vote = lambda logits, *others: voted.append(len(logits)) or vote(logits, *others)
+
+
+def watch(trainer, folder, history, after_step):
+    def after(step):
+        after_step(step)
+        if folder.path.name == "stopped" and step == 5 and rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    voted.clear()
+    run_to_end(trainer, folder, history, after)
+    state = trainer.method.state_dict() | trainer.upkeep.store.state_dict()
+    seen = {"voted": sum(voted), "images": trainer.next_batch().images.tolist()}
+    torch.save({"state": state, **seen}, Path(out, f"{folder.path.name}-{rank}.pt"))
+
+
+def train(name, *more, **changes):
+    settings = flags(TINY | {"steps": 12, "alignment": "cdan"} | changes)
+    return main(["train", "--source", source, "--target", target, "--out", f"{out}/{name}", *settings, *more])
+
+
+training.run_to_end = watch
+torch.distributed.init_process_group("gloo")
+assert train("prototype", snapshots=1, backbone="test_convnext", image_size=32) == 0  # its last norm is unused
+assert train("memory", head="memory") == 0
+assert train("stopped", head="memory") == 128 + signal.SIGTERM
+assert train("stopped", "--resume", head="memory") == 0
+torch.distributed.destroy_process_group()
