@@ -59,6 +59,11 @@ def test_two_prototypes_that_want_one_image_get_the_best_pair():
     assert assign_images(best_match, torch.zeros(3, dtype=torch.long)) == {0: [1], 1: [0]}
 
 
+def test_a_class_with_few_images_uses_them_all():
+    assigned = assign_images(torch.tensor([[0.9] * 4, [0.8] * 4, [-0.9] * 4]), torch.zeros(3, dtype=torch.long))
+    assert [len(assigned[image]) for image in range(3)] == [2, 1, 1]
+
+
 def test_a_class_with_fewer_patches_than_prototypes_uses_only_as_many(train, tmp_path):
     source = write_domain(tmp_path / "few", seed=3, counts=[1, 8, 8])
     run = train(source=source, image_size=8, pseudo_labels=False, **{"prototype.per_class": 6})

@@ -183,7 +183,8 @@ def test_the_few_lines_in_the_docs(checkout, source, target, tmp_path):
             text, added = text.replace(line, added + line * (mark == " ")), ""
     assert not added
     (tmp_path / "mine.py").write_text(text)
-    program = f"import runpy, sys; sys.path += {[str(checkout), str(checkout / EXAMPLES)]}; runpy.run_path('mine.py', run_name='__main__')"
+    folders = [str(checkout), str(checkout / EXAMPLES)]
+    program = f"import runpy, sys; sys.path += {folders}; runpy.run_path('mine.py', run_name='__main__')"
     assert python(program, *office31(source, target, tmp_path / "data"), folder=tmp_path).returncode == 0
     assert (checkpoint(tmp_path / "dann")["head.origin_images"][:3] >= 0).any(1).all()
 

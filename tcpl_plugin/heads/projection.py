@@ -15,10 +15,13 @@ def assign_images(best_match: Tensor, labels: Tensor) -> dict[int, list[int]]:
     prototypes shares them out evenly.
     """
     per_class, assigned = best_match.shape[1], defaultdict(list)
+    turn_cost = 2 * float(best_match.abs().max()) + 1
     for label in labels.unique():
         members = (labels == label).nonzero()[:, 0].numpy()
         seats = np.tile(members, math.ceil(per_class / len(members)))
-        for seat, prototype in zip(*linear_sum_assignment(best_match.numpy()[seats], maximize=True), strict=True):
+        # A later turn of an image is worth less than any earlier turn of another.
+        worth = best_match.numpy()[seats] - turn_cost * (np.arange(len(seats)) // len(members))[:, None]
+        for seat, prototype in zip(*linear_sum_assignment(worth, maximize=True), strict=True):
             assigned[int(seats[seat])].append(int(prototype))
     return dict(assigned)
 

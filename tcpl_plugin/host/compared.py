@@ -49,6 +49,12 @@ def run_script_cell(cell: Cell) -> dict[str, Any]:
     }
 
 
+def size_flags(size: int) -> list[str]:
+    """tllib crops only to its own size, so at any other a script sees whole images."""
+    whole = ["--train-resizing", "res.", "--val-resizing", "res.", "--resize-size", str(size)]
+    return [] if size == TLLIB_IMAGE_SIZE else whole
+
+
 def _command(cell: Cell) -> list[str]:
     config, epochs = cell.config, cell.config.snapshots + 1
     settings = {"report": config.report, "weights": config.weights} | cell.method.settings
@@ -64,7 +70,6 @@ def _command(cell: Cell) -> list[str]:
     its += ["--epochs", epochs, "-i", config.steps // epochs, "-b", config.batch_size]
     its += ["--seed", config.seed, "--log", cell.folder]
     its += ["--scratch"] * (not config.pretrained and config.weights is None)
-    if config.image_size != TLLIB_IMAGE_SIZE:  # its crops are all of that size
-        its += ["--train-resizing", "res.", "--val-resizing", "res.", "--resize-size", config.image_size]
+    its += size_flags(config.image_size)
     launcher = [sys.executable, "-m", "tcpl_plugin", "tllib", *ours, "--", cell.method.script]
     return list(map(str, [*launcher, *its, *cell.script_arguments]))

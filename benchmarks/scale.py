@@ -1,0 +1,53 @@
+"""Time for each image, and peak memory, with ten times Office-31's images and with 345 classes.
+
+Random images stream through a cache far smaller than they are, under a small network, so that anything which grows
+with the data shows.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from common import in_new_process, peak_gib, print_hardware, print_table, seconds_of, write_images
+
+from tcpl_plugin import recipes
+from tcpl_plugin.engine.devices import choose_device
+from tcpl_plugin.evaluation.answers import answer
+from tcpl_plugin.workflows.assembly import assemble
+from tcpl_plugin.workflows.task import read_task
+
+SIZES = [(4100, 31), (41000, 31), (41000, 345)]
+TARGET_SHARE = 0.2
+SETTINGS = {"backbone": "small-cnn", "pretrained": False, "image_size": 28, "image_cache_gib": 0.002}
+STEPS = 30
+
+
+def measure(source: Path, target: Path) -> list[object]:
+    config = recipes.resolve("tcpl", SETTINGS | {"source": source, "target": target})
+    trainer = assemble(config, read_task(config), choose_device("auto")).trainer
+    seconds_of(trainer.step, 5)
+    per_image = [
+        seconds_of(trainer.step, STEPS) / trainer.images_per_step,
+        seconds_of(lambda: trainer.upkeep.refresh(1)) / len(trainer.target),
+        seconds_of(trainer.upkeep.anchor) / (len(trainer.source) + int(trainer.upkeep.store.accepted.sum())),
+        seconds_of(lambda: answer(trainer.method.classifier, trainer.target)) / len(trainer.target),
+    ]
+    return [*(f"{1000 * seconds:.2f}" for seconds in per_image), f"{peak_gib():.2f}"]
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    rows = []
+    for images, classes in SIZES:
+        with tempfile.TemporaryDirectory() as scratch:
+            counts = {"source": round(images * (1 - TARGET_SHARE)), "target": round(images * TARGET_SHARE)}
+            folders = [write_images(Path(scratch, name), count, classes, 32) for name, count in counts.items()]
+            rows.append([f"{images:,}", classes, *in_new_process(measure, *folders)])
+    print_table(
+        ["Images", "Classes", "Training, ms an image", "Labelling", "Projection", "Prediction", "Peak GiB"], rows
+    )
+    print_hardware()
+
+
+if __name__ == "__main__":
+    main()
