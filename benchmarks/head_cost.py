@@ -68,9 +68,7 @@ def main() -> None:
         [title, 1000 * seconds, f"{seconds / backbone:.1%}", f"{gib:.2f}"] for title, (seconds, gib) in costs.items()
     ]
     print_table(["Head", "ms a step", "Of the backbone's step", "GiB"], rows)
-    print(
-        f"The backbone's forward and backward pass on {2 * BATCH} images: {1000 * backbone:.0f} ms. Nothing is compiled."
-    )
+    print(f"The backbone's forward and backward pass on {2 * BATCH} images: {1000 * backbone:.0f} ms, uncompiled.")
     print_hardware()
 
 

@@ -28,11 +28,12 @@ def test_a_second_run_reuses_the_cache_and_other_data_weights_or_views_do_not(tr
         {"augment.cutout": 0.1},
         {"seed": 1},
         {"image_size": 20},
+        {"precision": "bf16"},
     ]:
         before = len(cache())
         train(freeze_backbone=True, **change)
         added.append(len(cache()) - before)
-    assert added == [1, 3, 5, 5]  # here the seed makes the weights
+    assert added == [1, 3, 5, 5, 5]  # here the seed makes the weights
 
 
 def test_a_damaged_cache_is_rebuilt(train, cache):

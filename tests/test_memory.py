@@ -45,7 +45,8 @@ class PlainMemory:
         loss = 0
         for logits, query, label, image in zip(source.logits, source.features, labels, images, strict=True):
             wrong = max((c for c in range(CLASSES) if c != label), key=lambda c: logits[c])
-            loss += ((self.score(query, label, image) - 1) ** 2 + self.score(query, wrong, image) ** 2) / len(labels)
+            lead = self.score(query, label, image) - self.score(query, wrong, image)
+            loss += torch.log(1 + torch.exp(-40 * lead.double())) / len(labels)
         for slot in self.filled():
             slot.value.grad = torch.zeros_like(slot.value)
         loss.backward()

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from tokenize import TokenError
@@ -20,6 +21,8 @@ from tcpl_plugin.files import cache_file, replacing
 # Part of every key: raise it when decoding or an augmentation changes what a view looks like.
 CACHE_FORMAT = 1
 ENCODING_BATCH = 16
+
+Transform = Callable[[Tensor], Tensor]
 
 
 class CachedViews:
@@ -71,17 +74,22 @@ def cached_views(
     augment: AugmentOptions,
     strong_views: int,
     device: torch.device,
+    dtype: torch.dtype = torch.float32,
 ) -> CachedViews:
     """Open the maps that belong to these image contents, weights and transform, computing those that are missing."""
     images = ImageViews(paths, preprocessing, augment, device, memory_gib=0)
-    identity = [CACHE_FORMAT, list(digests), fingerprint(backbone), asdict(preprocessing)]
+    identity = [CACHE_FORMAT, list(digests), fingerprint(backbone), asdict(preprocessing), str(dtype)]
 
-    def maps(title: str, key: list[object], view: Callable[[Tensor], Tensor]) -> np.ndarray:
+    def encoder(inputs: Tensor) -> Tensor:
+        with torch.autocast(device.type, dtype) if dtype != torch.float32 else nullcontext():
+            return backbone.eval()(inputs)
+
+    def maps(title: str, key: list[object], view: Transform) -> np.ndarray:
         file = cache_file(key, ".npy")
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_suffix(".lock")):
             if not _is_whole(file):
-                _encode(title, images, view, backbone, file)
+                _encode(title, images, view, encoder, file)
         return np.load(file, mmap_mode="r")
 
     def strong_maps(member: int) -> np.ndarray:
@@ -108,12 +116,11 @@ def _is_whole(file: Path) -> bool:
 
 
 @torch.no_grad()
-def _encode(title: str, images: ImageViews, view: Callable[[Tensor], Tensor], backbone: nn.Module, file: Path) -> None:
-    backbone.eval()
+def _encode(title: str, images: ImageViews, view: Transform, encoder: Transform, file: Path) -> None:
     checksum = 0
     with replacing(file) as partial, partial.open("wb") as stream:
         for indices in batches(title, images, size=ENCODING_BATCH):
-            rows = backbone(view(indices)).permute(0, 2, 3, 1).half().contiguous().cpu().numpy()
+            rows = encoder(view(indices)).permute(0, 2, 3, 1).half().contiguous().cpu().numpy()
             if stream.tell() == 0:
                 header = {"descr": rows.dtype.str, "fortran_order": False, "shape": (len(images), *rows.shape[1:])}
                 np.lib.format.write_array_header_1_0(stream, header)

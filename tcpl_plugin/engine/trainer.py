@@ -29,7 +29,7 @@ class TrainingOptions(Options):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
     precision: Precision = "auto"
-    """Of the backbone. auto is bf16 on recent GPUs, fp16 on older ones, and fp32 on a CPU."""
+    """Of the backbone. auto is bf16 on recent GPUs, fp16 on older ones, and fp32 on a CPU or for a frozen one."""
     compile: bool | None = None
     """Compile the step. By default: on a GPU, when the backbone trains for 1,000 steps or more."""
     source_view: Literal["weak", "strong"] = "weak"
@@ -54,9 +54,9 @@ class Trainer:
         self.method, self.options, self.taught = method, options, taught
         self.source, self.labels, self.target = source, labels, target
         self.device = next(method.parameters()).device
-        self.dtype = choose_dtype(options.precision, self.device)
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         backbone = list(method.classifier.backbone.parameters())
+        self.dtype = choose_dtype(options.precision, self.device) if backbone else torch.float32
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         in_backbone = set(backbone)
         others = [parameter for parameter in method.parameters() if parameter not in in_backbone]
         groups = [{"params": backbone, "factor": backbone_factor}, {"params": others, "factor": 1.0}]

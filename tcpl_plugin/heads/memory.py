@@ -16,7 +16,7 @@ class MemoryOptions(LinearOptions):
     """Slots in each class's bank (N_m)."""
     neighbours: int = Field(default=4, ge=1)
     """Nearest slots read in each bank (k)."""
-    value_lr: float = Field(default=1e-3, ge=0)
+    value_lr: float = Field(default=1e-4, ge=0)
     """Learning rate of the values' own Adam. At 0 the head is plain nearest neighbours."""
 
 

@@ -10,6 +10,8 @@ from tcpl_plugin.heads.base import UNKNOWN, in_fp32
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
+# Turns scores into logits: those of rival classes are only a few hundredths apart.
+SHARPNESS = 40
 # With up to this many classes, one product with every bank costs less than copying out the banks that are wanted.
 FEW_CLASSES = 64
 
@@ -73,9 +75,10 @@ class MemoryBank(nn.Module):
         return (reading.similarity * self.weights(reading, classes)).sum(-1)
 
     def learn(self, reading: Reading, classes: Tensor, wanted: Tensor, rate: float) -> Tensor:
-        """One Adam step on the batch mean of Σ (score - wanted)², for readings (B, n, k) of `classes` (B, n)."""
-        error = self.scores(reading, classes) - wanted
-        slopes = 2 * error[..., None] * reading.similarity * reading.share / len(error)
+        """One Adam step on the cross-entropy of the scores' softmax, for readings (B, n, k) of `classes` (B, n)."""
+        log_chances = (SHARPNESS * self.scores(reading, classes)).log_softmax(1)
+        error = SHARPNESS * (log_chances.exp() - wanted)
+        slopes = error[..., None] * reading.similarity * reading.share / len(error)
         gradient = self._total_by_slot(reading, classes, slopes)
         self.updates += 1
         corrected = []
@@ -83,7 +86,7 @@ class MemoryBank(nn.Module):
             self.moments[..., order] = beta * self.moments[..., order] + (1 - beta) * gradient ** (order + 1)
             corrected.append(self.moments[..., order] / (1 - beta**self.updates))
         self.values -= rate * corrected[0] / (corrected[1].sqrt() + ADAM_EPSILON)
-        return error.square().sum(1).mean()
+        return -(wanted * log_chances).sum(1).mean()
 
     def grow_older(self) -> None:
         self.ages += 1

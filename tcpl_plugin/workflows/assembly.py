@@ -9,10 +9,11 @@ from tcpl_plugin.alignment import ALIGNMENTS
 from tcpl_plugin.backbones import Backbone, create_backbone
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.feature_cache import cached_views
+from tcpl_plugin.data.feature_cache import CachedViews, cached_views
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.sampling import hold_out
 from tcpl_plugin.data.views import ImageViews, Views
+from tcpl_plugin.engine.devices import choose_dtype
 from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.engine.passes import evaluating
 from tcpl_plugin.engine.trainer import Trainer
@@ -40,6 +41,17 @@ def starting_backbone(config: Config, device: torch.device) -> Backbone:
     return backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
+def frozen_views(
+    config: Config, domain: Domain, backbone: nn.Module, preprocessing: Preprocessing, strong_views: int = 0
+) -> CachedViews:
+    """Evidence is anchored on these maps, so unless a lower precision is asked for they are fp32's, as in prediction."""
+    device = next(backbone.parameters()).device
+    dtype = torch.float32 if config.precision == "auto" else choose_dtype(config.precision, device)
+    return cached_views(
+        domain.paths, domain.digests, backbone, preprocessing, config.augment, strong_views, device, dtype
+    )
+
+
 def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
     backbone = starting_backbone(config, device)
     resize = round(config.image_size / config.crop_fraction)
@@ -49,8 +61,7 @@ def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
     def views(domain: Domain, strong: bool) -> Views:
         if not config.freeze_backbone:
             return ImageViews(domain.paths, preprocessing, config.augment, device, config.image_cache_gib)
-        strong_views = config.committee.views if strong else 0
-        maps = cached_views(domain.paths, domain.digests, backbone, preprocessing, config.augment, strong_views, device)
+        maps = frozen_views(config, domain, backbone, preprocessing, config.committee.views if strong else 0)
         return maps if head.needs_patches else maps.pooled()
 
     class_count = len(task.classes.names)

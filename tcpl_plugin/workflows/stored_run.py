@@ -10,7 +10,6 @@ from tcpl_plugin import recipes
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.domains import Data, Domain, read_domain
-from tcpl_plugin.data.feature_cache import cached_views
 from tcpl_plugin.data.views import ImageViews, Views, batches
 from tcpl_plugin.engine.devices import choose_device
 from tcpl_plugin.engine.evidence_store import EvidenceStore
@@ -20,6 +19,7 @@ from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.report.explanation import Explanation
+from tcpl_plugin.workflows.assembly import frozen_views
 from tcpl_plugin.workflows.explain import Explainer
 
 
@@ -62,9 +62,7 @@ class StoredRun:
         backbone, head, config = backbone or self.classifier.backbone, self.classifier.head, self.config()
         if not config.freeze_backbone:
             return Classifier(backbone, head), self.views(domain.paths)
-        preprocessing = self.card.preprocessing
-        views = cached_views(domain.paths, domain.digests, backbone, preprocessing, config.augment, 0, self.device)
-        return Classifier(nn.Identity(), head), views
+        return Classifier(nn.Identity(), head), frozen_views(config, domain, backbone, self.card.preprocessing)
 
     def units_in_use(self) -> torch.Tensor:
         return self.classifier.head.origins().images.cpu() != UNKNOWN
