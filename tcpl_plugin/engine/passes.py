@@ -51,7 +51,7 @@ def consult_committee(classifier: Classifier, target: Views, options: CommitteeO
     def verdict(indices: Tensor) -> Verdict:
         generator = generator_for(seed, "batch", int(indices[0]))  # the same views whichever rank makes them
         committee = [opinion(target.strong(indices, generator, member)) for member in range(options.views)]
-        return vote(opinion(target.clean(indices)).logits, committee, options)
+        return vote(classifier.head(classifier.backbone(target.clean(indices))).logits, committee, options)
 
     with evaluating(classifier):
         return Verdict(*joined([found for _, found in ranks.shared_out(batches("labelling", target), verdict)]))

@@ -5,5 +5,5 @@ source_view: weak
 optimizer: {name: adamw, lr: 3.0e-3, weight_decay: 0.01, schedule: cosine}
 augment: {crop: resized, min_area: 0.5}
 dann: {ramp_steps: 100}
-cdan: {ramp_steps: 100}
+cdan: {ramp_steps: 100, hidden: 256}
 mdd: {ramp_steps: 100}

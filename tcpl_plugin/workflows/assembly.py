@@ -44,7 +44,7 @@ def starting_backbone(config: Config, device: torch.device) -> Backbone:
 def frozen_views(
     config: Config, domain: Domain, backbone: nn.Module, preprocessing: Preprocessing, strong_views: int = 0
 ) -> CachedViews:
-    """Evidence is anchored on these maps, so unless a lower precision is asked for they are fp32's, as in prediction."""
+    """Evidence is anchored on these maps, so they are made in fp32, as in prediction, unless told otherwise."""
     device = next(backbone.parameters()).device
     dtype = torch.float32 if config.precision == "auto" else choose_dtype(config.precision, device)
     return cached_views(
