@@ -56,8 +56,7 @@ class MemoryHead(LinearHead):
         similarities = self.bank.similarities_within(features, classes)
         # An image must not vouch for itself, or every slot would look representative of its class.
         others = similarities.masked_fill(self.bank.images[classes] == images[:, None, None], -1)
-        wanted = (classes == labels[:, None]).float()
-        loss = self.bank.learn(self.bank.read(others), classes, wanted, self.options.value_lr)
+        loss = self.bank.learn(self.bank.read(others), classes, self.options.value_lr)
         self.bank.grow_older()
         if step.target is not None:
             predicted = gathered(step.target.logits).argmax(1)

@@ -74,10 +74,11 @@ class MemoryBank(nn.Module):
         """The mean of similarity × value over the slots read; 0 for an empty bank."""
         return (reading.similarity * self.weights(reading, classes)).sum(-1)
 
-    def learn(self, reading: Reading, classes: Tensor, wanted: Tensor, rate: float) -> Tensor:
-        """One Adam step on the cross-entropy of the scores' softmax, for readings (B, n, k) of `classes` (B, n)."""
-        log_chances = (SHARPNESS * self.scores(reading, classes)).log_softmax(1)
-        error = SHARPNESS * (log_chances.exp() - wanted)
+    def learn(self, reading: Reading, classes: Tensor, rate: float) -> Tensor:
+        """One Adam step on the logistic loss of the true class's lead. `classes` (B, 2) are it and its rival."""
+        true, rival = (SHARPNESS * self.scores(reading, classes)).unbind(1)
+        push = SHARPNESS * (rival - true).sigmoid()
+        error = torch.stack([-push, push], 1)
         slopes = error[..., None] * reading.similarity * reading.share / len(error)
         gradient = self._total_by_slot(reading, classes, slopes)
         self.updates += 1
@@ -86,7 +87,7 @@ class MemoryBank(nn.Module):
             self.moments[..., order] = beta * self.moments[..., order] + (1 - beta) * gradient ** (order + 1)
             corrected.append(self.moments[..., order] / (1 - beta**self.updates))
         self.values -= rate * corrected[0] / (corrected[1].sqrt() + ADAM_EPSILON)
-        return -(wanted * log_chances).sum(1).mean()
+        return F.softplus(rival - true).mean()
 
     def grow_older(self) -> None:
         self.ages += 1
