@@ -1,9 +1,11 @@
 # Digits with a small network trained from scratch: what `tcpl demo` runs.
 backbone: small-cnn
 pretrained: off
-image_size: 28
+image_size: 20
 crop_fraction: 1
-steps: 900
+steps: 600
+source_view: strong  # on weak views alone, the baseline gives nearly every target digit the same answer
 optimizer: {lr: 3.0e-3}
 augment: {flip: off, min_area: 0.4, cutout: 0.3}
+committee: {refreshes: 7}
 prototype: {per_class: 5, channels: 64, scale: 4}
