@@ -103,3 +103,9 @@ def test_reading_learning_ageing_and_replacement(seed, slots, neighbours, batch,
         assert head.bank.ages[filled].tolist() == [slot.age for slot in plain.filled()]
         assert head.bank.values[filled].tolist() == pytest.approx([s.value.item() for s in plain.filled()], abs=1e-4)
         torch.testing.assert_close(head.bank.keys[filled], F.normalize(torch.stack([s.key for s in plain.filled()])))
+
+
+def test_equally_similar_slots_are_read_in_order():
+    bank = memory_bank.MemoryBank(num_classes=1, slots=40, width=WIDTH, neighbours=4)
+    similarities = torch.full((1, 40), 0.5).index_fill(1, torch.tensor([30]), 0.5 + 2**-24)
+    assert bank.read(similarities).slots.tolist() == [[30, 0, 1, 2]]

@@ -14,6 +14,8 @@ ADAM_EPSILON = 1e-8
 SHARPNESS = 40
 # With up to this many classes, one product with every bank costs less than copying out the banks that are wanted.
 FEW_CLASSES = 64
+# Steps of fp32 between 0.5 and 1, for ranking similarities as whole numbers.
+RESOLUTION = 2**24
 
 
 class Reading(NamedTuple):
@@ -63,7 +65,8 @@ class MemoryBank(nn.Module):
         return ((cosines + 1) / 2).masked_fill(self.images[classes] == UNKNOWN, -1)
 
     def read(self, similarities: Tensor) -> Reading:
-        similarity, slots = similarities.topk(self.neighbours, dim=-1)
+        slots = _largest((similarities * RESOLUTION).long(), self.neighbours)
+        similarity = similarities.gather(-1, slots)
         filled = (similarity > -1).float()
         return Reading(slots, similarity, filled / filled.sum(-1, keepdim=True).clamp(min=1))
 
@@ -112,12 +115,11 @@ class MemoryBank(nn.Module):
         in_use = torch.zeros_like(self.ages).index_add(0, labels, own_slot.long()) > 0
         empty = self.images == UNKNOWN
         urgency = torch.where(empty, self.ages.max() + 1, self.ages).masked_fill(in_use if evict else ~empty, -1)
-        lower_slot_first = urgency[labels] * slots + torch.arange(slots - 1, -1, -1, device=keys.device)
-        queue = lower_slot_first.topk(min(size, slots), dim=1)
+        queue = _largest(urgency[labels], min(size, slots))
         turn = (earlier & same_class & new).sum(1)
-        place = turn.clamp(max=queue.indices.shape[1] - 1)[:, None]
-        admitted = new & (turn < slots) & (queue.values.gather(1, place)[:, 0] >= 0)
-        slot = torch.where(held, own_slot.long().argmax(1), queue.indices.gather(1, place)[:, 0])
+        offered = queue.gather(1, turn.clamp(max=queue.shape[1] - 1)[:, None])[:, 0]
+        admitted = new & (turn < slots) & (urgency[labels, offered] >= 0)
+        slot = torch.where(held, own_slot.long().argmax(1), offered)
 
         # A row with nothing to write repeats one that has, or rewrites what is there: the shapes stay fixed.
         writes = admitted | (held & first)
@@ -134,3 +136,9 @@ class MemoryBank(nn.Module):
         positions = classes[..., None] * self.values.shape[1] + reading.slots
         totals = torch.zeros_like(self.values).flatten().index_add(0, positions.flatten(), amounts.flatten())
         return totals.view_as(self.values)
+
+
+def _largest(ranks: Tensor, count: int) -> Tensor:
+    """The slots with the largest whole numbers. Ties go to the lower slot; topk alone settles them by device."""
+    slots = ranks.shape[-1]
+    return (ranks * slots - torch.arange(slots, device=ranks.device)).topk(count, dim=-1).indices
