@@ -79,3 +79,10 @@ def test_each_image_gets_its_own_view_and_a_seed_repeats_them(images):
     first, again = (strong_view(copies, 32, AugmentOptions(), torch.Generator().manual_seed(4)) for _ in range(2))
     assert torch.equal(first, again)
     assert len(first.unique(dim=0)) == 16
+
+
+def test_views_are_the_same_under_mixed_precision(images):
+    expected = strong_view(images.repeat(8, 1, 1, 1), 32, AugmentOptions(), torch.Generator().manual_seed(4))
+    with torch.autocast(images.device.type, torch.bfloat16):
+        found = strong_view(images.repeat(8, 1, 1, 1), 32, AugmentOptions(), torch.Generator().manual_seed(4))
+    assert torch.equal(found, expected)

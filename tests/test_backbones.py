@@ -71,3 +71,10 @@ def test_weights_from_a_file(tmp_path, name, save):
     assert torch.equal(loaded.network.conv1[0].weight, model.conv1[0].weight.half().float())
     with pytest.raises(TcplError, match="does not hold weights for 'resnet18'"):
         create_backbone("resnet18", 32, weights=tmp_path / name)
+
+
+def test_backbones_without_a_grid_of_patches_are_pointed_out(assembled, caplog):
+    assembled(backbone="resnet18", image_size=32)
+    assert "every box is the whole image" in caplog.text
+    with pytest.raises(TcplError, match="not a square grid"):
+        assembled(backbone="coat_lite_tiny", image_size=224)

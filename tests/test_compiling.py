@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from tcpl_plugin import recipes
+from tcpl_plugin import TcplError, recipes
 from tcpl_plugin.engine import trainer as training
 
 
@@ -45,3 +45,11 @@ def test_cuda_graphs_follow_the_eager_path_and_a_step_never_waits_for_the_gpu(as
         trainer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_without_a_compiler_the_message_says_what_to_do(assembled):
+    with (
+        torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",), "force_disable_caches": True}),
+        pytest.raises(TcplError, match="Use --compile off"),
+    ):
+        assembled(compile=True)

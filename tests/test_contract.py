@@ -68,3 +68,19 @@ def test_it_trains_in_half_precision(assembled, head, alignment, device, precisi
     for step in range(1, 7):
         assert all(loss.isfinite() and loss.dtype == torch.float32 for loss in trainer.step().values())
         trainer.upkeep.after(step)
+
+
+def test_a_first_step_that_overflows_in_fp16_leaves_no_momentum(assembled):
+    trainer = assembled("dann", precision="fp16").trainer
+    trainer.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**100)
+    trainer.step()
+    assert trainer.scaler.get_scale() == 2.0**99
+    assert not any(state["momentum_buffer"].any() for state in trainer.optimizer.state.values())
+
+
+def test_a_checkpoint_goes_on_where_the_device_needs_loss_scaling(assembled):
+    before, after = (assembled(precision=precision).trainer for precision in ("fp32", "fp16"))
+    before.step()
+    after.load_state_dict(before.state_dict())
+    after.step()
+    assert after.steps_done == 2

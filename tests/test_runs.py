@@ -227,3 +227,10 @@ def test_a_model_file_that_cannot_be_read_gets_a_clear_error(trained, tmp_path, 
     (tmp_path / "model.safetensors").write_bytes(damage((trained("linear") / "model.safetensors").read_bytes()))
     with pytest.raises(TcplError, match=message):
         load(tmp_path)
+
+
+def test_resuming_a_finished_run_without_its_checkpoint_says_so(train):
+    run = train()
+    (run / "checkpoint.pt").unlink()
+    with pytest.raises(TcplError, match="is finished, and has no checkpoint"):
+        train(run, resume=True)

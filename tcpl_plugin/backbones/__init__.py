@@ -52,6 +52,8 @@ def as_maps(output: Tensor, network: nn.Module) -> Tensor:
     if output.ndim == 3:
         patches = output[:, getattr(network, "num_prefix_tokens", 0) :]
         side = math.isqrt(patches.shape[1])
+        if side * side != patches.shape[1]:
+            raise TcplError("This backbone's tokens are not a square grid of patches. Choose another --backbone.")
         return patches.unflatten(1, (side, side)).permute(0, 3, 1, 2)
     return output.permute(0, 3, 1, 2) if getattr(network, "output_fmt", "NCHW") == "NHWC" else output
 

@@ -1,6 +1,6 @@
 """Choosing a device and the precision to compute in."""
 
-from importlib.util import find_spec
+import logging
 from typing import Literal
 
 import torch
@@ -8,6 +8,8 @@ from torch import nn
 
 from tcpl_plugin import ranks
 from tcpl_plugin.errors import TcplError
+
+logger = logging.getLogger(__name__)
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -35,15 +37,28 @@ def prepare_device(device: torch.device) -> None:
         torch.backends.cudnn.benchmark = True
 
 
+def _compiler_fault(device: torch.device) -> str | None:
+    """Compiling needs Triton, a recent GPU, a C compiler and Python's headers; a trial finds out about them all."""
+    try:
+        torch.compile(lambda numbers: numbers.sin() + 1)(torch.ones(8, device=device))
+    except RuntimeError as error:
+        return f"torch.compile does not work here ({str(error).splitlines()[0]})."
+    return None
+
+
 def can_compile_for(device: torch.device) -> bool:
-    """Whether this is a GPU that Triton generates code for."""
-    return (
-        device.type == "cuda" and find_spec("triton") is not None and torch.cuda.get_device_capability(device)[0] >= 7
-    )
+    """Whether this is a GPU, and one that code can be generated for."""
+    if device.type != "cuda":
+        return False
+    if fault := _compiler_fault(device):
+        logger.warning("%s Training goes on without it, more slowly.", fault)
+    return fault is None
 
 
 def compiled(module: nn.Module, device: torch.device) -> nn.Module:
     """As CUDA graphs in a single process; a step with several ranks holds collectives, which are left uncaptured."""
+    if fault := _compiler_fault(device):
+        raise TcplError(f"{fault} Use --compile off.")
     mode = "reduce-overhead" if device.type == "cuda" and ranks.count() == 1 else "default"
     return torch.compile(module, mode=mode, dynamic=False)  # type: ignore[return-value]
 

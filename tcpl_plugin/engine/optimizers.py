@@ -48,4 +48,9 @@ def create_optimizer(groups: list[dict[str, Any]], options: OptimizerOptions) ->
     shared: dict[str, Any] = {"lr": options.lr, "weight_decay": options.weight_decay, "fused": True}
     if options.name == "adamw":
         return torch.optim.AdamW(groups, **shared)
-    return torch.optim.SGD(groups, momentum=options.momentum, nesterov=options.nesterov, **shared)
+    sgd = torch.optim.SGD(groups, momentum=options.momentum, nesterov=options.nesterov, **shared)
+    # Fused SGD leaves its momentum uninitialised when fp16's loss scaling skips the first step.
+    for group in sgd.param_groups:
+        for parameter in group["params"]:
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return sgd

@@ -73,8 +73,8 @@ class Trainer:
             dtype=self.dtype,
         )
         self.steps_done = 0
-        pays = bool(backbone) and options.steps >= STEPS_THAT_REPAY_COMPILING and can_compile_for(self.device)
-        self.compiles = pays if options.compile is None else options.compile
+        pays = bool(backbone) and options.steps >= STEPS_THAT_REPAY_COMPILING
+        self.compiles = (pays and can_compile_for(self.device)) if options.compile is None else options.compile
         self._forward = ranks.replicated(compiled(method.train(), self.device) if self.compiles else method.train())
 
     @property
@@ -143,4 +143,5 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_done = state["step"]
         for name, part in self._stateful_parts().items():
-            part.load_state_dict(state[name])
+            if state[name]:  # the scaler has no state where the device needed none
+                part.load_state_dict(state[name])

@@ -1,5 +1,6 @@
 """From a configuration to the data and the trainer that it describes."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,8 @@ from tcpl_plugin.methods.adaptation import Adaptation
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.methods.self_training import SelfTraining
 from tcpl_plugin.workflows.task import Task
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,8 @@ def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
     backbone = starting_backbone(config, device)
     resize = round(config.image_size / config.crop_fraction)
     preprocessing = Preprocessing(resize, config.image_size, backbone.mean, backbone.std)
-    _check_image_size(backbone, config, device)
+    if _count_cells(backbone, config, device) == 1 and HEADS[config.head].needs_patches:
+        logger.warning("'%s' gives one cell an image at this size, so every box is the whole image.", config.backbone)
 
     def views(domain: Domain, strong: bool) -> Views:
         if not config.freeze_backbone:
@@ -96,10 +100,10 @@ def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
     return Assembly(Classifier(backbone, head), card, trainer, held_out)
 
 
-def _check_image_size(backbone: nn.Module, config: Config, device: torch.device) -> None:
+def _count_cells(backbone: nn.Module, config: Config, device: torch.device) -> int:
     try:
         with evaluating(backbone):
-            backbone(torch.zeros(1, 3, config.image_size, config.image_size, device=device))
+            return backbone(torch.zeros(1, 3, config.image_size, config.image_size, device=device))[0, 0].numel()
     except (RuntimeError, AssertionError) as error:
         raise TcplError(
             f"'{config.backbone}' cannot take {config.image_size}-pixel images. Change --image-size. ({error})"

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 
 from tcpl_plugin.engine.devices import choose_device
@@ -111,6 +112,7 @@ def _work(cells: Sequence[Cell], tasks: dict[str, Task], run_script: Callable[[C
 
 
 def _train(cell: Cell, task: Task) -> Result:
+    torch.compiler.reset()  # past eight variants of a step, torch would stop compiling it
     metrics = train(out=cell.folder, recipe="tcpl", resume=True, **cell.config.model_dump())
     role = "target" if task.test is None else "test"
     result = {name: metrics[f"{role}_{name}"] for name in ("accuracy", "class_accuracy")} | metrics["validators"]

@@ -46,6 +46,8 @@ def train(
     folder = RunFolder(Path(out).expanduser())
     if resume and overwrite:
         raise TcplError("--resume goes on with a run and --overwrite discards it. Give only one of them.")
+    if resume and folder.model.exists() and not folder.checkpoint.exists():
+        raise TcplError(f"{folder.path} is finished, and has no checkpoint to resume. Use it as it is, or --overwrite.")
     if recipe is None:
         recipe = folder.config if resume and folder.checkpoint.exists() else recipes.DEFAULT_RECIPE
     data = {name: value for name, value in {"source": source, "target": target}.items() if value is not None}
