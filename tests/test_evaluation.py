@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -121,3 +122,13 @@ def test_the_validators():
     assert {name: validator(flat, sure) for name, validator in VALIDATORS.items()} == pytest.approx(
         {"im": 0, "bnm": 0.25, "snd": math.log(11), "class_ami": 0}, abs=1e-4
     )
+
+
+def test_select_keeps_class_names_that_no_folder_gives(tcpl, trained, source, tmp_path):
+    for name in CLASSES:
+        shutil.copytree(source / name, tmp_path / "nested" / name / "indoors")
+    command = ["select", trained("memory"), "--source", tmp_path / "nested", "--fraction", 0.5, "--out"]
+    assert "Use a .csv --out" in tcpl(*command, tmp_path / "chosen.txt").err
+    assert "warning" not in tcpl(*command, tmp_path / "chosen.csv").err
+    chosen = read_domain(tmp_path / "chosen.csv")
+    assert chosen.names == [path.parts[-3] for path in chosen.paths]

@@ -9,7 +9,7 @@ from PIL import Image
 from synthetic import contents, read_json
 from torch import nn
 
-from tcpl_plugin import load
+from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.views import ImageViews
@@ -169,3 +169,23 @@ def test_a_prototype_of_the_wrong_class_is_flagged(trained, target):
     assert "back_pack:1" in found["flagged"]
     assert "back_pack:1" in found["cross_domain_consistency"]["inconsistent"]
     assert "mug:0" not in found["flagged"]
+
+
+def test_explaining_again_replaces_only_its_own_files(trained, target, tmp_path):
+    model, mine = load(trained("prototype")), [tmp_path / "images" / "0.jpg", tmp_path / "index-old.html"]
+    mine[0].parent.mkdir()
+    Image.open(target / "mug" / "2-0.png").save(mine[0])
+    mine[1].write_text("mine")
+    before = [file.read_bytes() for file in mine]
+    for _ in range(2):
+        assert [item.path for item in model.explain(tmp_path, out=tmp_path)] == mine[:1]
+    assert [file.read_bytes() for file in mine] == before
+    picture = tmp_path / read_json(tmp_path / "explanations.json")[0]["evidence"][0]["image"]
+    with pytest.raises(TcplError, match="would be replaced"):
+        model.explain(picture, out=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["index.html", "index-2.html", "maps.npz"])
+def test_explaining_does_not_replace_other_peoples_files(refused, trained, target, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert f"{name} would be replaced" in refused("explain", trained("prototype"), target, "--out", tmp_path)

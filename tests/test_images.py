@@ -23,6 +23,8 @@ RED, GREY = (200, 30, 30), (100, 100, 100)
     ("name", "image", "expected"),
     [
         *((f"a.{suffix}", Image.new("RGB", (9, 7), RED), RED) for suffix in ("JPG", "png", "webp", "bmp", "tif")),
+        *((f"a.{suffix}", Image.new("RGB", (9, 7), RED), RED) for suffix in ("jfif", "gif", "ppm")),
+        *(("float.tif", Image.new("F", (9, 7), value), GREY) for value in (100, 100 / 255)),
         ("grey.jpeg", Image.new("L", (9, 7), 100), GREY),
         ("palette.png", Image.new("RGB", (9, 7), RED).quantize(), RED),
         ("opaque.png", Image.new("RGBA", (9, 7), (*RED, 255)), RED),
@@ -135,3 +137,27 @@ def test_small_and_lopsided_domains_train(train, tmp_path, head, counts):
     target = write_domain(tmp_path / "t", seed=5, classes=classes[:1], counts=1)
     run = train(source=source, target=target, head=head, alignment="cdan", holdout=0.1, report=True)
     assert load(run).predict(target)[0].label in classes
+
+
+def test_images_in_other_formats_are_pointed_out(source, tmp_path, caplog):
+    copy = shutil.copytree(source, tmp_path / "day")
+    for name in ("phone.heic", "notes.txt"):
+        (copy / "mug" / name).touch()
+    assert len(read_domain(copy)) == 24
+    assert "phone.heic" in caplog.text
+    assert "notes.txt" not in caplog.text
+
+
+def test_splits_are_not_taken_for_classes(refused, target, tmp_path):
+    for seed, split in enumerate(["train", "Val"], 5):
+        write_domain(tmp_path / split, seed=seed, counts=1)
+    assert "(Val, train) are splits" in refused("check", "--source", tmp_path, "--target", target)
+
+
+def test_names_that_are_not_utf8(tcpl, train, tmp_path):
+    source = write_domain(tmp_path / "day", seed=0, classes=["caf\udce9", "mug"], counts=2)
+    run = train(source=source, report=True)
+    assert load(run).classes == ["caf\\udce9", "mug"]
+    assert tcpl("predict", run, source, "--out", tmp_path / "answers.csv").status == 0
+    assert tcpl("explain", run, source, "--out", tmp_path / "why").status == 0
+    assert len(read_json(tmp_path / "why" / "explanations.json")) == 4

@@ -12,7 +12,7 @@ from synthetic import CLASSES, write_domain
 from tcpl_plugin import TcplError
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.data.lists import read_rows
+from tcpl_plugin.data.lists import read_rows, write_named_list
 
 
 @pytest.fixture(scope="module")
@@ -128,3 +128,30 @@ def test_all_faults_are_listed_together_and_can_be_skipped(root, rows, tmp_path,
         read_domain(file)
     assert read_domain(file, skip_bad=True).paths == [root / path for path, _ in rows[1:]]
     assert all(fault in text for fault in faults for text in (str(error.value), caplog.text))
+
+
+def test_a_list_whose_paths_are_right_does_not_follow_the_root(root, rows, tmp_path):
+    write_domain(tmp_path / "day", seed=7, counts=3)
+    file = written(root / "list.txt", [f"{path} {number}" for path, number in rows])
+    assert seen(file, root=tmp_path) == seen(root / "day")
+
+
+def test_numbers_saved_by_pandas(root, rows):
+    assert seen(written(root / "list.csv", [f"{path},{number}.0" for path, number in rows])) == seen(root / "day")
+
+
+def test_names_that_look_like_formulas_come_back_as_they_were(root, rows):
+    names = ["+ve", "=a", "'tis"]
+    write_named_list(root / "list.csv", [root / path for path, _ in rows[:3]], names)
+    assert read_domain(root / "list.csv").names == names
+
+
+def test_a_nameless_list_that_counts_from_one_is_named(root, rows, tmp_path):
+    for path, _ in rows:
+        shutil.copy(root / path, tmp_path)
+    source, target = (
+        read_domain(written(tmp_path / "flat.txt", [f"{path.split('/')[-1]} {n + first}" for path, n in rows]))
+        for first in (0, 1)
+    )
+    with pytest.raises(TcplError, match="counts its classes from 1 and the source from 0"):
+        Classes.of_source(source).labels(target)

@@ -218,3 +218,12 @@ def test_scripts_can_be_rows_of_a_comparison(tcpl, checkout, source, target, tmp
     assert [float(row[key]) for key in ("accuracy", "class_accuracy")] == pytest.approx(
         [scores["accuracy"], scores["class_accuracy"]], abs=0.1
     )
+
+
+def test_class_folders_with_subfolders_name_the_classes_and_a_baseline_keeps_off_the_run(script, source, tmp_path):
+    for name, room in zip(CLASSES, ["hall", "garden", "kitchen"], strict=True):
+        shutil.copytree(source / name, tmp_path / "nested" / name / room)
+    for _ in range(2):
+        script("dann.py", ["--head", "memory", "--report", "off"], ["-s", tmp_path / "nested"])
+    assert load(tmp_path / "log").classes == CLASSES
+    assert "Give the baseline another --log" in script("dann.py", status=1)

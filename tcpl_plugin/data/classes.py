@@ -12,6 +12,8 @@ from tcpl_plugin.heads.base import UNKNOWN
 
 logger = logging.getLogger(__name__)
 
+SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -31,6 +33,10 @@ class Classes:
         names = sorted({name for name in source.names if name is not None})
         if len(names) < 2:
             raise TcplError(f"The source needs two classes or more, but {source.origin} has only '{names[0]}'.")
+        if {name.lower() for name in names} <= SPLITS:
+            raise TcplError(
+                f"The folders in {source.origin} ({', '.join(names)}) are splits, not classes. Give one of them."
+            )
         return cls(names, source.numbers)
 
     @property
@@ -44,6 +50,7 @@ class Classes:
 
     def labels(self, domain: Domain) -> Tensor:
         """Each image's position in `true_names`, or UNKNOWN."""
+        self._check_first_number(domain)
         index_of = {name: index for index, name in enumerate(self.names)}
         found = sorted({name for name in domain.names if name is not None})
         if index_of.keys().isdisjoint(found):
@@ -78,9 +85,21 @@ class Classes:
                 bulleted([f"'{name}'.{suggestion(name, self.names)}" for name in unknown]),
             )
 
+    def _shares_only_numbers(self, domain: Domain) -> bool:
+        """Whether both are lists, and one has no class names."""
+        both = (self.numbers, domain.numbers)
+        return all(both) and any(all(name.isdecimal() for name in names) for names in both)
+
+    def _check_first_number(self, domain: Domain) -> None:
+        ours, theirs = set(self.numbers.values()), set(domain.numbers.values())
+        if self._shares_only_numbers(domain) and any(theirs == {n + shift for n in ours} for shift in (-1, 1)):
+            raise TcplError(
+                f"{domain.origin} counts its classes from {min(theirs)} and the source from {min(ours)}, and there "
+                "are no names to match them by. Number them alike, or give class names in a CSV file."
+            )
+
     def _match_by_number(self, domain: Domain) -> dict[str, int]:
-        """Two lists, one of which has no class names, have only their numbers in common."""
-        if not any(all(name.isdecimal() for name in names) for names in (self.numbers, domain.numbers)):
+        if not self._shares_only_numbers(domain):
             return {}
         index_of = {number: self.names.index(name) for name, number in self.numbers.items()}
         return {name: index_of[number] for name, number in domain.numbers.items() if number in index_of}

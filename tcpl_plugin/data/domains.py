@@ -1,6 +1,7 @@
 """Finding a domain's images and their class names: in a folder, in a list, or one image alone."""
 
 import logging
+import mimetypes
 import os
 import unicodedata
 from collections import Counter, defaultdict
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tcpl_plugin.data.images import IMAGE_SUFFIXES
+from tcpl_plugin.data.images import IMAGE_SUFFIXES, PAGE_PICTURES
 from tcpl_plugin.data.inspection import MISSING, inspect_files
 from tcpl_plugin.data.lists import Row, locate, read_rows
 from tcpl_plugin.errors import TcplError, bulleted
@@ -98,21 +99,30 @@ def _without(domain: Domain, faults: dict[Path, str], skip_bad: bool) -> Domain:
 
 
 def _class_name(text: str) -> str:
-    return unicodedata.normalize("NFC", text)  # macOS spells accents in file names differently from typed text
+    """macOS spells accents in file names differently from typed text, and old archives not in UTF-8 at all."""
+    return unicodedata.normalize("NFC", text).encode(errors="backslashreplace").decode()
 
 
-def _image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Links are followed, unless they lead back up. Hidden files and folders are passed over."""
     if (real := folder.resolve()) not in above:
         for path in folder.glob("[!.]*"):
-            if path.is_dir():
-                yield from _image_files(path, above | {real})
-            elif path.suffix.lower() in IMAGE_SUFFIXES:
+            if not path.is_dir():
                 yield path
+            elif path.name != PAGE_PICTURES:
+                yield from _files(path, above | {real})
+
+
+def _image_files(folder: Path) -> list[Path]:
+    files = sorted(_files(folder))
+    others = [str(path) for path in files if path.suffix.lower() not in IMAGE_SUFFIXES]
+    if unread := [name for name in others if (mimetypes.guess_type(name)[0] or "").startswith("image/")]:
+        logger.warning("Images in these formats are left out. Convert them to JPEG or PNG:%s", bulleted(unread))
+    return [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
 
 
 def _read_folder(folder: Path) -> Domain:
-    files = sorted(path.relative_to(folder) for path in _image_files(folder))
+    files = [path.relative_to(folder) for path in _image_files(folder)]
     # The class is the first level of folders that tells images apart, which steps over an `images/` level.
     folders = [path.parent.parts for path in files]
     shared = len(Path(os.path.commonpath([path.parent for path in files])).parts) if files else 0

@@ -11,7 +11,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"})
+IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
+# Where pages keep their pictures. Nothing of a user's has this name, and what lies there is never taken for data.
+PAGE_PICTURES = "tcpl-pictures"
 THUMBNAIL_SIDE = 224
 
 Interpolation = Literal["bilinear", "bicubic"]
@@ -24,6 +26,8 @@ def open_image(path: Path) -> Image.Image:
         image = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values at 255
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode == "F" and np.asarray(image).max() <= 1:  # and takes floats to reach 255
+        image = image.point(lambda value: value * 255)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tcpl_plugin.data.images import IMAGE_SUFFIXES
 from tcpl_plugin.errors import TcplError, bulleted
-from tcpl_plugin.files import write_text
+from tcpl_plugin.files import FORMULA_STARTS, write_csv, write_text
 
 NO_LABEL = ("", "-1")
 _PATH_THEN_NUMBER = re.compile(r"(.+?)[\s,;]+(-?\d+)(?:\.0+)?")
@@ -58,16 +58,24 @@ def _csv_fields(text: str) -> Iterable[tuple[int, str, str]]:
     records = [(reader.line_num, [cell.strip() for cell in cells] + [""]) for cells in reader if "".join(cells).strip()]
     # Whatever stands above the first image is a title or a header.
     start = next((index for index, (_, cells) in enumerate(records) if _names_an_image(cells[0])), 0)
-    return [(number, cells[0], cells[1]) for number, cells in records[start:]]
+    return [(number, cells[0], _csv_label(cells[1])) for number, cells in records[start:]]
+
+
+def _csv_label(cell: str) -> str:
+    """Without the `.0` that pandas gives numbers in a column with gaps, or the apostrophe that `write_csv` adds."""
+    if whole := re.fullmatch(r"(-?\d+)\.0", cell):
+        return whole[1]
+    return cell.removeprefix("'") if cell[1:].startswith(FORMULA_STARTS) else cell
 
 
 def locate(file: Path, rows: list[Row], root: Path | None) -> list[Path]:
-    """Find the rows' files: under `root` if one is given, else from the list's folder or the folder above it."""
-    folder = Path(os.path.abspath(file)).parent
-    if root is not None:
+    """Find the rows' files: from the list's folder or the folder above it, or under `root` if most are not there."""
+    folder, sample = Path(os.path.abspath(file)).parent, rows[:: max(1, len(rows) // 100)]
+    found = {base: sum((base / row.path).is_file() for row in sample) for base in (folder, folder.parent)}
+    base = max(found, key=found.__getitem__)
+    # One root serves both domains, whose files often have the same names: a list that is right must not follow it.
+    if root is not None and 2 * found[base] <= len(sample):
         return [_under(root, row.path) for row in rows]
-    sample = rows[:: max(1, len(rows) // 100)]
-    base = max((folder, folder.parent), key=lambda base: sum((base / row.path).is_file() for row in sample))
     return [base / row.path for row in rows]
 
 
@@ -80,3 +88,7 @@ def _under(root: Path, path: PurePosixPath) -> Path:
 
 def write_list(file: Path, paths: Iterable[Path], numbers: Iterable[int]) -> None:
     write_text(file, "".join(f"{path} {number}\n" for path, number in zip(paths, numbers, strict=True)))
+
+
+def write_named_list(file: Path, paths: Iterable[Path], names: Iterable[str | None]) -> None:
+    write_csv(file, ["path", "label"], zip(map(str, paths), names, strict=True))

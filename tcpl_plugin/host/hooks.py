@@ -16,7 +16,7 @@ from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.host.attachment import ConsistencyPseudoLabeler
 from tcpl_plugin.host.classifiers import DropInClassifier, DropInMddClassifier
-from tcpl_plugin.host.log_folder import ScriptData, check_same_head, write_run
+from tcpl_plugin.host.log_folder import ScriptData, check_same_head, is_from_a_script, write_run
 from tcpl_plugin.host.precision import speed_up
 from tcpl_plugin.host.registration import TimmBackbone
 from tcpl_plugin.host.source_batches import SourceBatches
@@ -93,10 +93,12 @@ class Hooks:
                 check_same_head(folder, self.config.head if self.swaps_classifier else None)
                 main(arguments)
             elif not self.swaps_classifier:
+                if folder.model.exists():
+                    raise TcplError(f"{folder.path} holds a run of ours. Give the baseline another --log.")
                 main(arguments)
             else:
                 # A script writes over its own earlier logs, but a run of `tcpl train` is not the script's to replace.
-                with folder.writing(replace=not folder.checkpoint.exists()):
+                with folder.writing(replace=is_from_a_script(folder)):
                     started = time.monotonic()
                     main(arguments)
                     self.check_acted()

@@ -16,14 +16,14 @@ from tcpl_plugin.config import build_config, flattened
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.lists import write_named_list
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.files import write_csv
 from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.host.classifiers import DropInClassifier
-from tcpl_plugin.host.folders import labels_of, paths_of
+from tcpl_plugin.host.folders import Folders, labels_of, parts_of, paths_of
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.workflows.finish import Trained, finish
 from tcpl_plugin.workflows.task import Task
@@ -39,6 +39,14 @@ class ScriptData:
     target: Any
     val_transform: Any
     class_names: list[str]
+
+
+def _listing(folder: RunFolder, role: str) -> Path:
+    return folder.path / f"tcpl-{role}.csv"
+
+
+def is_from_a_script(folder: RunFolder) -> bool:
+    return _listing(folder, "source").exists() and not folder.checkpoint.exists()
 
 
 def check_same_head(folder: RunFolder, head: str | None) -> None:
@@ -74,7 +82,7 @@ def write_run(
     )
     recipes.save(config, folder.config)
     for domain in (task.source, task.target):
-        write_csv(domain.origin, ["path", "label"], zip(map(str, domain.paths), domain.names, strict=True))
+        write_named_list(domain.origin, domain.paths, domain.names)
     folder.write_log(attachment.records)
     if upkeep.target is None:
         upkeep.target = ImageViews(task.target.paths, preprocessing, AugmentOptions(), next(head.parameters()).device)
@@ -95,11 +103,12 @@ def _task(data: ScriptData, folder: RunFolder) -> Task:
     # Some of tllib's lists of class names are not in the order of its labels; the images' own folders are.
     pairs = sorted({(label, path.parent.name) for path, label in zip(paths, labels, strict=True)})
     by_folder = len(pairs) == len(dict(pairs)) == len({name for _, name in pairs}) == len(data.class_names)
-    names = [name for _, name in pairs] if by_folder else data.class_names
+    ours = isinstance(parts_of(data.source)[0], Folders)
+    names = [name for _, name in pairs] if by_folder and not ours else data.class_names
     target_labels = [label if 0 <= label < len(names) else UNKNOWN for label in labels_of(data.target)]
 
     def domain(role: str, paths: list[Path], labels: list[int]) -> Domain:
-        return Domain(folder.path / f"tcpl-{role}.csv", paths, [None if n == UNKNOWN else names[n] for n in labels])
+        return Domain(_listing(folder, role), paths, [None if n == UNKNOWN else names[n] for n in labels])
 
     return Task(
         Classes(names, {name: number for number, name in enumerate(names)}),

@@ -1,11 +1,14 @@
 """What `tcpl explain` writes: pages, explanations.json and maps.npz."""
 
 import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tcpl_plugin.data.images import PAGE_PICTURES
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.files import write_text
 from tcpl_plugin.report.explanation import Explanation, Term
@@ -13,16 +16,25 @@ from tcpl_plugin.report.site import Site
 
 IMAGES_A_PAGE = 25
 DATA_FILE = "explanations.json"
+MAPS_FILE = "maps.npz"
 
 
-def check_destination(folder: Path) -> None:
-    if not (folder / DATA_FILE).exists() and any((folder / name).exists() for name in ("index.html", "images")):
-        raise TcplError(f"{folder} holds other pages or images, which would be replaced. Choose another --out.")
+def _replaced_files(folder: Path) -> list[Path]:
+    pages = [file for file in folder.glob("index*.html") if re.fullmatch(r"index(-\d+)?", file.stem)]
+    return [*pages, *folder.glob(MAPS_FILE), *folder.glob(f"{PAGE_PICTURES}/*.jpg")]
+
+
+def check_destination(folder: Path, inputs: Sequence[Path]) -> None:
+    replaced, given = _replaced_files(folder), {path.resolve() for path in inputs}
+    if (folder / DATA_FILE).exists():
+        replaced = [file for file in replaced if file.resolve() in given]
+    if replaced:
+        raise TcplError(f"{replaced[0]} would be replaced. Choose another --out.")
 
 
 def write_explanations(explanations: list[Explanation], folder: Path) -> None:
     write_text(folder / DATA_FILE, "[]")  # claims the folder, so that an interrupted attempt can be repeated
-    for stale in [*folder.glob("index-*.html"), *folder.glob("images/*.jpg"), *folder.glob("maps.npz")]:
+    for stale in _replaced_files(folder):
         stale.unlink()
     site = Site(folder)
     site.pages("index", "explanations.html", explanations, IMAGES_A_PAGE, total=len(explanations))
@@ -33,7 +45,7 @@ def write_explanations(explanations: list[Explanation], folder: Path) -> None:
         if (found := [term.map for term in item.evidence if term.map is not None])
     }
     if maps:
-        np.savez_compressed(folder / "maps.npz", **maps)
+        np.savez_compressed(folder / MAPS_FILE, **maps)
 
 
 def _record(item: Explanation, site: Site) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from PIL import Image
 
-from tcpl_plugin.data.images import Box, in_pixels, thumbnail
+from tcpl_plugin.data.images import PAGE_PICTURES, Box, in_pixels, thumbnail
 from tcpl_plugin.evaluation.faithfulness import SHOWN
 from tcpl_plugin.files import write_text
 from tcpl_plugin.report.explanation import Picture
@@ -40,7 +40,7 @@ class Site:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        (folder / "images").mkdir(parents=True, exist_ok=True)
+        (folder / PAGE_PICTURES).mkdir(parents=True, exist_ok=True)
         self._copies: dict[Picture, tuple[str, float]] = {}
         self._templates = Environment(
             loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -54,14 +54,14 @@ class Site:
         if picture not in self._copies:
             image = thumbnail(file)
             image = image if region is None else image.crop(in_pixels(region, *image.size))
-            name = f"images/{len(self._copies)}.jpg"
+            name = f"{PAGE_PICTURES}/{len(self._copies)}.jpg"
             image.save(self.folder / name, quality=85)
             self._copies[picture] = name, image.width / image.height
         return self._copies[picture]
 
     def chart(self, name: str, figure: Figure) -> str:
-        figure.savefig(self.folder / "images" / f"{name}.png", dpi=110)
-        return f"images/{name}.png"
+        figure.savefig(self.folder / PAGE_PICTURES / f"{name}.png", dpi=110)
+        return f"{PAGE_PICTURES}/{name}.png"
 
     def page(self, name: str, template: str, **values: Any) -> None:
         write_text(self.folder / name, self._templates.get_template(template).render(values))

@@ -57,9 +57,10 @@ class Run:
 
     def explain(self, data: Data, *, out: str | Path | None = None) -> list[Explanation]:
         """With `out`, also write index.html and explanations.json in that folder."""
+        paths = self._stored.read(data).paths
         if out is not None:
-            check_destination(Path(out))
-        explanations = self._stored.explain(self._stored.read(data).paths)
+            check_destination(Path(out), paths)
+        explanations = self._stored.explain(paths)
         if out is not None:
             write_explanations(explanations, Path(out))
         return explanations

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.data.domains import Data, Domain
-from tcpl_plugin.data.lists import write_list
+from tcpl_plugin.data.classes import Classes
+from tcpl_plugin.data.domains import Data, Domain, read_domain
+from tcpl_plugin.data.lists import write_list, write_named_list
 from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.data.views import PASS_BATCH
 from tcpl_plugin.engine.passes import collect
@@ -65,7 +66,7 @@ def select(
     target: Path | None = None,
     scores: Path | None = None,
 ) -> int:
-    """Write the chosen images as a tllib list, the most important first, and return how many they are."""
+    """Write the chosen images as a tllib list or a CSV file, the most important first, and return their count."""
     if not 0 < fraction <= 1:
         raise TcplError("--fraction is a share of the source: above 0 and at most 1, such as 0.1.")
     if not run.classifier.head.learns_values and measure in ("idc", None):
@@ -89,7 +90,7 @@ def select(
     names = [classes.names[label] for label in labels.tolist()]
     if lost := sorted(set(names) - {names[index] for index in chosen}):
         logger.warning("No image of these classes was chosen:%s", bulleted(lost))
-    write_list(out, [domain.paths[index] for index in chosen], [classes.number(names[index]) for index in chosen])
+    _write_choice(out, [domain.paths[index] for index in chosen], [names[index] for index in chosen], classes)
     if scores is not None:
         write_csv(
             scores,
@@ -97,3 +98,12 @@ def select(
             zip(map(str, domain.paths), names, importance.tolist(), strict=True),
         )
     return len(chosen)
+
+
+def _write_choice(file: Path, paths: list[Path], names: list[str], classes: Classes) -> None:
+    if file.suffix.lower() == ".csv":
+        write_named_list(file, paths, names)
+        return
+    write_list(file, paths, map(classes.number, names))
+    if read_domain(file).names != names:
+        logger.warning("%s has only numbers, and its folders do not name the classes. Use a .csv --out for that.", file)
