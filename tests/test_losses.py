@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tcpl_plugin.engine.optimizers import OptimizerOptions, learning_rate
-from tcpl_plugin.heads.base import UNKNOWN
+from tcpl_plugin.heads.base import UNKNOWN, known_cross_entropy
 from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
 from tcpl_plugin.methods.tsallis import tsallis_entropy
 from tcpl_plugin.pseudo_labels.committee import CommitteeOptions, Opinion, Verdict, vote
@@ -79,11 +79,20 @@ def test_each_criterion_needs_a_majority_and_can_be_switched_off(views, nearest,
 def test_draws_are_of_accepted_images_and_can_be_balanced():
     store, generator = LabelStore(11), torch.Generator().manual_seed(0)
     assert store.draw(4, True, generator)[1].tolist() == [UNKNOWN] * 4
-    store.replace(Verdict(torch.tensor([0] * 9 + [1, 2]), torch.ones(11, 3), torch.arange(11) < 10))
-    for balanced, share in [(True, 0.5), (False, 0.1)]:
+    store.replace(Verdict(torch.tensor([0] * 8 + [1, 1, 2]), torch.ones(11, 3), torch.arange(11) < 10))
+    for balanced, share in [(True, 0.5), (False, 0.2)]:
         images, labels = store.draw(4000, balanced, generator)
         assert set(images.tolist()) == set(range(10))
         assert labels.float().mean().item() == pytest.approx(share, abs=0.03)
+
+
+def test_one_accepted_image_neither_fills_the_batch_nor_weighs_as_one():
+    store = LabelStore(40)
+    store.replace(Verdict(torch.ones(40, dtype=torch.long), torch.ones(40, 3), torch.arange(40) == 7))
+    images, labels = store.draw(4000, True, torch.Generator().manual_seed(0))
+    assert set(images[labels != UNKNOWN].tolist()) == {7}
+    assert set(images.tolist()) == set(range(40))
+    assert known_cross_entropy(torch.zeros(4000, 2), labels).item() == pytest.approx(4 / 40 * math.log(2), rel=0.15)
 
 
 @pytest.mark.parametrize(

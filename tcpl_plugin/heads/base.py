@@ -103,9 +103,8 @@ def in_fp32(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def known_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The mean over the labels that are not UNKNOWN; 0 if there are none."""
-    total = nn.functional.cross_entropy(logits, labels, ignore_index=UNKNOWN, reduction="sum")
-    return total / (labels != UNKNOWN).sum().clamp(min=1)
+    """The mean over the batch, in which an UNKNOWN label counts as 0: few labels weigh little."""
+    return nn.functional.cross_entropy(logits, labels, ignore_index=UNKNOWN, reduction="sum") / len(labels)
 
 
 class Head(nn.Module):

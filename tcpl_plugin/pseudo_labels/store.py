@@ -6,6 +6,10 @@ from torch import Generator, Tensor, nn
 from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.pseudo_labels.committee import CRITERIA, Verdict
 
+# How much more often than an image's share of the target it may be drawn. If the first few accepted images filled
+# every batch, the model would learn that any strong view is of their classes, and then accept its own mistakes.
+MOST_OVERSAMPLING = 4
+
 
 class LabelStore(nn.Module):
     """The committee's last verdict on each target image. It stays on the host, where batches are drawn."""
@@ -30,14 +34,14 @@ class LabelStore(nn.Module):
         self.accepted.copy_(verdict.accepted)
 
     def draw(self, count: int, balanced: bool, generator: Generator) -> tuple[Tensor, Tensor]:
-        """Accepted images and their labels. While there are none, any images with UNKNOWN: shapes never change."""
-        pool = self.accepted.nonzero()[:, 0]
-        if not len(pool):
-            return torch.randint(len(self.answers), (count,), generator=generator), torch.full((count,), UNKNOWN)
+        """Accepted images and their labels. While they are few, any images with UNKNOWN fill the batch's shape."""
+        pool, size = self.accepted.nonzero()[:, 0], len(self.answers)
         labels = self.answers[pool]
-        chances = 1 / labels.bincount()[labels] if balanced else torch.ones(len(pool))
-        drawn = torch.multinomial(chances, count, replacement=True, generator=generator)
-        return pool[drawn], labels[drawn]
+        weights = 1 / labels.bincount()[labels] if balanced else torch.ones(len(pool))
+        chances = (weights / weights.sum()).clamp(max=MOST_OVERSAMPLING / size)
+        filler = ((1 - chances.sum()).clamp(min=0) / size).expand(size)
+        drawn = torch.multinomial(torch.cat([chances, filler]), count, replacement=True, generator=generator)
+        return torch.cat([pool, torch.arange(size)])[drawn], torch.cat([labels, torch.full((size,), UNKNOWN)])[drawn]
 
     def shares(self) -> dict[str, float]:
         """The share of the target that was accepted, and that passed each criterion."""
