@@ -1,18 +1,32 @@
-"""The demo, whole: the first thing that a user runs, and the one test on real images."""
+"""The demo: the first thing that a user runs, and the only tests on real images."""
 
+import functools
 import re
 import shlex
 
+import pytest
 from synthetic import read_json
 
+from tcpl_plugin.workflows import demo
 
-def test_it_adapts_and_the_command_that_it_suggests_explains(tcpl, tmp_path):
+
+def accuracies(ended):
+    return map(float, re.findall(r"([\d.]+)%", ended.out))
+
+
+def test_a_short_demo_learns_and_the_command_that_it_suggests_explains(tcpl, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "train", functools.partial(demo.train, steps=100, **{"committee.refreshes": 2}))
     ended = tcpl("demo", "--out", tmp_path / "my demo", "--device", "cpu")
-    source_only, adapted = map(float, re.findall(r"([\d.]+)%", ended.out))
-    # Well under the documented figure, since other processors round differently and training drifts apart.
-    assert adapted > max(70, source_only)
-    assert "warning" not in ended.err
+    assert min(accuracies(ended)) > 25  # chance is 10
     assert f"Report: {tmp_path / 'my demo' / 'report' / 'index.html'}" in ended.out
 
     assert tcpl(*shlex.split(ended.out.partition("Next: tcpl ")[2])).status == 0
     assert len(read_json(tmp_path / "my demo" / "threes" / "explanations.json")) == 183
+
+
+@pytest.mark.slow
+def test_the_whole_demo_adapts(tcpl, tmp_path):
+    ended = tcpl("demo", "--out", tmp_path, "--device", "cpu")
+    source_only, adapted = accuracies(ended)
+    assert adapted > max(80, source_only)
+    assert "warning" not in ended.err
