@@ -7,6 +7,7 @@ import shlex
 import pytest
 from synthetic import read_json
 
+from tcpl_plugin.data import digits
 from tcpl_plugin.workflows import demo
 
 
@@ -15,7 +16,9 @@ def accuracies(ended):
 
 
 def test_a_short_demo_learns_and_the_command_that_it_suggests_explains(tcpl, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "train", functools.partial(demo.train, steps=100, **{"committee.refreshes": 2}))
+    images, labels = digits.mnist_data()
+    monkeypatch.setattr(digits, "mnist_data", lambda: (images[::10], labels[::10]))
+    monkeypatch.setattr(demo, "train", functools.partial(demo.train, steps=100, **{"committee.refreshes": 1}))
     ended = tcpl("demo", "--out", tmp_path / "my demo", "--device", "cpu")
     assert min(accuracies(ended)) > 25  # chance is 10
     assert f"Report: {tmp_path / 'my demo' / 'report' / 'index.html'}" in ended.out

@@ -16,7 +16,7 @@ def run(*command, **options):
     subprocess.run(list(map(str, command)), check=True, **options)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", [pytest.param("wheel", marks=pytest.mark.slow), "git"])  # git builds a wheel too
 def test_an_installed_copy_trains(source, target, tmp_path, origin):
     copy, site = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(PROJECT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs"))
