@@ -136,6 +136,20 @@ def test_a_list_whose_paths_are_right_does_not_follow_the_root(root, rows, tmp_p
     assert seen(file, root=tmp_path) == seen(root / "day")
 
 
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [("Label,file", "{name},{path}"), (",path,class", "7,{path},{name}"), ("path,width,label", "{path},640,{name}")],
+)
+def test_a_header_says_which_column_is_the_class(root, rows, header, row):
+    lines = [header] + [row.format(path=path, name=CLASSES[number]) for path, number in rows]
+    assert seen(written(root / "list.csv", lines)) == seen(root / "day")
+
+
+def test_a_column_before_the_path_is_not_guessed_to_be_the_class(root, rows):
+    with pytest.raises(TcplError, match="an image's path, then its class"):
+        read_domain(written(root / "list.csv", ["id,path"] + [f"{number},{path}" for path, number in rows]))
+
+
 def test_numbers_saved_by_pandas(root, rows):
     assert seen(written(root / "list.csv", [f"{path},{number}.0" for path, number in rows])) == seen(root / "day")
 

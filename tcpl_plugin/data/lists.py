@@ -13,6 +13,7 @@ from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.files import FORMULA_STARTS, write_csv, write_text
 
 NO_LABEL = ("", "-1")
+CLASS_TITLES = ("label", "class", "class_name", "category")
 _PATH_THEN_NUMBER = re.compile(r"(.+?)[\s,;]+(-?\d+)(?:\.0+)?")
 
 
@@ -55,10 +56,20 @@ def _list_fields(text: str) -> Iterable[tuple[int, str, str]]:
 def _csv_fields(text: str) -> Iterable[tuple[int, str, str]]:
     delimiter = max(",;\t", key=text.count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    records = [(reader.line_num, [cell.strip() for cell in cells] + [""]) for cells in reader if "".join(cells).strip()]
+    records = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
     # Whatever stands above the first image is a title or a header.
-    start = next((index for index, (_, cells) in enumerate(records) if _names_an_image(cells[0])), 0)
-    return [(number, cells[0], _csv_label(cells[1])) for number, cells in records[start:]]
+    start = next((index for index, (_, cells) in enumerate(records) if any(map(_names_an_image, cells))), 0)
+    path, label = _csv_columns(records[start - 1][1], records[start][1]) if start else (0, 1)
+    padding = [""] * max(path, label)
+    return [(line, (cells + padding)[path], _csv_label((cells + padding)[label])) for line, cells in records[start:]]
+
+
+def _csv_columns(header: list[str], first_row: list[str]) -> tuple[int, int]:
+    """Where the path and the class are: first and second, unless the header names the class's column."""
+    for label, title in enumerate(header):
+        if title.lower() in CLASS_TITLES:
+            return [*map(_names_an_image, first_row)].index(True), label
+    return 0, 1
 
 
 def _csv_label(cell: str) -> str:
