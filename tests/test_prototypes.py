@@ -1,11 +1,13 @@
 """The prototype head's scores, and what projection promises."""
 
+import math
+
 import pytest
 import torch
 from synthetic import CLASSES, write_domain
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.base import DOMAINS, TARGET, UNKNOWN
+from tcpl_plugin.heads.base import DOMAINS, TARGET, UNKNOWN, HeadOutput
 from tcpl_plugin.heads.projection import assign_images
 from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
 from tcpl_plugin.workflows.stored_run import StoredRun
@@ -25,6 +27,19 @@ def test_the_papers_head_equals_a_plain_loop():
     activations = [sum(max(b @ p / p.norm() for b in patches) for p in own) for own in head.prototypes]
     expected = [own - 0.5 * (sum(activations) - own) for own in activations]
     torch.testing.assert_close(head(maps).logits[0], torch.stack(expected))
+
+
+@pytest.mark.parametrize("confidence", [0.34, 0.98])
+def test_the_guide_teaches_its_answer_as_firmly_as_it_holds_it_and_never_flattens_the_scores(confidence):
+    head = PrototypeHead(4, 3, PrototypeOptions(per_class=1, scale=1, distillation_weight=2))
+    guide = torch.tensor([[(1 - confidence) / 2, confidence, (1 - confidence) / 2]]).log().requires_grad_()
+    similarities = torch.tensor([0, math.log(2), 0], requires_grad=True)  # already right, with a probability of 1/2
+    output = HeadOutput(guide, torch.zeros(1, 4), similarities.view(1, 1, 3, 1).expand(1, 2, 3, 1))
+    loss = head.target_losses(output)["distillation"]
+    loss.backward()
+    assert loss.item() == pytest.approx(2 * confidence * math.log(2))
+    torch.testing.assert_close(similarities.grad, 2 * confidence * torch.tensor([0.25, -0.5, 0.25]))
+    assert guide.grad is None
 
 
 @pytest.mark.parametrize("changes", [{}, {"recipe": "tcpl-paper"}, {"freeze_backbone": True}], ids=str)

@@ -155,8 +155,10 @@ class PrototypeHead(Head):
     def target_losses(self, target: HeadOutput) -> dict[str, Tensor]:
         if self.guide is None:
             return {}
-        wanted = target.logits.detach().softmax(1)
-        return {"distillation": self.options.distillation_weight * F.cross_entropy(self.scores(target), wanted)}
+        # Its answers, not its probabilities: those of a guide that is still unsure would flatten the scores.
+        confidence, answers = target.logits.detach().softmax(1).max(1)
+        disagreement = F.cross_entropy(self.scores(target), answers, reduction="none")
+        return {"distillation": self.options.distillation_weight * (confidence * disagreement).mean()}
 
     def anchor_points(self, epochs: float) -> list[float]:
         start = self.options.projection_start
