@@ -190,7 +190,8 @@ def test_out_of_memory_names_the_setting(train, monkeypatch):
 
 
 def test_collapse_and_an_idle_committee_give_advice(train, target, caplog):
-    train(target=target / "mug", steps=30, **{"committee.threshold": 0.9999999, "tsallis.weight": 0})
+    unadapted = {"committee.threshold": 0.9999999, "tsallis.weight": 0, "prototype.distillation_weight": 0}
+    train(target=target / "mug", steps=30, **unadapted)
     assert "8 of 8 target images are answered 'mug'" in caplog.text
     assert "lower --committee.threshold" in caplog.text
 
