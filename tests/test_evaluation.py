@@ -114,6 +114,13 @@ def test_idc_importance_is_value_times_similarity(tcpl, trained, tmp_path):
     torch.testing.assert_close(importance("idc"), values * importance("adapted"))
 
 
+@pytest.mark.parametrize("name", ["im", "bnm", "class_ami"])
+def test_a_collapsed_model_is_judged_below_one_that_tells_the_classes_apart(name):
+    apart = torch.eye(4).repeat(3, 1)
+    collapsed = apart[:1].repeat(12, 1)
+    assert VALIDATORS[name](collapsed, collapsed) < VALIDATORS[name](apart, apart) - 0.4
+
+
 def test_the_validators():
     sure, flat = torch.eye(4).repeat(3, 1), torch.full((12, 4), 0.25)
     assert {name: validator(sure, sure) for name, validator in VALIDATORS.items()} == pytest.approx(

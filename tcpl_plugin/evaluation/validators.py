@@ -37,6 +37,8 @@ def soft_neighbourhood_density(probabilities: Tensor, features: Tensor) -> float
 def class_ami(probabilities: Tensor, features: Tensor) -> float:
     """Adjusted mutual information of the answers and k-means clusters of the features (Musgrave et al., 2022)."""
     count = min(probabilities.shape[1], len(features.unique(dim=0)))
+    if count == 1:  # a collapsed model's one answer would agree perfectly with its one cluster
+        return 0.0
     clusters = KMeans(count, n_init=1, random_state=0).fit_predict(features.numpy())
     return float(adjusted_mutual_info_score(probabilities.argmax(1).numpy(), clusters))
 
@@ -47,7 +49,7 @@ VALIDATORS: dict[str, Callable[[Tensor, Tensor], float]] = {
     "snd": soft_neighbourhood_density,
     "class_ami": class_ami,
 }
-DEFAULT_VALIDATOR = "bnm"
+DEFAULT_VALIDATOR = "class_ami"
 
 
 def sample_outputs(classifier: Classifier, views: Views, count: int = SAMPLE) -> list[Tensor]:
