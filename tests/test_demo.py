@@ -18,16 +18,16 @@ def accuracies(ended):
 def test_a_short_demo_learns_and_the_command_that_it_suggests_explains(tcpl, tmp_path, monkeypatch):
     images, labels = digits.mnist_data()
     monkeypatch.setattr(digits, "mnist_data", lambda: (images[::10], labels[::10]))
-    target = digits.load_digits()
-    target.update(images=target.images[:300], target=target.target[:300])
-    monkeypatch.setattr(digits, "load_digits", lambda: target)
+    few = digits.load_digits()
+    few.update(images=few.images[:300], target=few.target[:300])
+    monkeypatch.setattr(digits, "load_digits", lambda: few)
     monkeypatch.setattr(demo, "train", functools.partial(demo.train, steps=100, **{"committee.refreshes": 1}))
     ended = tcpl("demo", "--out", tmp_path / "my demo", "--device", "cpu")
     assert min(accuracies(ended)) > 25  # chance is 10
     assert f"Report: {tmp_path / 'my demo' / 'report' / 'index.html'}" in ended.out
 
     assert tcpl(*shlex.split(ended.out.partition("Next: tcpl ")[2])).status == 0
-    assert len(read_json(tmp_path / "my demo" / "threes" / "explanations.json")) == sum(target.target == 3)
+    assert len(read_json(tmp_path / "my demo" / "threes" / "explanations.json")) == 29
 
 
 @pytest.mark.slow
