@@ -4,8 +4,13 @@ import math
 from collections import defaultdict
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
+
+
+def _best_pairs(worth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    return linear_sum_assignment(worth, maximize=True)
 
 
 def assign_images(best_match: Tensor, labels: Tensor) -> dict[int, list[int]]:
@@ -21,12 +26,12 @@ def assign_images(best_match: Tensor, labels: Tensor) -> dict[int, list[int]]:
         seats = np.tile(members, math.ceil(per_class / len(members)))
         # A later turn of an image is worth less than any earlier turn of another.
         worth = best_match.numpy()[seats] - turn_cost * (np.arange(len(seats)) // len(members))[:, None]
-        for seat, prototype in zip(*linear_sum_assignment(worth, maximize=True), strict=True):
+        for seat, prototype in zip(*_best_pairs(worth), strict=True):
             assigned[int(seats[seat])].append(int(prototype))
     return dict(assigned)
 
 
 def assign_patches(cosines: Tensor, prototypes: list[int]) -> tuple[list[int], list[int]]:
     """Distinct patches of one image, given `cosines` (patches, M), and the prototypes that got one."""
-    patches, places = linear_sum_assignment(cosines[:, prototypes].cpu().numpy(), maximize=True)
+    patches, places = _best_pairs(cosines[:, prototypes].cpu().numpy())
     return patches.tolist(), [prototypes[place] for place in places]
