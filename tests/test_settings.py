@@ -82,6 +82,18 @@ def test_every_command_has_help(tcpl, capsys, command):
     assert command != "train" or all(f"--{key.replace('_', '-')} " in text for key, _ in setting_fields())
 
 
+def test_help_and_check_wait_for_no_heavy_library_but_torch(source, target):
+    program = (
+        "import contextlib, sys, tcpl_plugin.cli as cli\n"
+        "assert cli.main(['check', '--source', sys.argv[1], '--target', sys.argv[2]]) == 0\n"
+        "with contextlib.suppress(SystemExit): cli.main(['train', '--help'])\n"
+        "heavy = {'timm', 'torchvision', 'sklearn', 'scipy', 'matplotlib', 'torch._dynamo', 'transformers'}\n"
+        "sys.exit(' '.join(heavy & sys.modules.keys()) or 0)"
+    )
+    ended = subprocess.run([sys.executable, "-c", program, source, target], capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
 def test_importing_the_package_patches_nothing():
     program = (
         "import tcpl_plugin, numpy, sys, torch.utils.data.dataset as d\n"

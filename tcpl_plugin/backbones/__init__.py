@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
@@ -90,6 +89,8 @@ def create_backbone(
 
 
 def _timm_network(name: str, image_size: int, pretrained: bool, weights: Path | None) -> nn.Module:
+    import timm
+
     # A prefix such as "hf-hub:" would let a stored run choose what is downloaded.
     if ":" in name or not timm.is_model(name):
         known = timm.list_models() + timm.list_pretrained()

@@ -3,13 +3,15 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import yaml
 
 from tcpl_plugin.config import setting_fields
 from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATORS
-from tcpl_plugin.workflows.stored_run import StoredRun
+
+if TYPE_CHECKING:
+    from tcpl_plugin.workflows.stored_run import StoredRun
 
 
 def add_run(parser: ArgumentParser, with_data: bool = True) -> None:
@@ -58,5 +60,7 @@ def given_settings(arguments: Namespace) -> dict[str, Any]:
     return {key: getattr(arguments, key) for key, _ in setting_fields() if key in arguments}
 
 
-def open_run(arguments: Namespace) -> StoredRun:
+def open_run(arguments: Namespace) -> "StoredRun":
+    from tcpl_plugin.workflows.stored_run import StoredRun  # which `check` and --help need not wait for
+
     return StoredRun(arguments.run, arguments.device, arguments.data_root, getattr(arguments, "skip_bad", False))

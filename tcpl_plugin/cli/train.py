@@ -5,7 +5,6 @@ from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_settings, given_settings
 from tcpl_plugin.recipes import DEFAULT_RECIPE, recipe_names
-from tcpl_plugin.workflows.train import train
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,6 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from tcpl_plugin.workflows.train import train  # which --help need not wait for
+
     metrics = train(
         out=arguments.out,
         recipe=arguments.recipe,

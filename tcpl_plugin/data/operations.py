@@ -6,13 +6,18 @@ torchvision applies one amount to a whole batch, which would give every image of
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.transforms.v2 import functional as vision
 
 GREY = 128
 
 
 def _each(amount: Tensor) -> Tensor:
     return amount[:, None, None, None]
+
+
+def _grey(images: Tensor) -> Tensor:
+    from torchvision.transforms.v2.functional import rgb_to_grayscale
+
+    return rgb_to_grayscale(images)
 
 
 def _blend(images: Tensor, other: Tensor, factor: Tensor) -> Tensor:
@@ -30,7 +35,9 @@ def autocontrast(images: Tensor, _: Tensor) -> Tensor:
 
 
 def equalize(images: Tensor, _: Tensor) -> Tensor:
-    return vision.equalize(images)
+    from torchvision.transforms.v2.functional import equalize
+
+    return equalize(images)
 
 
 def brightness(images: Tensor, factor: Tensor) -> Tensor:
@@ -38,11 +45,11 @@ def brightness(images: Tensor, factor: Tensor) -> Tensor:
 
 
 def saturation(images: Tensor, factor: Tensor) -> Tensor:
-    return _blend(images, vision.rgb_to_grayscale(images), factor)
+    return _blend(images, _grey(images), factor)
 
 
 def contrast(images: Tensor, factor: Tensor) -> Tensor:
-    return _blend(images, vision.rgb_to_grayscale(images).float().mean((1, 2, 3), keepdim=True), factor)
+    return _blend(images, _grey(images).float().mean((1, 2, 3), keepdim=True), factor)
 
 
 def sharpness(images: Tensor, factor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Accuracy overall, by class, and as the least certain answers are rejected. All figures are percentages."""
 
 import numpy as np
-from sklearn.isotonic import IsotonicRegression
 
 REJECTION_RATES = [step / 20 for step in range(20)]
 
@@ -40,6 +39,8 @@ def rejection_curve(correct: np.ndarray, certainty: np.ndarray) -> dict[str, obj
 
 def fit_calibration(confidence: np.ndarray, correct: np.ndarray) -> list[list[float]]:
     """The knots [confidences, chances of being right] of an isotonic fit; apply them with `numpy.interp`."""
+    from sklearn.isotonic import IsotonicRegression
+
     fit = IsotonicRegression(y_min=0, y_max=1).fit(confidence.astype(float), correct.astype(float))
     return [fit.X_thresholds_.tolist(), fit.y_thresholds_.tolist()]
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 
 import torch
-from sklearn.cluster import KMeans
-from sklearn.metrics import adjusted_mutual_info_score
 from torch import Tensor
 from torch.nn import functional as F
 from torch.special import entr
@@ -36,6 +34,9 @@ def soft_neighbourhood_density(probabilities: Tensor, features: Tensor) -> float
 
 def class_ami(probabilities: Tensor, features: Tensor) -> float:
     """Adjusted mutual information of the answers and k-means clusters of the features (Musgrave et al., 2022)."""
+    from sklearn.cluster import KMeans
+    from sklearn.metrics import adjusted_mutual_info_score
+
     count = min(probabilities.shape[1], len(features.unique(dim=0)))
     if count == 1:  # a collapsed model's one answer would agree perfectly with its one cluster
         return 0.0
