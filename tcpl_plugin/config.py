@@ -49,7 +49,7 @@ class _Settings(TrainingOptions):
     backbone: str = "resnet50.a1_in1k"
     """A timm model's name, or a Hugging Face model's (with a slash)."""
     weights: Path | None = None
-    """A file of the backbone's weights, in place of a download."""
+    """A checkpoint that holds the backbone's weights, or a run, in place of a download."""
     pretrained: bool = True
     """Off: start the backbone from random weights, unless a weights file is given."""
     freeze_backbone: bool = False
@@ -73,6 +73,10 @@ class _Settings(TrainingOptions):
     @property
     def sources(self) -> tuple[Path, ...]:
         return (self.source,) if isinstance(self.source, Path) else self.source or ()
+
+    @property
+    def inputs(self) -> list[Path | None]:
+        return [*self.sources, self.target, self.test, self.weights]
 
     @property
     def task_name(self) -> str:

@@ -1,6 +1,7 @@
-"""Writing files safely, so that readers see the old one or the whole new one."""
+"""Writing files whole, so that readers see the old one or the new one. `outputs` decides which may be written."""
 
 import csv
+import errno
 import hashlib
 import io
 import json
@@ -14,6 +15,10 @@ from tcpl_plugin.errors import TcplError
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
+class FullDiskError(TcplError):
+    """There is no room for a file."""
+
+
 def digest_of(contents: object) -> str:
     return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
 
@@ -25,37 +30,37 @@ def cache_file(key: object, suffix: str) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that takes `path`'s place once the block has succeeded."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{path.name}")
+def naming_a_full_disk(file: Path | None = None) -> Iterator[None]:
     try:
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        name = file or error.filename or "a file"
+        raise FullDiskError(f"Could not write {name}: the disk is full. Make room, and try again.") from error
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path that takes `path`'s place once the block has succeeded."""
+    partial = path.with_name(f".tcpl-partial-{path.name}")
+    with naming_a_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            if durable:
+                with partial.open("rb+") as written:
+                    os.fsync(written.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
     csv.writer(text).writerows(
         [f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row]
         for row in [header, *rows]
     )
-    write_text(path, text.getvalue())
-
-
-def check_output(file: Path, inputs: Iterable[Path | None] = ()) -> None:
-    """Stop, before any work is done, at an output that cannot be written or would destroy an input."""
-    if file.is_dir():
-        raise TcplError(f"{file} is a folder. Give --out a file's name.")
-    if any(source is not None and source.resolve() == file.resolve() for source in inputs):
-        raise TcplError(f"{file} is an input of this command, and would be replaced. Choose another --out.")
+    return text.getvalue()

@@ -185,7 +185,7 @@ def test_explaining_again_replaces_only_its_own_files(trained, target, tmp_path)
         model.explain(picture, out=tmp_path)
 
 
-@pytest.mark.parametrize("name", ["index.html", "index-2.html", "maps.npz"])
+@pytest.mark.parametrize("name", ["index.html", "explanations.json", "maps.npz"])
 def test_explaining_does_not_replace_other_peoples_files(refused, trained, target, tmp_path, name):
     (tmp_path / name).write_text("mine")
     assert f"{name} would be replaced" in refused("explain", trained("prototype"), target, "--out", tmp_path)

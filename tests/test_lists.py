@@ -12,7 +12,7 @@ from synthetic import CLASSES, write_domain
 from tcpl_plugin import TcplError
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.data.lists import read_rows, write_named_list
+from tcpl_plugin.data.lists import read_rows, table_text
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +156,7 @@ def test_numbers_saved_by_pandas(root, rows):
 
 def test_names_that_look_like_formulas_come_back_as_they_were(root, rows):
     names = ["+ve", "=a", "'tis"]
-    write_named_list(root / "list.csv", [root / path for path, _ in rows[:3]], names)
+    (root / "list.csv").write_text(table_text([root / path for path, _ in rows[:3]], names))
     assert read_domain(root / "list.csv").names == names
 
 

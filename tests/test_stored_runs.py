@@ -62,4 +62,4 @@ def store_runs(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         store_runs(Path(scratch))
-        shutil.copytree(scratch, STORED / f"format-{FORMAT}", ignore=shutil.ignore_patterns(".lock"))
+        shutil.copytree(scratch, STORED / f"format-{FORMAT}", ignore=shutil.ignore_patterns(".tcpl-*"))

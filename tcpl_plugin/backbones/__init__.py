@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin.backbones.hugging_face import HuggingFaceNetwork
-from tcpl_plugin.errors import TcplError, suggestion
-
-SMALL_CNN = "small-cnn"
+from tcpl_plugin.backbones.weights import Tensors, load_weights
+from tcpl_plugin.errors import TcplError, flag, suggestion
 
 
 class Backbone(nn.Module):
@@ -44,6 +44,25 @@ class _SmallCnn(nn.Sequential):
     forward_features = nn.Sequential.forward
 
 
+class _Dtn(nn.Sequential):
+    """The digit network of CyCADA (Hoffman et al., 2018) for 32 pixels, with each layer where tllib has it."""
+
+    num_features = 512
+
+    def __init__(self) -> None:
+        layers: list[nn.Module] = []
+        for before, after, rate in [(3, 64, 0.1), (64, 128, 0.3), (128, 256, 0.5)]:
+            layers += [nn.Conv2d(before, after, 5, 2, 2), nn.BatchNorm2d(after), nn.Dropout2d(rate), nn.ReLU()]
+        layers += [nn.Flatten(), nn.Linear(4096, self.num_features), nn.BatchNorm1d(self.num_features)]
+        super().__init__(*layers, nn.ReLU(), nn.Dropout())
+        self.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+
+    forward_features = nn.Sequential.forward
+
+
+BUILT_IN: dict[str, type[nn.Module]] = {"small-cnn": _SmallCnn, "dtn": _Dtn}
+
+
 def as_maps(output: Tensor, network: nn.Module) -> Tensor:
     """Lay a network's vectors, tokens or channels-last maps out as (B, D, H, W)."""
     if output.ndim == 2:
@@ -52,7 +71,9 @@ def as_maps(output: Tensor, network: nn.Module) -> Tensor:
         patches = output[:, getattr(network, "num_prefix_tokens", 0) :]
         side = math.isqrt(patches.shape[1])
         if side * side != patches.shape[1]:
-            raise TcplError("This backbone's tokens are not a square grid of patches. Choose another --backbone.")
+            raise TcplError(
+                f"This backbone's tokens are not a square grid of patches. Choose another {flag('--backbone')}."
+            )
         return patches.unflatten(1, (side, side)).permute(0, 3, 1, 2)
     return output.permute(0, 3, 1, 2) if getattr(network, "output_fmt", "NCHW") == "NHWC" else output
 
@@ -67,40 +88,43 @@ def create_backbone(
 ) -> Backbone:
     """Build a model with its published weights, with those in a file, or with random ones."""
     name = name.removeprefix("timm/")
-    from_timm = name != SMALL_CNN and "/" not in name
-    if weights is not None and not from_timm:
-        raise TcplError(f"--weights takes a timm model's file, and '{name}' is not a timm model. Leave it out.")
-    if weights is not None and not weights.is_file():
-        raise TcplError(f"The weights file {weights} does not exist. Check --weights.")
-    if name == SMALL_CNN:
-        return Backbone(_SmallCnn())
+    build = partial(_network, name, image_size, pretrained and weights is None, blueprint)
+    return Backbone(build(None) if weights is None else load_weights(weights, name, build))
+
+
+def _network(
+    name: str, image_size: int, pretrained: bool, blueprint: dict[str, Any] | None, tensors: Tensors | None
+) -> nn.Module:
+    if name in BUILT_IN:
+        return BUILT_IN[name]()
     try:
-        if from_timm:
-            return Backbone(_timm_network(name, image_size, pretrained, weights))
-        return Backbone(HuggingFaceNetwork(name, pretrained, blueprint))
+        if "/" in name:
+            return HuggingFaceNetwork(name, pretrained, blueprint)
+        return _timm_network(name, image_size, pretrained, tensors)
     except TcplError:
         raise
-    except Exception as error:  # both libraries pass on whatever their hub client or file reader raises
+    except Exception as error:  # both libraries pass on whatever their hub client raises
         cause = " ".join(str(error).split())[:300]
-        if weights is not None:
-            raise TcplError(f"{weights} does not hold weights for '{name}'; check --backbone. ({cause})") from error
-        mend = "pass a file with --weights" if from_timm else "check its name, or give the folder that holds it"
+        mend = "check its name, or give the folder that holds it" if "/" in name else "pass a file with --weights"
         raise TcplError(f"Could not get the weights of '{name}'; {mend}. ({cause})") from error
 
 
-def _timm_network(name: str, image_size: int, pretrained: bool, weights: Path | None) -> nn.Module:
+def _timm_network(name: str, image_size: int, pretrained: bool, tensors: Tensors | None) -> nn.Module:
     import timm
 
     # A prefix such as "hf-hub:" would let a stored run choose what is downloaded.
     if ":" in name or not timm.is_model(name):
         known = timm.list_models() + timm.list_pretrained()
         raise TcplError(f"timm has no backbone named '{name}'.{suggestion(name, known)}")
-    arguments: dict[str, Any] = {"num_classes": 0, "pretrained": pretrained or weights is not None}
-    if weights is not None:
-        arguments["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
+    arguments: dict[str, Any] = {"num_classes": 0, "pretrained": pretrained or bool(tensors)}
+    if tensors:
+        # With a classifier to drop, timm reports what does not fit instead of raising.
+        arguments["pretrained_cfg_overlay"] = {"state_dict": tensors, "custom_load": False, "num_classes": 1}
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         arguments["img_size"] = image_size
-    return timm.create_model(name, **arguments)
+    network = timm.create_model(name, **arguments)
+    network.pretrained_cfg.pop("state_dict", None)
+    return network
 
 
 def fingerprint(module: nn.Module) -> str:

@@ -1,6 +1,7 @@
 """The `tcpl` command: it parses, calls one function, and prints."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -9,6 +10,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from tcpl_plugin.errors import TcplError
+from tcpl_plugin.files import naming_a_full_disk
 
 # Each has a module of its name here, with `add_arguments` and `run`. Only the chosen one is imported.
 COMMANDS = {
@@ -43,9 +45,13 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console's encoding may lack a class name's letters
     warnings, logger = logging.StreamHandler(), logging.getLogger("tcpl_plugin")
     warnings.setFormatter(logging.Formatter("warning: %(message)s"))
     logger.addHandler(warnings)
+    for library in ("PIL", "tifffile", "timm.models._builder"):  # they log faults that we then explain
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         parser = _parser(next(iter(arguments), None))
         parsed, unknown = parser.parse_known_args(arguments)
@@ -53,7 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise TcplError(
                 f"`tcpl {arguments[0]}` does not take {' '.join(unknown)}. See `tcpl {arguments[0]} --help`."
             )
-        parsed.run_command(parsed)
+        with naming_a_full_disk():
+            parsed.run_command(parsed)
     except (TcplError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

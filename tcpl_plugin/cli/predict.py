@@ -3,8 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from tcpl_plugin import signatures
 from tcpl_plugin.cli.arguments import add_run, open_run
-from tcpl_plugin.files import check_output
+from tcpl_plugin.outputs import Output
 from tcpl_plugin.workflows.run import Run, write_predictions
 
 
@@ -16,8 +17,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    check_output(arguments.out, inputs=[arguments.data])
-    model = Run(open_run(arguments))
+    stored, earlier = open_run(arguments), signatures.unrecorded(arguments.out, signatures.PREDICTIONS)
+    output, model = Output("predict", [arguments.data, *stored.inputs()], earlier), Run(stored)
+    output.check(arguments.out)
     predictions = model.predict(arguments.data, reject_below=arguments.reject_below, reject_rate=arguments.reject_rate)
-    write_predictions(predictions, arguments.out)
+    write_predictions(predictions, arguments.out, output)
     print(f"{len(predictions)} predictions, {sum(item.rejected for item in predictions)} rejected: {arguments.out}")

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tcpl_plugin.data.images import IMAGE_SUFFIXES, PAGE_PICTURES
+from tcpl_plugin.data.images import IMAGE_SUFFIXES
 from tcpl_plugin.data.inspection import MISSING, inspect_files
 from tcpl_plugin.data.lists import Row, locate, read_rows
 from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.outputs import PAGE_PICTURES
 
 logger = logging.getLogger(__name__)
 

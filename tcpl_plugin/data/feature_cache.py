@@ -86,10 +86,11 @@ def cached_views(
 
     def maps(title: str, key: list[object], view: Transform) -> np.ndarray:
         file = cache_file(key, ".npy")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(file.with_suffix(".lock")):
-            if not _is_whole(file):
-                _encode(title, images, view, encoder, file)
+        if not _is_whole(file):  # a whole file needs no lock, so the cache may be read-only
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(file.with_suffix(".lock")):
+                if not _is_whole(file):
+                    _encode(title, images, view, encoder, file)
         return np.load(file, mmap_mode="r")
 
     def strong_maps(member: int) -> np.ndarray:

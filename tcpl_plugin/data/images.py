@@ -1,5 +1,6 @@
 """From an image file to pixels, and from a place in those pixels back to the file's."""
 
+import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +13,6 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
-# Where pages keep their pictures. Nothing of a user's has this name, and what lies there is never taken for data.
-PAGE_PICTURES = "tcpl-pictures"
 THUMBNAIL_SIDE = 224
 
 Interpolation = Literal["bilinear", "bicubic"]
@@ -39,6 +38,12 @@ def thumbnail(path: Path) -> Image.Image:
     shrink = THUMBNAIL_SIDE / max(image.size)
     width, height = (max(1, round(side * shrink)) for side in image.size)
     return image.resize((width, height), Image.Resampling.BILINEAR)
+
+
+def jpeg_bytes(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "jpeg", quality=85)
+    return buffer.getvalue()
 
 
 @dataclass(frozen=True)

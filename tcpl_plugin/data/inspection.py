@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image, UnidentifiedImageError
 
 from tcpl_plugin.data.images import open_image
-from tcpl_plugin.files import cache_file, write_text
+from tcpl_plugin.files import FullDiskError, cache_file, replacing
 from tcpl_plugin.progress import progress_bar
 
 MISSING = "does not exist"
@@ -31,8 +31,8 @@ def inspect_files(paths: Sequence[Path]) -> tuple[list[str], dict[Path, str]]:
             faults |= {path: fault for path, fault in zip(part, pool.map(_fault, part), strict=True) if fault}
             advance(len(part))
     if not faults and len(paths) >= WORTH_REMEMBERING:
-        with suppress(OSError):  # predicting must not need a writable home folder
-            write_text(found_sound, "")
+        with suppress(OSError, FullDiskError), replacing(found_sound) as partial:
+            partial.touch()
     return digests, faults
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tcpl_plugin.data.images import IMAGE_SUFFIXES
 from tcpl_plugin.errors import TcplError, bulleted
-from tcpl_plugin.files import FORMULA_STARTS, write_csv, write_text
+from tcpl_plugin.files import FORMULA_STARTS, csv_text
 
 NO_LABEL = ("", "-1")
 CLASS_TITLES = ("label", "class", "class_name", "category")
@@ -97,9 +97,9 @@ def _under(root: Path, path: PurePosixPath) -> Path:
     return next((tail for tail in tails if tail.is_file()), root.joinpath(*parts))
 
 
-def write_list(file: Path, paths: Iterable[Path], numbers: Iterable[int]) -> None:
-    write_text(file, "".join(f"{path} {number}\n" for path, number in zip(paths, numbers, strict=True)))
+def list_text(paths: Iterable[Path], numbers: Iterable[int]) -> str:
+    return "".join(f"{path} {number}\n" for path, number in zip(paths, numbers, strict=True))
 
 
-def write_named_list(file: Path, paths: Iterable[Path], names: Iterable[str | None]) -> None:
-    write_csv(file, ["path", "label"], zip(map(str, paths), names, strict=True))
+def table_text(paths: Iterable[Path], names: Iterable[str | None]) -> str:
+    return csv_text(["path", "label"], zip(map(str, paths), names, strict=True))

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from tcpl_plugin.engine.run_folder import FORMAT, check_format
+from tcpl_plugin.engine.run_folder import FORMAT, RUN_OUTPUT, check_format
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.files import replacing
+from tcpl_plugin.files import FullDiskError
 
 
 def save_checkpoint(file: Path, state: dict[str, Any]) -> None:
     try:
-        with replacing(file) as partial, partial.open("wb") as stream:
+        with RUN_OUTPUT.writing(file) as partial, partial.open("wb") as stream:
             torch.save({"format": FORMAT, **state}, stream)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+    except (FullDiskError, OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
         raise TcplError(
             f"Could not write {file}; is the disk full? An earlier checkpoint is still whole: "
             f"make room and add --resume. ({error})"
@@ -30,7 +30,9 @@ def load_checkpoint(file: Path) -> dict[str, Any]:
     try:
         state = torch.load(file, map_location="cpu", weights_only=True)
     except (RuntimeError, EOFError, OSError, KeyError, pickle.UnpicklingError) as error:
-        raise TcplError(f"{file} is damaged. Restore it from a copy, or start again with --overwrite.") from error
+        raise TcplError(
+            f"{file} is damaged. Restore it from a copy, or delete it and start again with --overwrite."
+        ) from error
     check_format(state.get("format") if isinstance(state, dict) else None, file)
     return state
 

@@ -1,14 +1,13 @@
 """A run's own copies of the training images that its evidence points to, so that it explains without the data."""
 
-import io
 import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from tcpl_plugin.data.images import thumbnail
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.files import write_text
+from tcpl_plugin.data.images import jpeg_bytes, open_image, thumbnail
+from tcpl_plugin.engine.run_folder import RUN_OUTPUT
+from tcpl_plugin.errors import damaged
 from tcpl_plugin.heads.base import DOMAINS, Origins
 
 
@@ -20,15 +19,21 @@ class EvidenceStore:
         """`paths` holds each domain's images, in the order that `origins` counts them."""
 
         def shrunk(domain: int, image: int) -> bytes:
-            buffer = io.BytesIO()
-            thumbnail(paths[domain][image]).save(buffer, "jpeg", quality=85)
-            return buffer.getvalue()
+            return jpeg_bytes(thumbnail(paths[domain][image]))
 
         self._fill(origins, lambda domain, image: paths[domain][image], shrunk)
 
     def copy_from(self, other: "EvidenceStore", origins: Origins) -> None:
         """Take over the pictures that `origins` still points to, and no others."""
         self._fill(origins, other.original, lambda domain, image: other.picture(domain, image).read_bytes())
+
+    def check(self, origins: Origins) -> None:
+        for key in set(origins.in_use()):
+            self.original(*key)
+            try:
+                open_image(self.picture(*key))
+            except (OSError, ValueError) as error:
+                raise damaged(self.picture(*key)) from error
 
     def picture(self, domain: int, image: int) -> Path:
         return self.folder / f"{DOMAINS[domain]}-{image}.jpg"
@@ -40,16 +45,15 @@ class EvidenceStore:
     def _fill(
         self, origins: Origins, original: Callable[[int, int], Path], content: Callable[[int, int], bytes]
     ) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
         index = {}
         for key in sorted(set(origins.in_use())):
-            self.picture(*key).write_bytes(content(*key))
+            RUN_OUTPUT.write_bytes(self.picture(*key), content(*key))
             index[self.picture(*key).name] = str(original(*key))
-        write_text(self._index_file, json.dumps(index, indent=0))
+        RUN_OUTPUT.write_text(self._index_file, json.dumps(index, indent=0))
 
     @cached_property
     def _index(self) -> dict[str, str]:
         try:
             return json.loads(self._index_file.read_text(encoding="utf-8"))
         except (OSError, ValueError) as error:
-            raise TcplError(f"{self._index_file} is missing or damaged. Copy the run's whole folder.") from error
+            raise damaged(self._index_file) from error

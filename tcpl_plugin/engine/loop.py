@@ -13,7 +13,7 @@ from tcpl_plugin import ranks
 from tcpl_plugin.engine.checkpoints import deferred_stop, save_checkpoint
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.engine.trainer import Trainer
-from tcpl_plugin.errors import TcplError
+from tcpl_plugin.errors import diverged
 from tcpl_plugin.progress import progress_bar
 
 LOG_EVERY = 10
@@ -77,24 +77,17 @@ def run_to_end(trainer: Trainer, folder: RunFolder, history: History, after_step
     ranks.share_buffers(trainer.method)
 
 
-def _diverged(what: str, step: int) -> TcplError:
-    return TcplError(
-        f"{what} stopped being finite by step {step}. The last good checkpoint, if any, is kept. "
-        "Train again with a lower --optimizer.lr, or with --precision fp32."
-    )
-
-
 def checked_means(steps: list[dict[str, Tensor]], last_step: int) -> dict[str, float]:
     names = list(steps[0])
     values = torch.stack([losses[name] for losses in steps for name in names]).view(len(steps), -1).cpu()
     if len(faults := (~values.isfinite()).nonzero()):
-        raise _diverged(f"The '{names[faults[0, 1]]}' loss", last_step)
+        raise diverged(f"The '{names[faults[0, 1]]}' loss stopped being finite by step {last_step}")
     return dict(zip(names, values.mean(0).tolist(), strict=True))
 
 
 def _check_weights(trainer: Trainer, step: int) -> None:
     if not torch.stack([parameter.isfinite().all() for parameter in trainer.method.parameters()]).all():
-        raise _diverged("The weights", step)
+        raise diverged(f"The weights stopped being finite by step {step}")
 
 
 def describe(record: dict[str, Any]) -> str:

@@ -12,9 +12,8 @@ from safetensors.torch import load_file, save
 from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.engine.run_folder import FORMAT, check_format
+from tcpl_plugin.engine.run_folder import FORMAT, RUN_OUTPUT, check_format
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.files import replacing
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.methods.classifier import Classifier
 
@@ -36,7 +35,7 @@ class ModelCard(BaseModel):
 
 def save_model(file: Path, classifier: Classifier, card: ModelCard) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in classifier.state_dict().items()}
-    with replacing(file) as partial:
+    with RUN_OUTPUT.writing(file) as partial:
         partial.write_bytes(save(tensors, {METADATA_KEY: card.model_dump_json()}))
 
 
@@ -46,6 +45,11 @@ def load_model(file: Path, device: torch.device) -> tuple[Classifier, ModelCard]
             description = json.loads((stored.metadata() or {}).get(METADATA_KEY, "{}"))
         check_format(description.get("format"), file)
         card = ModelCard.model_validate(description)
+        if card.head not in HEADS:
+            raise TcplError(
+                f"{file} has the head '{card.head}', which is not registered here. "
+                "Import the code that adds it to `tcpl_plugin.heads.HEADS` before opening the run."
+            )
         size, blueprint = card.preprocessing.size, card.blueprint or {}  # never None, which would download
         backbone = create_backbone(card.backbone, size, pretrained=False, blueprint=blueprint)
         head_type = HEADS[card.head]

@@ -7,9 +7,11 @@ import sys
 import time
 from typing import Any
 
+from tcpl_plugin import signatures
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.host.hooks import is_launcher_setting
+from tcpl_plugin.outputs import Output
 from tcpl_plugin.workflows.comparison_grid import Cell
 from tcpl_plugin.workflows.task import read_task
 
@@ -29,9 +31,9 @@ def run_script_cell(cell: Cell) -> dict[str, Any]:
     elif index := config.device.partition(":")[2]:
         visible = environment.get("CUDA_VISIBLE_DEVICES")
         environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible else index
-    cell.folder.mkdir(parents=True, exist_ok=True)
+    ours = Output("compare", recognised=signatures.script_output(cell.folder))
     started = time.monotonic()
-    with output.open("wb") as stream:
+    with ours.growing(output), output.open("wb") as stream:
         ended = subprocess.run(_command(cell), stdout=stream, stderr=stream, env=environment, check=False)
     seconds, printed = time.monotonic() - started, output.read_text(errors="replace")
     if ended.returncode:

@@ -16,10 +16,10 @@ from tcpl_plugin.config import build_config, flattened
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.lists import write_named_list
+from tcpl_plugin.data.lists import table_text
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.engine.model_file import ModelCard
-from tcpl_plugin.engine.run_folder import RunFolder
+from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.host.classifiers import DropInClassifier
@@ -50,7 +50,7 @@ def is_from_a_script(folder: RunFolder) -> bool:
 
 
 def check_same_head(folder: RunFolder, head: str | None) -> None:
-    if folder.model.is_file() and (trained := recipes.resolve(folder.config, {}).head) != head:
+    if folder.model.is_file() and (trained := recipes.stored(folder.config).head) != head:
         raise TcplError(f"The checkpoints in {folder.path} were trained with --head {trained}. Give the same options.")
 
 
@@ -82,7 +82,7 @@ def write_run(
     )
     recipes.save(config, folder.config)
     for domain in (task.source, task.target):
-        write_named_list(domain.origin, domain.paths, domain.names)
+        RUN_OUTPUT.write_text(domain.origin, table_text(domain.paths, domain.names))
     folder.write_log(attachment.records)
     if upkeep.target is None:
         upkeep.target = ImageViews(task.target.paths, preprocessing, AugmentOptions(), next(head.parameters()).device)

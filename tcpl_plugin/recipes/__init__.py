@@ -6,14 +6,16 @@ from typing import Any
 
 import yaml
 
+from tcpl_plugin.backbones.weights import weights_file
 from tcpl_plugin.config import Config, build_config, check_keys, flattened
-from tcpl_plugin.engine.run_folder import CONFIG_HEADING, FORMAT, check_format
-from tcpl_plugin.errors import TcplError, suggestion
-from tcpl_plugin.files import write_text
+from tcpl_plugin.engine.run_folder import FORMAT, RUN_OUTPUT, check_format
+from tcpl_plugin.errors import TcplError, damaged, suggestion
 from tcpl_plugin.recipes.public_datasets import PublicDataset
+from tcpl_plugin.signatures import CONFIG_HEADING
 
 DEFAULT_RECIPE = "tcpl"
 LARGEST_RECIPE_BYTES = 2**16
+_IN_EVERY_RUN = {"source", "target", "backbone", "augment.cutout", "committee.views", "mcc.temperature"}
 _FOLDER = Path(__file__).parent
 
 
@@ -42,9 +44,19 @@ def resolve(recipe: str | Path, overrides: dict[str, Any]) -> Config:
     return build_config(shipped | own | _absolute_paths(given, dataset))
 
 
+def stored(file: Path) -> Config:
+    """A run's own settings. A file that was cut short may still be a valid recipe, but of another run."""
+    if not file.is_file() or not file.read_bytes().endswith(b"\n") or not _read(file).keys() >= _IN_EVERY_RUN:
+        raise damaged(file)
+    try:
+        return resolve(file, {})
+    except TcplError as error:
+        raise TcplError(f"{file} cannot be used. {error}") from error
+
+
 def save(config: Config, file: Path) -> None:
     settings = {"format": FORMAT, **config.model_dump(mode="json")}
-    write_text(file, f"{CONFIG_HEADING}\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}")
+    RUN_OUTPUT.write_text(file, f"{CONFIG_HEADING}\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}")
 
 
 def _absolute_paths(config: Config, dataset: PublicDataset | None) -> dict[str, Any]:
@@ -62,7 +74,7 @@ def _absolute_paths(config: Config, dataset: PublicDataset | None) -> dict[str, 
         "target": domain(config.target),
         "test": absolute(config.test) or domain(config.target, "test"),
         "data_root": absolute(config.data_root),
-        "weights": absolute(config.weights),
+        "weights": absolute(config.weights and weights_file(config.weights.expanduser())),
     }
 
 

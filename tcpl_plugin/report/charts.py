@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tcpl_plugin.pseudo_labels.committee import CRITERIA
+from tcpl_plugin.report.lettering import lettered
 
 MOST_NAMED_CLASSES = 40
 LONGEST_NAME = 20
@@ -22,8 +23,9 @@ def _chart(x_label: str, y_label: str, height: float = 3.6) -> tuple[Figure, Axe
 
 def _name_classes(axis: Any, names: list[str], rotation: int = 0) -> None:
     if len(names) <= MOST_NAMED_CLASSES:
-        labels = [name[:LONGEST_NAME] for name in names]
-        axis.set_ticks(range(len(names)), labels, fontsize=7, rotation=rotation, parse_math=False)
+        numbers = [f"class {number}" for number in range(len(names))]
+        labels, lettering = lettered([name[:LONGEST_NAME] for name in names], numbers)
+        axis.set_ticks(range(len(names)), labels, fontsize=7, rotation=rotation, **lettering)
 
 
 def losses(log: list[dict[str, Any]]) -> Figure:

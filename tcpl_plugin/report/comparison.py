@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from tcpl_plugin.files import write_csv, write_text
+from tcpl_plugin.outputs import Output
+from tcpl_plugin.report.lettering import lettered
 
-RESULTS, MARKDOWN = "results.csv", "results.md"
+FILES = RESULTS, MARKDOWN, LATEX, PLOT = "results.csv", "results.md", "results.tex", "results.png"
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": "$<$", ">": "$>$", "→": r"$\rightarrow$", "±": r"$\pm$", "[": "{[}", "*": "{*}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
@@ -23,9 +24,9 @@ class Table(NamedTuple):
     lines: list[list[str]]
 
 
-def write_comparison(rows: Rows, folder: Path, validator: str) -> None:
+def write_comparison(rows: Rows, folder: Path, validator: str, output: Output) -> None:
     """Without target labels, the validator takes the place of accuracy."""
-    write_csv(folder / RESULTS, list(rows[0]), [list(row.values()) for row in rows])
+    output.write_csv(folder / RESULTS, list(rows[0]), [list(row.values()) for row in rows])
     if any(row["accuracy"] is not None for row in rows):
         key, title = "accuracy", "Accuracy of the last model, %"
         extras = {"chosen_accuracy": f"Chosen by {validator}", "oracle_accuracy": "Oracle (uses target labels)"}
@@ -36,9 +37,10 @@ def write_comparison(rows: Rows, folder: Path, validator: str) -> None:
     else:
         key, title = validator, f"No target labels: the {validator} validator, of which more is better"
         tables = [_table(title, rows, key, {}, digits=3)]
-    write_text(folder / MARKDOWN, "\n".join(map(_markdown, tables)))
-    write_text(folder / "results.tex", "\n".join(map(_latex, tables)))
-    _plot(title, rows, key).savefig(folder / "results.png", dpi=150)
+    output.write_text(folder / MARKDOWN, "\n".join(map(_markdown, tables)))
+    output.write_text(folder / LATEX, "\n".join(map(_latex, tables)))
+    with output.writing(folder / PLOT) as partial:
+        _plot(title, rows, key).savefig(partial, dpi=150)
 
 
 def _distinct(rows: Rows, column: str) -> list[Any]:
@@ -74,7 +76,7 @@ def _table(title: str, rows: Rows, key: str, extras: dict[str, str], digits: int
 
 
 def _markdown(table: Table) -> str:
-    header, *body = ([re.sub(r"([\\|<*`\[&]|\b_|_\b)", r"\\\1", cell) for cell in line] for line in table.lines)
+    header, *body = ([re.sub(r"([\\|<*`\[&$~]|\b_|_\b)", r"\\\1", cell) for cell in line] for line in table.lines)
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *body]
     return f"{table.title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
@@ -96,7 +98,8 @@ def _plot(title: str, rows: Rows, key: str) -> Figure:
             axes.plot(values, [position] * len(values), "|", color="#586274", markersize=10)
             axes.plot(mean(values), position, "o", color="C0")
             axes.annotate(f"{mean(values):.3g}", (max(values), position), (7, -3), textcoords="offset points")
-    axes.set_yticks(range(len(methods)), methods, parse_math=False)
+    labels, lettering = lettered(methods)
+    axes.set_yticks(range(len(methods)), labels, **lettering)
     axes.set(ylim=(len(methods) - 0.5, -0.5), xlabel=f"{title}\n(dot: mean of all tasks and seeds; tick: one seed)")
     axes.margins(x=0.12)
     axes.grid(axis="y", alpha=0.3)

@@ -1,51 +1,44 @@
 """What `tcpl explain` writes: pages, explanations.json and maps.npz."""
 
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tcpl_plugin.data.images import PAGE_PICTURES
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.files import write_text
+from tcpl_plugin import signatures
+from tcpl_plugin.outputs import PAGE_PICTURES, Output
 from tcpl_plugin.report.explanation import Explanation, Term
-from tcpl_plugin.report.site import Site
+from tcpl_plugin.report.site import Site, page_name
 
 IMAGES_A_PAGE = 25
 DATA_FILE = "explanations.json"
 MAPS_FILE = "maps.npz"
 
 
-def _replaced_files(folder: Path) -> list[Path]:
-    pages = [file for file in folder.glob("index*.html") if re.fullmatch(r"index(-\d+)?", file.stem)]
-    return [*pages, *folder.glob(MAPS_FILE), *folder.glob(f"{PAGE_PICTURES}/*.jpg")]
+def checked_output(folder: Path, count: int, inputs: Collection[Path | None]) -> Output:
+    """For the explanations of `count` images."""
+    output = Output("explain", inputs, signatures.pages(folder))
+    pages = [page_name("index", start // IMAGES_A_PAGE + 1) for start in range(0, count, IMAGES_A_PAGE)]
+    output.check(*(folder / name for name in [*pages, DATA_FILE, MAPS_FILE]))
+    output.check(*output.files_in(folder, folder / PAGE_PICTURES))
+    return output
 
 
-def check_destination(folder: Path, inputs: Sequence[Path]) -> None:
-    replaced, given = _replaced_files(folder), {path.resolve() for path in inputs}
-    if (folder / DATA_FILE).exists():
-        replaced = [file for file in replaced if file.resolve() in given]
-    if replaced:
-        raise TcplError(f"{replaced[0]} would be replaced. Choose another --out.")
-
-
-def write_explanations(explanations: list[Explanation], folder: Path) -> None:
-    write_text(folder / DATA_FILE, "[]")  # claims the folder, so that an interrupted attempt can be repeated
-    for stale in _replaced_files(folder):
-        stale.unlink()
-    site = Site(folder)
+def write_explanations(explanations: list[Explanation], folder: Path, output: Output) -> None:
+    output.clear(folder, folder / PAGE_PICTURES)
+    site = Site(folder, output)
     site.pages("index", "explanations.html", explanations, IMAGES_A_PAGE, total=len(explanations))
-    write_text(folder / DATA_FILE, json.dumps([_record(item, site) for item in explanations], indent=1))
+    output.write_text(folder / DATA_FILE, json.dumps([_record(item, site) for item in explanations], indent=1))
     maps: dict[str, Any] = {
         str(position): np.stack(found)
         for position, item in enumerate(explanations)
         if (found := [term.map for term in item.evidence if term.map is not None])
     }
     if maps:
-        np.savez_compressed(folder / MAPS_FILE, **maps)
+        with output.writing(folder / MAPS_FILE) as partial:
+            np.savez_compressed(partial, **maps)
 
 
 def _record(item: Explanation, site: Site) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from matplotlib.patches import Rectangle
 
 from tcpl_plugin.data.images import Box, thumbnail
 from tcpl_plugin.evaluation.faithfulness import SHOWN
+from tcpl_plugin.report.lettering import lettered
 
 if TYPE_CHECKING:
     from tcpl_plugin.report.explanation import Explanation
@@ -47,10 +48,11 @@ def draw_explanation(explanation: "Explanation") -> Figure:
         product = f"{term.similarity:.2f} × {term.weight:.2f} = {term.contribution:.2f}"
         _show(column[-1], term.picture.file, term.picture.region, f"{relation}\n{product}")
     shown = sum(term.contribution for term in main)
+    (label, runner_up), lettering = lettered([explanation.label, explanation.runner_up])
     figure.suptitle(
-        f"{explanation.label}: {explanation.score:.2f} = {shown:.2f} shown + {explanation.score - shown:.2f} more\n"
-        f"runner-up {explanation.runner_up}: {explanation.runner_up_score:.2f}",
+        f"{label}: {explanation.score:.2f} = {shown:.2f} shown + {explanation.score - shown:.2f} more\n"
+        f"runner-up {runner_up}: {explanation.runner_up_score:.2f}",
         fontsize=11,
-        parse_math=False,
+        **lettering,
     )
     return figure

@@ -1,11 +1,11 @@
 """The pages of a run's report."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from tcpl_plugin.outputs import PAGE_PICTURES, Output
 from tcpl_plugin.report.explanation import Explanation, Picture
 from tcpl_plugin.report.site import Site
 
@@ -45,10 +45,10 @@ class Report:
     cases: dict[str, list[Case]]
 
 
-def write_report(report: Report, folder: Path) -> None:
+def write_report(report: Report, folder: Path, output: Output) -> None:
     """The gallery has pages of its own, so the first page stays small however many classes there are."""
-    shutil.rmtree(folder, ignore_errors=True)
-    site = Site(folder)
+    output.clear(folder, folder / PAGE_PICTURES)
+    site = Site(folder, output)
     if (gallery := report.gallery) is not None:
         classes = [(position, *entry) for position, entry in enumerate(gallery.classes.items())]
         site.pages("gallery", "gallery.html", classes, CLASSES_A_PAGE, title=gallery.title, about=gallery.about)

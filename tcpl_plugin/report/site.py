@@ -11,9 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from PIL import Image
 
-from tcpl_plugin.data.images import PAGE_PICTURES, Box, in_pixels, thumbnail
+from tcpl_plugin.data.images import Box, in_pixels, jpeg_bytes, thumbnail
 from tcpl_plugin.evaluation.faithfulness import SHOWN
-from tcpl_plugin.files import write_text
+from tcpl_plugin.outputs import PAGE_PICTURES, Output
 from tcpl_plugin.report.explanation import Picture
 from tcpl_plugin.report.figure import HEAT_COLOURS
 
@@ -38,9 +38,8 @@ def _heat_picture(values: np.ndarray) -> str:
 class Site:
     """Pictures are named by a count, never by a user's text."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        (folder / PAGE_PICTURES).mkdir(parents=True, exist_ok=True)
+    def __init__(self, folder: Path, output: Output) -> None:
+        self.folder, self.output = folder, output
         self._copies: dict[Picture, tuple[str, float]] = {}
         self._templates = Environment(
             loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -55,16 +54,17 @@ class Site:
             image = thumbnail(file)
             image = image if region is None else image.crop(in_pixels(region, *image.size))
             name = f"{PAGE_PICTURES}/{len(self._copies)}.jpg"
-            image.save(self.folder / name, quality=85)
+            self.output.write_bytes(self.folder / name, jpeg_bytes(image))
             self._copies[picture] = name, image.width / image.height
         return self._copies[picture]
 
     def chart(self, name: str, figure: Figure) -> str:
-        figure.savefig(self.folder / PAGE_PICTURES / f"{name}.png", dpi=110)
+        with self.output.writing(self.folder / PAGE_PICTURES / f"{name}.png") as partial:
+            figure.savefig(partial, dpi=110)
         return f"{PAGE_PICTURES}/{name}.png"
 
     def page(self, name: str, template: str, **values: Any) -> None:
-        write_text(self.folder / name, self._templates.get_template(template).render(values))
+        self.output.write_text(self.folder / name, self._templates.get_template(template).render(values))
 
     def pages(self, stem: str, template: str, items: list[Any], per_page: int, **values: Any) -> None:
         starts = range(0, len(items), per_page)

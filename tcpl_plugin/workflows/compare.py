@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from tcpl_plugin import signatures
 from tcpl_plugin.engine.devices import choose_device
-from tcpl_plugin.engine.run_folder import FORMAT, RunFolder, check_format
+from tcpl_plugin.engine.run_folder import FORMAT, LOCK_NAME, RunFolder, check_format
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation.answers import answer, score
 from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATORS, validate
-from tcpl_plugin.files import write_text
+from tcpl_plugin.outputs import Output
 from tcpl_plugin.progress import announce
-from tcpl_plugin.report.comparison import RESULTS, write_comparison
+from tcpl_plugin.report.comparison import FILES, write_comparison
 from tcpl_plugin.workflows.comparison_grid import Cell
 from tcpl_plugin.workflows.stored_run import StoredRun
 from tcpl_plugin.workflows.task import Task, read_task
@@ -41,11 +42,17 @@ def compare(
     validator: str = DEFAULT_VALIDATOR,
 ) -> list[dict[str, Any]]:
     """Return the rows of results.csv. `shard` (I, N) does only every Nth cell, from the Ith."""
-    if (out / RESULTS).exists() and not any(out.glob(f"*/*/*/{RESULT_FILE}")):
-        raise TcplError(f"{out / RESULTS} is not from `tcpl compare`, and would be replaced. Choose another --out.")
     for device in devices or {cell.config.device for cell in cells}:
         choose_device(device)
     tasks = {name: read_task(config) for name, config in {cell.task: cell.config for cell in cells}.items()}
+    inputs = [path for cell in cells for path in cell.config.inputs]
+    inputs += [file for task in tasks.values() for file in task.files]
+    output = Output("compare", inputs, signatures.comparison(out))
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / LOCK_NAME):  # another shard may be writing them
+        output.check(*(out / name for name in FILES))
+    for cell in cells:
+        _cell_output(cell).check(cell.folder / RESULT_FILE)
     pending = [cell for cell in cells[shard[0] - 1 :: shard[1]] if not _is_done(cell, tasks[cell.task])]
     try:
         if not devices:
@@ -53,12 +60,16 @@ def compare(
         else:
             _work_on_devices(pending, tasks, run_script, devices)
     finally:
-        out.mkdir(parents=True, exist_ok=True)
-        with FileLock(out / ".lock"):
+        with FileLock(out / LOCK_NAME):
             rows = [_row(cell, result, validator) for cell in cells if (result := _stored(cell))]
             if rows:
-                write_comparison(rows, out, validator)
+                output.adopt()
+                write_comparison(rows, out, validator, output)
     return rows
+
+
+def _cell_output(cell: Cell) -> Output:
+    return Output("compare", recognised=signatures.machine_file(cell.folder / RESULT_FILE))
 
 
 def _stored(cell: Cell) -> Result | None:
@@ -108,7 +119,7 @@ def _work(cells: Sequence[Cell], tasks: dict[str, Task], run_script: Callable[[C
             logger.warning("%s failed on %s: %s", cell.method.name, cell.task, error)
             result = {"error": str(error) if isinstance(error, TcplError) else repr(error)}
         record = {"format": FORMAT, **result, "identity": _identity(cell, tasks[cell.task])}
-        write_text(cell.folder / RESULT_FILE, json.dumps(record, indent=1))
+        _cell_output(cell).write_text(cell.folder / RESULT_FILE, json.dumps(record, indent=1))
 
 
 def _train(cell: Cell, task: Task) -> Result:

@@ -19,7 +19,7 @@ class DemoResult(NamedTuple):
 def demo(out: Path, *, seed: int = 0, device: str = "auto", overwrite: bool = False) -> DemoResult:
     """`out` becomes the adapted run, with the images in its `data` folder. The baseline has the same schedule."""
     folder = RunFolder(out)
-    with folder.writing(replace=overwrite):
+    with folder.writing(replace=overwrite, advice=", or add --overwrite"):
         source, target = write_digits(out / "data")
     adapted = train(source, target, out=out, recipe="demo", overwrite=overwrite, seed=seed, device=device)
     with tempfile.TemporaryDirectory() as scratch:

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from tcpl_plugin import signatures
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.files import check_output, replacing
 from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.outputs import Output
 from tcpl_plugin.workflows.stored_run import StoredRun
 
 PREPROCESSING_STEPS = (
@@ -42,7 +43,8 @@ class _WithEvidence(nn.Module):
 def export(run: StoredRun, out: Path) -> None:
     if find_spec("onnxscript") is None:
         raise TcplError("Export needs two more packages: pip install onnx onnxscript")
-    check_output(out, inputs=[run.folder.model])
+    output = Output("export", [run.folder.model, *run.inputs()], signatures.unrecorded(out, signatures.ONNX_MODEL))
+    output.check(out)
     run.classifier.backbone.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     model, size = _WithEvidence(run.classifier).eval(), run.card.preprocessing.size
     example = torch.zeros(2, 3, size, size, device=run.device)
@@ -67,5 +69,5 @@ def export(run: StoredRun, out: Path) -> None:
         },
     }
     program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
-    with replacing(out) as partial:
+    with output.writing(out) as partial:
         program.save(partial, external_data=False)

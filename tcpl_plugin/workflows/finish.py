@@ -10,8 +10,9 @@ from tcpl_plugin.config import Config
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import ModelCard, save_model
-from tcpl_plugin.engine.run_folder import RunFolder
+from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.engine.upkeep import Upkeep
+from tcpl_plugin.errors import flag
 from tcpl_plugin.evaluation.answers import Answers, answer, score, target_metrics
 from tcpl_plugin.evaluation.validators import validate
 from tcpl_plugin.methods.classifier import Classifier
@@ -60,7 +61,7 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
     folder.write_metrics(metrics)
     if trained.config.report:
         outcome = Outcome(answers, scores, metrics, log, warnings)
-        write_report(build_report(trained.config, task, card, upkeep, store, outcome), folder.report.parent)
+        write_report(build_report(trained.config, task, card, upkeep, store, outcome), folder.report.parent, RUN_OUTPUT)
     return metrics
 
 
@@ -76,11 +77,12 @@ def _test_metrics(trained: Trained) -> dict[str, Any]:
 
 def _warnings(answers: Answers, names: list[str], log: list[dict[str, Any]], self_trained: bool) -> list[str]:
     warnings, counts = [], np.bincount(answers.classes)
+    steps, rate = flag("--steps"), flag("--optimizer.lr")
     if counts.max() >= COLLAPSED_SHARE * counts.sum() > 1:
         warnings.append(
             f"{counts.max()} of {counts.sum()} target images are answered '{names[counts.argmax()]}'. Unless the "
-            "target really is so, training collapsed: try more --steps, a lower --optimizer.lr or a better backbone."
+            f"target really is so, training collapsed: try more {steps}, a lower {rate} or a better backbone."
         )
     if self_trained and not any(record.get("accepted") for record in log):
-        warnings.append("No pseudo-label was ever accepted. Try more --steps, or a lower --committee.threshold.")
+        warnings.append(f"No pseudo-label was ever accepted. Try more {steps}, or a lower --committee.threshold.")
     return warnings

@@ -1,6 +1,5 @@
 """A new run without some of its prototypes or remembered images. No label has a say in what goes."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.evaluation.answers import answer, score, target_metrics
 from tcpl_plugin.evaluation.faithfulness import contributions
+from tcpl_plugin.evaluation.validators import validate
 from tcpl_plugin.workflows.audit import flagged_units, neighbours_and_answers
 from tcpl_plugin.workflows.stored_run import StoredRun
 
@@ -43,7 +43,11 @@ def prune(
     if emptied := [name for name, left in zip(run.card.classes.names, in_use & ~doomed, strict=True) if not left.any()]:
         raise TcplError(f"Each class must keep a {head.unit_name}, and these would have none:{bulleted(emptied)}")
     domain, folder = run.training_domain("target", target), RunFolder(out)
-    with folder.writing():
+    # What was measured on the parent says nothing of this run, and only the target is at hand to measure again.
+    metrics = {name: value for name, value in run.folder.read_metrics().items() if not name.startswith("test_")}
+    log = run.folder.read_log()
+    run.store.check(head.origins())
+    with folder.writing(inputs=[*run.inputs(), domain.origin, *domain.paths]):
         usefulness, before = _usefulness(run, domain), _results(run, domain)
         if flagged:
             best = usefulness.masked_fill(doomed | ~in_use, -torch.inf).argmax(1, keepdim=True)
@@ -60,11 +64,12 @@ def prune(
             "accuracy_before": before[1]["target_accuracy"],
             "accuracy_after": after[1]["target_accuracy"],
         }
+        metrics |= after[1] | {"validators": validate(*run.encoded(domain))}
+        folder.clear()
         recipes.save(run.config(), folder.config)
         EvidenceStore(folder.evidence).copy_from(run.store, head.origins())
-        folder.write_log(run.folder.read_log())
-        metrics = json.loads(run.folder.metrics.read_text(encoding="utf-8"))
-        folder.write_metrics(metrics | after[1] | {"pruned": {"from": str(run.folder.path), **change}})
+        folder.write_log(log)
+        folder.write_metrics(metrics | {"pruned": {"from": str(run.folder.path), **change}})
         save_model(folder.model, run.classifier, run.card)
     return change
 

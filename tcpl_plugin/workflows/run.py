@@ -8,9 +8,9 @@ from tcpl_plugin.data.domains import Data
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation.accuracy import rejected
 from tcpl_plugin.evaluation.answers import answer, score
-from tcpl_plugin.files import write_csv
+from tcpl_plugin.outputs import Output
 from tcpl_plugin.report.explanation import Explanation
-from tcpl_plugin.report.explanation_pages import check_destination, write_explanations
+from tcpl_plugin.report.explanation_pages import checked_output, write_explanations
 from tcpl_plugin.workflows.stored_run import StoredRun
 
 
@@ -57,12 +57,12 @@ class Run:
 
     def explain(self, data: Data, *, out: str | Path | None = None) -> list[Explanation]:
         """With `out`, also write index.html and explanations.json in that folder."""
-        paths = self._stored.read(data).paths
-        if out is not None:
-            check_destination(Path(out), paths)
-        explanations = self._stored.explain(paths)
-        if out is not None:
-            write_explanations(explanations, Path(out))
+        domain = self._stored.read(data)
+        if out is None:
+            return self._stored.explain(domain.paths)
+        output = checked_output(Path(out), len(domain), [domain.origin, *domain.paths, *self._stored.inputs()])
+        explanations = self._stored.explain(domain.paths)
+        write_explanations(explanations, Path(out), output)
         return explanations
 
 
@@ -71,6 +71,6 @@ def load(run: str | Path, *, device: str = "auto", data_root: str | Path | None 
     return Run(StoredRun(run, device, data_root, skip_bad))
 
 
-def write_predictions(predictions: list[Prediction], file: Path) -> None:
+def write_predictions(predictions: list[Prediction], file: Path, output: Output) -> None:
     rows = [(str(item.path), item.label, round(item.confidence, 6), str(item.rejected).lower()) for item in predictions]
-    write_csv(file, ["path", "label", "confidence", "rejected"], rows)
+    output.write_csv(file, ["path", "label", "confidence", "rejected"], rows)

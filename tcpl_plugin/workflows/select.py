@@ -7,15 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from tcpl_plugin import signatures
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Data, Domain, read_domain
-from tcpl_plugin.data.lists import write_list, write_named_list
+from tcpl_plugin.data.lists import list_text, table_text
 from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.data.views import PASS_BATCH
 from tcpl_plugin.engine.passes import collect
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.evaluation.selection import STRATEGIES, mean_similarity
-from tcpl_plugin.files import check_output, write_csv
+from tcpl_plugin.outputs import Output
 from tcpl_plugin.workflows.assembly import starting_backbone
 from tcpl_plugin.workflows.stored_run import StoredRun
 
@@ -79,8 +80,13 @@ def select(
         run.training_domain("target", target),
         run.card.classes,
     )
-    for file in filter(None, (out, scores)):
-        check_output(file, inputs=[domain.origin, other.origin, *run.config().sources])
+    if scores is not None and scores.resolve() == out.resolve():
+        raise TcplError("--out and --scores name the same file. Give each its own.")
+    moved = [source] if isinstance(source, str | Path) else source or []
+    inputs = [*map(Path, moved), target, *domain.paths, *other.paths, *run.inputs()]
+    output = Output("select", inputs, signatures.unrecorded(scores, signatures.SCORES) if scores else ())
+    output.check_place(out)  # whose it is can wait: a list that comes out the same is not written again
+    output.check(*filter(None, [scores]))
     labels = classes.labels(domain)
     if labels.min() < 0 or labels.max() >= len(classes.names):
         raise TcplError(f"Some images in {domain.origin} have none of the run's classes. Check --source.")
@@ -90,9 +96,9 @@ def select(
     names = [classes.names[label] for label in labels.tolist()]
     if lost := sorted(set(names) - {names[index] for index in chosen}):
         logger.warning("No image of these classes was chosen:%s", bulleted(lost))
-    _write_choice(out, [domain.paths[index] for index in chosen], [names[index] for index in chosen], classes)
+    _write_choice(output, out, [domain.paths[index] for index in chosen], [names[index] for index in chosen], classes)
     if scores is not None:
-        write_csv(
+        output.write_csv(
             scores,
             ["path", "label", "importance"],
             zip(map(str, domain.paths), names, importance.tolist(), strict=True),
@@ -100,10 +106,10 @@ def select(
     return len(chosen)
 
 
-def _write_choice(file: Path, paths: list[Path], names: list[str], classes: Classes) -> None:
+def _write_choice(output: Output, file: Path, paths: list[Path], names: list[str], classes: Classes) -> None:
     if file.suffix.lower() == ".csv":
-        write_named_list(file, paths, names)
+        output.write_text(file, table_text(paths, names))
         return
-    write_list(file, paths, map(classes.number, names))
+    output.write_text(file, list_text(paths, map(classes.number, names)))
     if read_domain(file).names != names:
         logger.warning("%s has only numbers, and its folders do not name the classes. Use a .csv --out for that.", file)

@@ -1,6 +1,7 @@
 """A finished run's folder, opened for the other workflows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -43,9 +44,13 @@ class StoredRun:
         return ImageViews(paths, self.card.preprocessing, AugmentOptions(), self.device, memory_gib=0)
 
     def config(self) -> Config:
-        if not self.folder.config.is_file():
-            raise TcplError(f"{self.folder.config} is missing. Copy the run's whole folder.")
-        return recipes.resolve(self.folder.config, {})
+        return recipes.stored(self.folder.config)
+
+    def inputs(self) -> list[Path | None]:
+        """What the run was trained from, as far as it can tell: a model predicts without its config.yaml."""
+        with suppress(TcplError):
+            return self.config().inputs
+        return []
 
     def training_domain(self, role: str, moved_to: Data | None = None) -> Domain:
         """The run's "source" or "target", in content order."""
@@ -73,6 +78,7 @@ class StoredRun:
 
     def explainer(self) -> Explainer:
         self.classifier.head.require_evidence()
+        self.store.check(self.classifier.head.origins())
         return Explainer(self.classifier.head, self.card.classes.names, self.card.preprocessing, self.store)
 
     def explain(self, paths: Sequence[Path]) -> list[Explanation]:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
 
@@ -25,6 +26,10 @@ class Task:
     labels: Tensor
     target_labels: Tensor
     test: tuple[Domain, Tensor] | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.source.paths, *self.target.paths, *(self.test[0].paths if self.test else [])]
 
     def identity(self) -> dict[str, str]:
         """All that training sees of the data, in few words."""

@@ -1,7 +1,7 @@
 """Training a run, from the beginning or from its checkpoint."""
 
 import hashlib
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from tcpl_plugin.engine.checkpoints import load_checkpoint
 from tcpl_plugin.engine.devices import choose_device, prepare_device
 from tcpl_plugin.engine.loop import History, run_to_end
 from tcpl_plugin.engine.passes import collect
-from tcpl_plugin.engine.run_folder import RunFolder
+from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.evaluation.accuracy import fit_calibration
 from tcpl_plugin.workflows.assembly import Assembly, assemble
@@ -48,16 +48,20 @@ def train(
         raise TcplError("--resume goes on with a run and --overwrite discards it. Give only one of them.")
     if resume and folder.model.exists() and not folder.checkpoint.exists():
         raise TcplError(f"{folder.path} is finished, and has no checkpoint to resume. Use it as it is, or --overwrite.")
-    if recipe is None:
-        recipe = folder.config if resume and folder.checkpoint.exists() else recipes.DEFAULT_RECIPE
+    resumes = resume and folder.checkpoint.exists()
+    if recipe is None and resumes:
+        recipes.stored(folder.config)
+    recipe = recipe or (folder.config if resumes else recipes.DEFAULT_RECIPE)
     data = {name: value for name, value in {"source": source, "target": target}.items() if value is not None}
     config = recipes.resolve(recipe, settings | data)
     task, device = read_task(config), choose_device(config.device)
     prepare_device(device)
-    resumes = resume and folder.checkpoint.exists()
+    keep = [folder.config] if resumes or _describes(folder.config, config) else []
+    inputs = [Path(recipe).expanduser(), *config.inputs, *task.files]
+    holding = folder.writing(overwrite or resumes, inputs, keep, advice=", or add --resume or --overwrite")
     try:
-        with ranks.together(device), folder.writing(overwrite or resumes) if ranks.rank() == 0 else nullcontext():
-            return _train(config, task, device, folder, resumes)
+        with ranks.together(device), holding if ranks.rank() == 0 else nullcontext():
+            return _train(config, task, device, folder, resumes, keep)
     except (MemoryError, RuntimeError) as error:
         # On a CPU, torch reports a failed allocation as a plain RuntimeError.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
@@ -65,7 +69,15 @@ def train(
         raise
 
 
-def _train(config: Config, task: Task, device: torch.device, folder: RunFolder, resumes: bool) -> dict[str, Any]:
+def _describes(file: Path, config: Config) -> bool:
+    with suppress(TcplError):
+        return recipes.stored(file) == config
+    return False
+
+
+def _train(
+    config: Config, task: Task, device: torch.device, folder: RunFolder, resumes: bool, keep: list[Path]
+) -> dict[str, Any]:
     history = History(identity(config, task) | {"the number of processes": ranks.count()})
     state = load_checkpoint(folder.checkpoint) if resumes else None
     if state is not None:
@@ -77,8 +89,12 @@ def _train(config: Config, task: Task, device: torch.device, folder: RunFolder, 
         history = History(**state["history"])
     if ranks.rank() == 0:
         if state is None:
-            folder.clear()
-        recipes.save(config, folder.config)
+            folder.clear(keep)
+        else:
+            folder.reopen()
+        # A config.yaml that is the recipe, or that its user has edited, stays as it is.
+        if not folder.config.exists() or (resumes and RUN_OUTPUT.may_replace(folder.config)):
+            recipes.save(config, folder.config)
     trained, resumed_from = (
         Trained(config, task, assembly.classifier, assembly.card, trainer.upkeep),
         trainer.steps_done,
