@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, create_model
+from pydantic import AfterValidator, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from tcpl_plugin.alignment import ALIGNMENTS
 from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.data.scaling import Range
 from tcpl_plugin.data.views import MEMORY_GIB
 from tcpl_plugin.engine.trainer import TrainingOptions
 from tcpl_plugin.errors import TcplError, bulleted, suggestion
@@ -24,7 +25,18 @@ else:
     HeadName, AlignmentName = Literal[*HEADS], Literal["none", *ALIGNMENTS]
 
 
-DATA_KEYS = ("source", "target", "test", "dataset", "data_root", "skip_bad")
+READING_KEYS = ("data_root", "skip_bad", "path_column", "label_column", "pixel_range", "target_pixel_range")
+DATA_KEYS = ("source", "target", "test", "dataset", *READING_KEYS)
+
+
+def _rising(limits: Range) -> Range:
+    if limits[0] >= limits[1]:
+        raise ValueError("should be LOW,HIGH, with LOW below HIGH")
+    return limits
+
+
+PixelRange = Annotated[Range, AfterValidator(_rising)]
+ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class _Settings(TrainingOptions):
@@ -40,6 +52,14 @@ class _Settings(TrainingOptions):
     """The folder of that dataset; or where the files of the image lists lie, if not where the lists say."""
     skip_bad: bool = False
     """Leave out images that are missing, unreadable, labelled twice or in both domains, with a warning."""
+    path_column: ColumnName | None = None
+    """A table's column of image paths, by title or by number from 1."""
+    label_column: ColumnName | None = None
+    """A table's column of classes, by title or by number from 1."""
+    pixel_range: PixelRange | None = None
+    """The values that are black and white in 16-bit and floating-point images. By default, measured."""
+    target_pixel_range: PixelRange | None = None
+    """The same for the target, if it differs from the source."""
     head: HeadName = "prototype"
     """The classifier on top of the backbone."""
     alignment: AlignmentName = "none"
@@ -131,6 +151,6 @@ def build_config(settings: dict[str, Any]) -> Config:
         faults: dict[str, list[str]] = {}
         for fault in error.errors():
             key = next(key for depth in (1, 2) if (key := ".".join(map(str, fault["loc"][:depth]))) in settings)
-            faults.setdefault(key, []).append(fault["msg"].removeprefix("Input "))
+            faults.setdefault(key, []).append(fault["msg"].removeprefix("Input ").removeprefix("Value error, "))
         lines = [f"{key} is {settings[key]!r}, but {' or '.join(reasons)}" for key, reasons in faults.items()]
         raise TcplError(f"Some settings have values that cannot be used:{bulleted(lines)}") from error

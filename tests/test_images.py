@@ -161,3 +161,45 @@ def test_names_that_are_not_utf8(tcpl, train, tmp_path):
     assert tcpl("predict", run, source, "--out", tmp_path / "answers.csv").status == 0
     assert tcpl("explain", run, source, "--out", tmp_path / "why").status == 0
     assert len(read_json(tmp_path / "why" / "explanations.json")) == 4
+
+
+@pytest.mark.parametrize("tops", [["seg_train/seg_train", "seg_test"], ["train", "dev", "test"], ["images", "masks"]])
+def test_splits_by_other_names_are_known_by_their_sub_folders(refused, target, tmp_path, tops):
+    for seed, top in enumerate(tops, 5):
+        write_domain(tmp_path / top, seed=seed, counts=1)
+    assert "the same sub-folders lie under each" in refused("check", "--source", tmp_path, "--target", target)
+
+
+def test_classes_that_share_sub_folders_get_a_warning(tmp_path, caplog):
+    for seed, name in enumerate(["cat", "dog"]):
+        write_domain(tmp_path / name, seed=seed, classes=["front", "side"], counts=1)
+    assert read_domain(tmp_path, is_source=True).names == ["cat", "cat", "dog", "dog"]
+    assert "the same sub-folders lie under each (front, side)" in caplog.text
+
+
+def test_runs_and_thumbnails_inside_a_domain_are_no_data(request, trained, source, tmp_path):
+    copy = shutil.copytree(source, tmp_path / "day")
+    shutil.copytree(trained("memory"), copy / "run")
+    shutil.copytree(request.path.parent / "stored" / "format-1" / "memory", copy / "mug", dirs_exist_ok=True)
+    shutil.copytree(source / "mug", copy / "mug" / "@eaDir" / "2-0.png")
+    assert read_domain(copy).digests == read_domain(source).digests
+
+
+def test_what_a_folder_loses_or_repeats_is_named(source, tmp_path, caplog):
+    copy = shutil.copytree(source, tmp_path / "day")
+    (copy / "fox").symlink_to(tmp_path / "unplugged")
+    shutil.copy(copy / "mug" / "2-0.png", copy / "back_pack" / "copy.png")
+    for name in ("scan.dcm", "raw.DNG"):
+        (copy / "mug" / name).touch()
+    assert len(read_domain(copy)) == 25
+    assert all(words in caplog.text for words in ("fox -> ", "copy.png and ", "scan.dcm", "raw.DNG"))
+
+
+@pytest.mark.parametrize(
+    ("absent", "new", "hinted"),
+    [("defect_03", "defect_04", False), ("basophil", "eosinophil", False), ("keyboard", "keybord", True)],
+)
+def test_a_new_class_beside_an_absent_one_gets_a_warning(tmp_path, caplog, absent, new, hinted):
+    target = read_domain(write_domain(tmp_path, seed=2, classes=["a", new], counts=1))
+    assert Classes(["a", absent], {}).labels(target).tolist() == [0, 2]
+    assert (f"'{new}'" in caplog.text, absent in caplog.text) == (True, hinted)

@@ -65,7 +65,7 @@ def test_every_spelling_of_a_list_reads_as_its_folder(
 def test_any_bytes_give_rows_or_a_message(root, name, content):
     (root / name).write_bytes(content)
     with suppress(TcplError):
-        assert all(row.path.suffix for row in read_rows(root / name))
+        assert all(row.path.name for row in read_rows(root / name))
     with pytest.raises(TcplError, match=name):
         read_domain(root / name)
 
@@ -145,9 +145,10 @@ def test_a_header_says_which_column_is_the_class(root, rows, header, row):
     assert seen(written(root / "list.csv", lines)) == seen(root / "day")
 
 
-def test_a_column_before_the_path_is_not_guessed_to_be_the_class(root, rows):
-    with pytest.raises(TcplError, match="an image's path, then its class"):
-        read_domain(written(root / "list.csv", ["id,path"] + [f"{number},{path}" for path, number in rows]))
+def test_a_column_before_the_path_is_not_guessed_to_be_the_class(root, rows, caplog):
+    domain = read_domain(written(root / "list.csv", ["id,path"] + [f"{number},{path}" for path, number in rows]))
+    assert domain.names == [None] * 9
+    assert "none of 'id' is taken for the classes" in caplog.text
 
 
 def test_numbers_saved_by_pandas(root, rows):

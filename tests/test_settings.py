@@ -136,3 +136,11 @@ def test_a_datasets_settings_depend_on_the_recipe():
     idc, mcc = (recipes.resolve(name, {"dataset": "visda"}) for name in ("idc", "mcc"))
     assert (idc.memory.slots, idc.memory.neighbours, idc.steps, idc.augment.crop) == (8192, 64, 5000, "centre")
     assert (mcc.mcc.temperature, mcc.optimizer.lr, mcc.steps) == (3, 0.002, 30000)
+
+
+def test_the_launchers_help_gives_its_own_defaults(tcpl, capsys):
+    with pytest.raises(SystemExit):
+        tcpl("tllib", "--help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "[prototype]" not in text
+    assert "Tsallis entropy. [false]" in text

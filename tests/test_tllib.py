@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from processes import run_apart
-from synthetic import CLASSES, differing, flags, read_json
+from synthetic import CLASSES, differing, flags, read_json, write_domain
 
 from tcpl_plugin import load
 from tcpl_plugin.engine.run_folder import RunFolder
@@ -190,7 +190,9 @@ def test_the_few_lines_in_the_docs(checkout, source, target, tmp_path):
 
 
 def test_no_labels_a_domain_smaller_than_a_batch_and_so_no_accuracy(script, target, tmp_path):
-    assert "best_acc1 = 0.0" in script("dann.py", its=["-t", target / "mug", "-b", 12])
+    printed = script("dann.py", its=["-t", target / "mug", "-b", 12])
+    assert "best_acc1 = 0.0" in printed
+    assert printed.count("have no label of the source's") == 1
 
 
 def test_mixed_precision_changes_the_numbers_and_not_the_keys(script, tmp_path):
@@ -227,3 +229,48 @@ def test_class_folders_with_subfolders_name_the_classes_and_a_baseline_keeps_off
         script("dann.py", ["--head", "memory", "--report", "off"], ["-s", tmp_path / "nested"])
     assert load(tmp_path / "log").classes == CLASSES
     assert "Give the baseline another --log" in script("dann.py", status=1)
+
+
+def test_two_sources_share_their_classes_and_advice_names_the_scripts_flags(script, target, tmp_path):
+    write_domain(tmp_path / "fewer", seed=5, classes=CLASSES[:2], counts=2)
+    (tmp_path / "b.csv").write_text("file,a,b\n" + "".join(f"{f},x,{f.parent.name}\n" for f in target.glob("*/*")))
+    (tmp_path / "log").mkdir()
+    (tmp_path / "log" / "notes.txt").write_text("mine")
+    ours = [
+        "--head",
+        "memory",
+        "--report",
+        "off",
+        "--label-column",
+        "b",
+        *PSEUDO_LABELS,
+        "--committee.threshold",
+        0.9999,
+    ]
+    printed = script("dann.py", ours, ["-s", tmp_path / "fewer", tmp_path / "b.csv", "--epochs", 1])
+    assert load(tmp_path / "log").classes == CLASSES
+    assert "Try more --epochs" in printed
+    assert (tmp_path / "log" / "notes.txt").read_text() == "mine"
+
+
+def test_the_digit_network_gives_a_run(script, target, tmp_path):
+    printed = script("dann.py", ["--head", "memory", "--report", "off"], ["-a", "dtn", "--no-pool", "--epochs", 1])
+    latest = float(re.findall(r"\* Acc@1 (\S+)", printed)[0])
+    assert load(tmp_path / "log").evaluate(target)["accuracy"] == pytest.approx(latest, abs=1e-2)
+    assert load(tmp_path / "log").explain(target / "mug")[0].evidence
+
+
+@pytest.mark.parametrize(
+    ("name", "its", "status", "message"),
+    [
+        ("dann.py", ["-a", "lenet", "--no-pool", "--resize-size", 28], 1, "use the domains MNISTRGB"),
+        ("dann.py", ["-a", "resnet5O"], 2, "invalid choice: 'resnet5O'. Did you mean 'resnet50"),
+        ("dann.py", ["-a", "ig_resnext101_32x8d", "-t", "nowhere"], 1, "nowhere does not exist"),
+        ("mdd.py", ["--lr", 1000, "--bottleneck-dim", 16], 1, "Train again with a lower --lr,"),
+    ],
+    ids=["one channel", "a mistyped backbone", "a renamed backbone", "divergence"],
+)
+def test_a_mistake_gets_a_short_message(script, name, its, status, message):
+    printed = script(name, ["--head", "prototype"], its, status=status)
+    assert message in printed.splitlines()[-1]
+    assert len(printed.splitlines()[-1]) < 400

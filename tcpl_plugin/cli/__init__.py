@@ -5,6 +5,7 @@ import io
 import logging
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
@@ -47,9 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console's encoding may lack a class name's letters
-    warnings, logger = logging.StreamHandler(), logging.getLogger("tcpl_plugin")
-    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
-    logger.addHandler(warnings)
+    handler, logger = logging.StreamHandler(), logging.getLogger("tcpl_plugin")
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logger.addHandler(handler)
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # large images are decoded one at a time
     for library in ("PIL", "tifffile", "timm.models._builder"):  # they log faults that we then explain
         logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
@@ -68,5 +70,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return 128 + getattr(stop, "signal_number", signal.SIGINT)
     finally:
-        logger.removeHandler(warnings)
+        logger.removeHandler(handler)
     return 0

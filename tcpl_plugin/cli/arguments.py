@@ -13,12 +13,13 @@ from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATORS
 if TYPE_CHECKING:
     from tcpl_plugin.workflows.stored_run import StoredRun
 
+READING_FLAGS = ("path_column", "label_column", "pixel_range")
+
 
 def add_run(parser: ArgumentParser, with_data: bool = True) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a folder written by `tcpl train` or `tcpl tllib`")
     if with_data:
         parser.add_argument("data", type=Path, metavar="DATA", help="a folder of images, an image list or an image")
-        parser.add_argument("--skip-bad", action="store_true", help="leave out missing and unreadable images")
     add_machine(parser)
 
 
@@ -28,10 +29,18 @@ def add_validator(parser: ArgumentParser) -> None:
 
 def add_machine(parser: ArgumentParser) -> None:
     parser.add_argument("--data-root", type=Path, metavar="DIR", help="where a list's files lie, if they have moved")
+    parser.add_argument("--skip-bad", action="store_true", help="leave out missing and unreadable images")
+    add_settings(parser, lambda key: key in READING_FLAGS)
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
 
 
-def add_settings(parser: ArgumentParser, wanted: Callable[[str], bool] = lambda key: True) -> None:
+def _numbers(text: str) -> list[str]:
+    return text.strip("[]()").replace(",", " ").split()
+
+
+def add_settings(
+    parser: ArgumentParser, wanted: Callable[[str], bool] = lambda key: True, defaults: dict[str, Any] | None = None
+) -> None:
     """A flag for each recipe key. Values stay text, and the configuration's own types check them."""
     groups: dict[str, Any] = {}
     for key, field in setting_fields():
@@ -43,13 +52,16 @@ def add_settings(parser: ArgumentParser, wanted: Callable[[str], bool] = lambda 
             form = {"metavar": "on|off", "nargs": "?", "const": "on"}
         elif key == "source":
             form = {"metavar": "DATA", "nargs": "+", "action": "extend"}
+        elif key.endswith("_column"):
+            form = {"metavar": "NAME"}
+        elif key.endswith("pixel_range"):
+            form = {"metavar": "LOW,HIGH", "type": _numbers}
         elif get_origin(field.annotation) is tuple:
-            form = {"metavar": "N,N", "type": lambda text: text.strip("[]").replace(",", " ").split()}
+            form = {"metavar": "N,N", "type": _numbers}
         elif get_origin(field.annotation) is Literal:
             form = {"metavar": "|".join(get_args(field.annotation))}
-        default = (
-            "" if field.default is None else f" [{yaml.safe_dump([field.default], default_flow_style=True)[1:-2]}]"
-        )
+        value = (defaults or {}).get(key, field.default)
+        default = "" if value is None else f" [{yaml.safe_dump([value], default_flow_style=True)[1:-2]}]"
         if section not in groups:
             groups[section] = parser.add_argument_group(section)
         help_text = f"{field.description}{default}".replace("%", "%%")
@@ -60,7 +72,13 @@ def given_settings(arguments: Namespace) -> dict[str, Any]:
     return {key: getattr(arguments, key) for key, _ in setting_fields() if key in arguments}
 
 
+def given_reading(arguments: Namespace) -> dict[str, Any]:
+    return {key: getattr(arguments, key) for key in READING_FLAGS if key in arguments}
+
+
 def open_run(arguments: Namespace) -> "StoredRun":
     from tcpl_plugin.workflows.stored_run import StoredRun  # which `check` and --help need not wait for
 
-    return StoredRun(arguments.run, arguments.device, arguments.data_root, getattr(arguments, "skip_bad", False))
+    return StoredRun(
+        arguments.run, arguments.device, arguments.data_root, arguments.skip_bad, **given_reading(arguments)
+    )

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tcpl_plugin.cli.arguments import add_machine, add_validator
+from tcpl_plugin.cli.arguments import add_machine, add_validator, given_reading
 from tcpl_plugin.workflows.snapshots import rank_runs
 
 
@@ -16,5 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    choices = {name: getattr(arguments, name) for name in ("runs", "target", "validator", "device", "data_root")}
-    print(json.dumps(rank_runs(**choices), indent=2))
+    choices = {
+        name: getattr(arguments, name) for name in ("runs", "target", "validator", "device", "data_root", "skip_bad")
+    }
+    print(json.dumps(rank_runs(**choices, **given_reading(arguments)), indent=2))

@@ -11,8 +11,8 @@ from tcpl_plugin.host.launcher import run_script
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "tcpl tllib [--head HEAD] [--pseudo-labels on|off] [settings] -- SCRIPT.py ITS_ARGUMENTS"
-    parser.epilog = "Here the defaults are the script's own classifier, no pseudo-labels and fp32, not the bracketed."
-    add_settings(parser, is_launcher_setting)
+    parser.epilog = "With no options the script runs as it is: its own classifier, no pseudo-labels, and fp32."
+    add_settings(parser, is_launcher_setting, {"head": None, "pseudo_labels": False, "precision": "fp32"})
     parser.add_argument("command", nargs=REMAINDER, metavar="-- SCRIPT.py ...", help="the command you already use")
 
 

@@ -1,7 +1,8 @@
 """The classes of a run, and matching another domain's labels to them by name."""
 
 import logging
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,7 +13,18 @@ from tcpl_plugin.heads.base import UNKNOWN
 
 logger = logging.getLogger(__name__)
 
-SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+# Above that of any two words which merely share an ending, such as eosinophil and basophil.
+TYPO_CLOSENESS = 0.85
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"(?<=\D)[\s_-]+(?=\w)|(?<=\w)[\s_-]+(?=[^\W\d])", "", name).strip().casefold()
+
+
+def _typo_of(name: str, known: list[str]) -> str:
+    """Names that differ in a number are different classes, however alike."""
+    numbers = re.findall(r"\d+", name)
+    return suggestion(name, [other for other in known if re.findall(r"\d+", other) == numbers], TYPO_CLOSENESS)
 
 
 @dataclass(frozen=True)
@@ -21,23 +33,22 @@ class Classes:
     """In the order of the model's outputs."""
     numbers: dict[str, int]
     """The numbers that the source list gave them; empty for a folder."""
+    aliases: dict[str, list[str]] = field(default_factory=dict)
+    """The other folders that a class's number covered in that list."""
 
     @classmethod
     def of_source(cls, source: Domain) -> "Classes":
         unlabelled = [str(path) for path, name in zip(source.paths, source.names, strict=True) if name is None]
         if unlabelled:
             raise TcplError(
-                f"Every source image needs a class: put it in its class's folder, or give it a number in the list. "
-                f"In {source.origin} these have none:{bulleted(sorted(unlabelled))}"
+                "Every source image needs a class: put it in its class's folder, or give it one in a list. If a table "
+                f"has them in another column, give --label-column. In {source.origin} these have none:"
+                f"{bulleted(sorted(unlabelled))}"
             )
         names = sorted({name for name in source.names if name is not None})
         if len(names) < 2:
             raise TcplError(f"The source needs two classes or more, but {source.origin} has only '{names[0]}'.")
-        if {name.lower() for name in names} <= SPLITS:
-            raise TcplError(
-                f"The folders in {source.origin} ({', '.join(names)}) are splits, not classes. Give one of them."
-            )
-        return cls(names, source.numbers)
+        return cls(names, source.numbers, source.aliases)
 
     @property
     def true_names(self) -> list[str]:
@@ -52,6 +63,7 @@ class Classes:
         """Each image's position in `true_names`, or UNKNOWN."""
         self._check_first_number(domain)
         index_of = {name: index for index, name in enumerate(self.names)}
+        index_of = self._match_merged(domain) | index_of
         found = sorted({name for name in domain.names if name is not None})
         if index_of.keys().isdisjoint(found):
             index_of = self._match_by_number(domain)
@@ -74,16 +86,29 @@ class Classes:
         return labels
 
     def _check_unknown(self, domain: Domain, unknown: list[str]) -> None:
-        """A stranger that resembles a class which the domain lacks is a misspelling; any other is a new class."""
-        absent = set(self.names) - set(domain.names)
-        if misspelt := [f"'{name}'.{hint}" for name in unknown if (hint := suggestion(name, absent, closeness=0.8))]:
+        """Only case and separators make a misspelling certain. Any other stranger may be a new class."""
+        absent = sorted(set(self.names) - set(domain.names))
+        spelt = {_letters(name): name for name in absent}
+        if misspelt := [
+            f"'{name}'. Did you mean '{spelt[_letters(name)]}'?" for name in unknown if _letters(name) in spelt
+        ]:
             raise TcplError(f"{domain.origin} has classes that the source lacks. Rename them:{bulleted(misspelt)}")
         if unknown:
             logger.warning(
                 "%s has classes that the source lacks. Their images count as wrong answers:%s",
                 domain.origin,
-                bulleted([f"'{name}'.{suggestion(name, self.names)}" for name in unknown]),
+                bulleted([f"'{name}'.{_typo_of(name, absent)}" for name in unknown]),
             )
+
+    def _match_merged(self, domain: Domain) -> dict[str, int]:
+        """A number that covers several folders may be named after one of them here, and after another there."""
+        name_of = {number: name for name, number in self.numbers.items() if name in self.names}
+        return {
+            theirs: self.names.index(ours)
+            for theirs, number in domain.numbers.items()
+            if (ours := name_of.get(number))
+            and {ours, *self.aliases.get(ours, [])} & {theirs, *domain.aliases.get(theirs, [])}
+        }
 
     def _shares_only_numbers(self, domain: Domain) -> bool:
         """Whether both are lists, and one has no class names."""

@@ -1,24 +1,23 @@
 """Finding a domain's images and their class names: in a folder, in a list, or one image alone."""
 
 import logging
-import mimetypes
 import os
-import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tcpl_plugin.data.images import IMAGE_SUFFIXES
-from tcpl_plugin.data.inspection import MISSING, inspect_files
-from tcpl_plugin.data.lists import Row, locate, read_rows
+from tcpl_plugin.data.columns import NO_CHOICE, Columns, names_an_image
+from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, MISSING
+from tcpl_plugin.data.folders import check_not_splits, read_folder
+from tcpl_plugin.data.inspection import inspect_files
+from tcpl_plugin.data.list_classes import classes_of
+from tcpl_plugin.data.lists import Row, read_rows
+from tcpl_plugin.data.locating import locate
+from tcpl_plugin.data.scaling import FIXED_SCALES, NO_SCALE, Levels, Range, Scale, fit_scale
 from tcpl_plugin.errors import TcplError, bulleted
-from tcpl_plugin.outputs import PAGE_PICTURES
 
 logger = logging.getLogger(__name__)
-
-# A list's folders are taken for its class names when at least this share of its rows agrees with them.
-FOLDER_AGREEMENT = 0.8
 
 Data = str | Path | Sequence[str | Path]
 
@@ -33,6 +32,12 @@ class Domain:
     """The number that an image list gives each class."""
     digests: list[str] = field(default_factory=list)
     """Each file's SHA-256."""
+    aliases: dict[str, list[str]] = field(default_factory=dict)
+    """For a class that a list's number gives, the other folders that the number covers."""
+    scale: Scale = NO_SCALE
+    """For the images that are deeper than 8 bits."""
+    sizes: tuple[tuple[Path, int], ...] = ()
+    """Each origin of a domain as it was read, with its count of images."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -40,7 +45,14 @@ class Domain:
     def subset(self, indices: Sequence[int]) -> "Domain":
         digests = [self.digests[index] for index in indices] if self.digests else []
         paths, names = [self.paths[index] for index in indices], [self.names[index] for index in indices]
-        return replace(self, paths=paths, names=names, digests=digests)
+        return replace(self, paths=paths, names=names, digests=digests, sizes=())
+
+    def parts(self) -> Iterator["Domain"]:
+        """The domains that were joined, with the names and the scale that they now share."""
+        start = 0
+        for origin, size in self.sizes:
+            yield replace(self.subset(range(start, start + size)), origin=origin)
+            start += size
 
     def in_content_order(self) -> "Domain":
         """Sorted by the files' bytes, so that neither row order nor folder names (target labels) can steer training."""
@@ -48,38 +60,54 @@ class Domain:
         return self.subset(order)
 
 
-def read_domain(data: Data, root: Path | None = None, skip_bad: bool = False) -> Domain:
+def read_domain(
+    data: Data,
+    root: Path | None = None,
+    skip_bad: bool = False,
+    columns: Columns = NO_CHOICE,
+    pixel_range: Range | None = None,
+    known_scales: Sequence[Scale] = (),
+    *,
+    is_source: bool = False,
+) -> Domain:
     """One domain, or several joined. `root` is where a list's files now lie, if not where the list says."""
-    parts = [_read_one(origin, root, skip_bad) for origin in ([data] if isinstance(data, str | Path) else data)]
+    parts, levels = [], dict[str, Levels]()
+    for origin in [data] if isinstance(data, str | Path) else data:
+        part, conflicts, lines = _find(Path(os.path.abspath(Path(origin).expanduser())), root, columns)
+        if is_source and part.origin.is_dir():
+            check_not_splits(part.origin, part.paths, part.names)
+        digests, faults, found = inspect_files(part.paths)
+        faults = {path: f"{fault} (line {lines[path]})" if lines else fault for path, fault in faults.items()}
+        parts.append(_without(replace(part, digests=digests), conflicts | faults, skip_bad))
+        levels |= found
     if not parts:
         raise TcplError("No images were given.")
-    # Lists that number their classes differently have no numbering in common.
-    numbers = {name: number for part in parts for name, number in part.numbers.items()}
-    agreed = all(part.numbers and part.numbers.items() <= numbers.items() for part in parts)
-    return Domain(
-        parts[0].origin,
-        [path for part in parts for path in part.paths],
-        [name for part in parts for name in part.names],
-        numbers if agreed else {},
-        [digest for part in parts for digest in part.digests],
-    )
+    domain = _joined(parts)
+    _warn_of_copies(domain)
+    return _scaled(domain, levels, pixel_range, known_scales)
 
 
-def _read_one(origin: str | Path, root: Path | None, skip_bad: bool) -> Domain:
-    origin, conflicts = Path(os.path.abspath(Path(origin).expanduser())), dict[Path, str]()
+def _find(origin: Path, root: Path | None, columns: Columns) -> tuple[Domain, dict[Path, str], dict[Path, int]]:
+    """The images, each once; and for a list, those that it gives two labels, and each one's line."""
     if not origin.exists():
         raise TcplError(f"{origin} does not exist. Give a folder of images, an image list or an image.")
+    first_rows, conflicts = dict[Path, Row](), dict[Path, str]()
     if origin.is_dir():
-        domain = _read_folder(origin)
-    elif origin.suffix.lower() in IMAGE_SUFFIXES:
+        domain = Domain(origin, *read_folder(origin))
+    elif names_an_image(origin.name):
         domain = Domain(origin, [origin], [None])
     else:
-        domain, conflicts = _read_list(origin, root)
+        rows = read_rows(origin, columns)
+        for row, path in zip(rows, locate(origin, [row.path for row in rows], root), strict=True):
+            if (first := first_rows.setdefault(path, row)).label != row.label:
+                earlier = conflicts.get(path, f"has two labels: {first.label} on line {first.line}")
+                conflicts[path] = f"{earlier} and {row.label} on line {row.line}"
+        names, numbers, aliases = classes_of(origin, list(first_rows.values()))
+        domain = Domain(origin, list(first_rows), names, numbers, aliases=aliases)
     if not domain.paths:
         suffixes = ", ".join(sorted(IMAGE_SUFFIXES))
         raise TcplError(f"{origin} holds no images. Give a folder or list of {suffixes} files.")
-    digests, faults = inspect_files(domain.paths)
-    return _without(replace(domain, digests=digests), conflicts | faults, skip_bad)
+    return domain, conflicts, {path: row.line for path, row in first_rows.items()}
 
 
 def _without(domain: Domain, faults: dict[Path, str], skip_bad: bool) -> Domain:
@@ -90,81 +118,74 @@ def _without(domain: Domain, faults: dict[Path, str], skip_bad: bool) -> Domain:
     if skip_bad and sound:
         logger.warning("%d of the images in %s are skipped:%s", len(faults), domain.origin, listed)
         return domain.subset(sound)
-    moved = MISSING in faults.values() and not domain.origin.is_dir()
+    moved = not domain.origin.is_dir() and any(fault.startswith(MISSING) for fault in faults.values())
     raise TcplError(
         f"{len(faults)} of the {len(domain)} images in {domain.origin} cannot be used. "
-        + ("If they have moved, give their folder with --data-root. " if moved else "")
+        + ("If they lie elsewhere, give their folder with --data-root. " if moved else "")
+        + ("If a table has their paths in another column, give --path-column. " if moved and not sound else "")
         + ("Mend them, or add --skip-bad to go on without them." if sound else "None is left to go on with.")
         + listed
     )
 
 
-def _class_name(text: str) -> str:
-    """macOS spells accents in file names differently from typed text, and old archives not in UTF-8 at all."""
-    return unicodedata.normalize("NFC", text).encode(errors="backslashreplace").decode()
+def _joined(parts: list[Domain]) -> Domain:
+    parts = _named_alike(parts)
+    # Lists that number their classes differently have no numbering in common.
+    numbers = {name: number for part in parts for name, number in part.numbers.items()}
+    agreed = all(part.numbers and part.numbers.items() <= numbers.items() for part in parts)
+    return Domain(
+        parts[0].origin,
+        [path for part in parts for path in part.paths],
+        [name for part in parts for name in part.names],
+        numbers if agreed else {},
+        [digest for part in parts for digest in part.digests],
+        {name: others for part in parts for name, others in part.aliases.items()},
+        sizes=tuple((part.origin, len(part)) for part in parts),
+    )
 
 
-def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, unless they lead back up. Hidden files and folders are passed over."""
-    if (real := folder.resolve()) not in above:
-        for path in folder.glob("[!.]*"):
-            if not path.is_dir():
-                yield path
-            elif path.name != PAGE_PICTURES:
-                yield from _files(path, above | {real})
+def _named_alike(parts: list[Domain]) -> list[Domain]:
+    """A list that has only numbers takes the names that the other lists give those numbers."""
+    named = [part for part in parts if not all(name.isdecimal() for name in filter(None, part.names))]
+    pairs = {(number, name) for part in named for name, number in part.numbers.items()}
+
+    def renamed(part: Domain) -> Domain:
+        if not named or not any(part.names) or any(part is other for other in named):
+            return part
+        name_of = dict(pairs)
+        if len(name_of) == len(pairs) and part.numbers and set(part.numbers.values()) <= name_of.keys():
+            names = [name and name_of[part.numbers[name]] for name in part.names]
+            return replace(part, names=names, numbers={name_of[number]: number for number in part.numbers.values()})
+        logger.warning(
+            "%s has numbers for classes and %s has names, which do not match them, so they count as different "
+            "classes. Give both the same names, in class folders or a CSV file.",
+            *(part.origin, named[0].origin),
+        )
+        return part
+
+    return list(map(renamed, parts))
 
 
-def _image_files(folder: Path) -> list[Path]:
-    files = sorted(_files(folder))
-    others = [str(path) for path in files if path.suffix.lower() not in IMAGE_SUFFIXES]
-    if unread := [name for name in others if (mimetypes.guess_type(name)[0] or "").startswith("image/")]:
-        logger.warning("Images in these formats are left out. Convert them to JPEG or PNG:%s", bulleted(unread))
-    return [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
+def _warn_of_copies(domain: Domain) -> None:
+    copies: dict[str, dict[str, Path]] = defaultdict(dict)
+    for path, name, digest in zip(domain.paths, domain.names, domain.digests, strict=True):
+        if name is not None:
+            copies[digest][name] = path
+    if twice := [" and ".join(map(str, paths.values())) for paths in copies.values() if len(paths) > 1]:
+        logger.warning("These files are one image in different classes. Keep one of each:%s", bulleted(twice))
 
 
-def _read_folder(folder: Path) -> Domain:
-    files = [path.relative_to(folder) for path in _image_files(folder)]
-    # The class is the first level of folders that tells images apart, which steps over an `images/` level.
-    folders = [path.parent.parts for path in files]
-    shared = len(Path(os.path.commonpath([path.parent for path in files])).parts) if files else 0
-    names = [_class_name(parts[shared]) if len(parts) > shared else None for parts in folders]
-    if shared and not any(names):
-        names = [_class_name(folders[0][-1])] * len(files)
-    return Domain(folder, [folder / path for path in files], names)
-
-
-def _read_list(file: Path, root: Path | None) -> tuple[Domain, dict[Path, str]]:
-    """The list's images, each once, and those of them that it gives two labels."""
-    rows, first_rows = read_rows(file), dict[Path, Row]()
-    conflicts = {
-        path: f"has two labels: {first.label} on line {first.line} and {row.label} on line {row.line}"
-        for row, path in zip(rows, locate(file, rows, root), strict=True)
-        if (first := first_rows.setdefault(path, row)).label != row.label
-    }
-    rows, paths = list(first_rows.values()), list(first_rows)
-    labels = {row.label for row in rows if row.label is not None}
-    if not all(label.isdecimal() for label in labels):
-        return Domain(file, paths, [row.label and _class_name(row.label) for row in rows]), conflicts
-    name_of = _folder_names(file, rows) or {label: label for label in labels}
-    names = [row.label and name_of[row.label] for row in rows]
-    return Domain(file, paths, names, {name: int(label) for label, name in name_of.items()}), conflicts
-
-
-def _folder_names(file: Path, rows: list[Row]) -> dict[str, str] | None:
-    """Each number's class name, if the list's images lie in one folder a class."""
-    labelled = [(row, row.label, _class_name(row.path.parent.name)) for row in rows if row.label is not None]
-    folders_of: dict[str, Counter[str]] = defaultdict(Counter)
-    for _, label, folder in labelled:
-        folders_of[label][folder] += 1
-    name_of = {label: folders.most_common(1)[0][0] for label, folders in folders_of.items()}
-    strays = [
-        f"line {row.line}: {row.path} has number {label}, which elsewhere means '{name_of[label]}'"
-        for row, label, folder in labelled
-        if folder != name_of[label]
-    ]
-    one_folder_each = len(set(name_of.values()) - {""}) == len(name_of)
-    if not one_folder_each or len(strays) > (1 - FOLDER_AGREEMENT) * len(labelled):
-        return None
-    if strays:
-        logger.warning("In %s some numbers contradict their folders; the numbers are used:%s", file, bulleted(strays))
-    return name_of
+def _scaled(domain: Domain, levels: dict[str, Levels], given: Range | None, known: Sequence[Scale]) -> Domain:
+    deep = {path: levels[digest] for path, digest in zip(domain.paths, domain.digests, strict=True) if digest in levels}
+    scale, advice = fit_scale(list(deep.values()), given, known), "To choose, give --pixel-range=LOW,HIGH"
+    for kind in sorted({found.kind for found in deep.values()}):
+        # Nothing is said of a range that is the run's own or, where it has none, the usual one of the number type.
+        expected = [getattr(other, kind) for other in known if getattr(other, kind)]
+        if (limits := getattr(scale, kind)) not in [given, *(expected or [getattr(s, kind) for s in FIXED_SCALES])]:
+            logger.warning(
+                "In %s, pixel values of %g to %g are taken for black to white%s. %s.",
+                *(domain.origin, *limits, ", since they do not fit the run's range" * bool(expected), advice),
+            )
+    if lost := [f"{path} {fault}" for path, found in deep.items() if (fault := scale.fault(found))]:
+        logger.warning("The scale of %s does not suit these images. %s:%s", domain.origin, advice, bulleted(lost))
+    return replace(domain, scale=scale)

@@ -2,42 +2,60 @@
 
 import io
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
+from tcpl_plugin.data.decoding import stored_pixels
+from tcpl_plugin.data.scaling import NO_SCALE, Scale, strips, to_picture
+
 THUMBNAIL_SIDE = 224
 
 Interpolation = Literal["bilinear", "bicubic"]
 Box = tuple[float, float, float, float]
 
 
-def open_image(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8-bit RGB, with white behind any transparency."""
-    with Image.open(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values at 255
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.mode == "F" and np.asarray(image).max() <= 1:  # and takes floats to reach 255
-        image = image.point(lambda value: value * 255)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def open_image(
+    path: Path, scale: Scale = NO_SCALE, shrink: Callable[[Image.Image], Image.Image] | None = None
+) -> Image.Image:
+    """The picture as a viewer shows it. With `shrink`, threads never hold many large pictures at their full size."""
+    with stored_pixels(path) as pixels:
+        image = as_rgb(to_picture(pixels, scale) if isinstance(pixels, np.ndarray) else pixels)
+        if shrink is None:
+            return image
+        small = shrink(image)
+        image.close()
+        return small
 
 
-def thumbnail(path: Path) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
+    """An 8-bit image of any mode, with white behind any transparency."""
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    rgb = Image.new("RGB", image.size)
+    for rows in strips(*image.size):
+        strip = image.crop((0, rows.start, image.width, rows.stop))
+        if image.has_transparency_data:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        rgb.paste(strip.convert("RGB"), (0, rows.start))
+    return rgb
+
+
+def thumbnail(path: Path, scale: Scale = NO_SCALE) -> Image.Image:
     """The whole picture, at the size that pages show it."""
-    image = open_image(path)
-    shrink = THUMBNAIL_SIDE / max(image.size)
-    width, height = (max(1, round(side * shrink)) for side in image.size)
-    return image.resize((width, height), Image.Resampling.BILINEAR)
+
+    def shrink(image: Image.Image) -> Image.Image:
+        factor = THUMBNAIL_SIDE / max(image.size)
+        width, height = (max(1, round(side * factor)) for side in image.size)
+        return image.resize((width, height), Image.Resampling.BILINEAR)
+
+    return open_image(path, scale, shrink)
 
 
 def jpeg_bytes(image: Image.Image) -> bytes:
@@ -55,6 +73,11 @@ class Preprocessing:
     mean: Sequence[float]
     std: Sequence[float]
     interpolation: Interpolation = "bilinear"
+    scale: Scale = NO_SCALE
+    """The one part that belongs to a domain, not to the model."""
+
+    def scaled(self, scale: Scale) -> "Preprocessing":
+        return replace(self, scale=scale)
 
     @property
     def margin(self) -> int:
@@ -77,7 +100,8 @@ class Preprocessing:
 def decode(path: Path, preprocessing: Preprocessing) -> np.ndarray:
     """An image resized to a square, as uint8 (resize, resize, 3)."""
     method = Image.Resampling[preprocessing.interpolation.upper()]
-    return np.array(open_image(path).resize((preprocessing.resize,) * 2, method))
+    size = preprocessing.resize, preprocessing.resize
+    return np.array(open_image(path, preprocessing.scale, lambda image: image.resize(size, method)))
 
 
 def in_pixels(box: Box, width: int, height: int) -> tuple[int, int, int, int]:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import jpeg_bytes, open_image, thumbnail
 from tcpl_plugin.engine.run_folder import RUN_OUTPUT
-from tcpl_plugin.errors import damaged
+from tcpl_plugin.errors import TcplError, damaged
 from tcpl_plugin.heads.base import DOMAINS, Origins
 
 
@@ -15,13 +16,13 @@ class EvidenceStore:
     def __init__(self, folder: Path) -> None:
         self.folder, self._index_file = folder, folder / "paths.json"
 
-    def write(self, origins: Origins, paths: Sequence[Sequence[Path]]) -> None:
-        """`paths` holds each domain's images, in the order that `origins` counts them."""
+    def write(self, origins: Origins, domains: Sequence[Domain]) -> None:
+        """Each domain has its images in the order that `origins` counts them."""
 
         def shrunk(domain: int, image: int) -> bytes:
-            return jpeg_bytes(thumbnail(paths[domain][image]))
+            return jpeg_bytes(thumbnail(domains[domain].paths[image], domains[domain].scale))
 
-        self._fill(origins, lambda domain, image: paths[domain][image], shrunk)
+        self._fill(origins, lambda domain, image: domains[domain].paths[image], shrunk)
 
     def copy_from(self, other: "EvidenceStore", origins: Origins) -> None:
         """Take over the pictures that `origins` still points to, and no others."""
@@ -32,7 +33,7 @@ class EvidenceStore:
             self.original(*key)
             try:
                 open_image(self.picture(*key))
-            except (OSError, ValueError) as error:
+            except TcplError as error:
                 raise damaged(self.picture(*key)) from error
 
     def picture(self, domain: int, image: int) -> Path:

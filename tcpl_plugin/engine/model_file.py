@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save
 from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.engine.run_folder import FORMAT, RUN_OUTPUT, check_format
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads import HEADS
@@ -31,6 +32,8 @@ class ModelCard(BaseModel):
     """The architecture of a Hugging Face backbone."""
     calibration: list[list[float]] | None = None
     """The linear classifier's isotonic calibration, if source images were held out for it."""
+    scales: dict[str, Scale] | None = None
+    """Those of the "source" and the "target". A run without them was trained with `FIXED_SCALES`."""
 
 
 def save_model(file: Path, classifier: Classifier, card: ModelCard) -> None:

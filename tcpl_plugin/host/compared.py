@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from tcpl_plugin import signatures
+from tcpl_plugin.config import READING_KEYS
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.host.hooks import is_launcher_setting
@@ -22,7 +23,7 @@ def run_script_cell(cell: Cell) -> dict[str, Any]:
     """The figures are those that the script prints after its last epoch; `seconds` includes its validation."""
     config, output = cell.config, cell.folder / "output.txt"
     if config.skip_bad or config.test:
-        raise TcplError("A script reads the data itself, and cannot follow --skip-bad or --test.")
+        raise TcplError("A script cannot follow --skip-bad or --test.")
     if config.steps % (config.snapshots + 1):
         raise TcplError("A script validates once an epoch, so --steps must be a multiple of --snapshots + 1.")
     environment = dict(os.environ)
@@ -59,11 +60,12 @@ def size_flags(size: int) -> list[str]:
 
 def _command(cell: Cell) -> list[str]:
     config, epochs = cell.config, cell.config.snapshots + 1
-    settings = {"report": config.report, "weights": config.weights} | cell.method.settings
+    settings = {"report": config.report, "weights": config.weights}
+    settings |= {key: getattr(config, key) or None for key in READING_KEYS} | cell.method.settings
     if foreign := [key for key in settings if not is_launcher_setting(key)]:
         raise TcplError(f"A script has no setting '{foreign[0]}'. Give it its own flags with --script-args.")
     ours = [
-        f"--{key.replace('_', '-')}={','.join(value) if isinstance(value, list) else value}"
+        f"--{key.replace('_', '-')}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
         for key, value in settings.items()
         if value is not None
     ]

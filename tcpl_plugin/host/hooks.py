@@ -1,5 +1,6 @@
 """The names in a script that are swapped for ours, and what takes their place."""
 
+import functools
 import inspect
 import time
 from argparse import Namespace
@@ -9,17 +10,19 @@ from typing import Any
 
 from torch import nn
 
-from tcpl_plugin.config import build_config
+from tcpl_plugin.config import READING_KEYS, build_config
 from tcpl_plugin.engine.loop import describe
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.host.attachment import ConsistencyPseudoLabeler
 from tcpl_plugin.host.classifiers import DropInClassifier, DropInMddClassifier
+from tcpl_plugin.host.folders import Folders, parts_of
 from tcpl_plugin.host.log_folder import ScriptData, check_same_head, is_from_a_script, write_run
 from tcpl_plugin.host.precision import speed_up
 from tcpl_plugin.host.registration import TimmBackbone
 from tcpl_plugin.host.source_batches import SourceBatches
+from tcpl_plugin.host.transforms import RGB_ONLY
 
 # The modules whose classifier we can stand in for, and in which form.
 FORMS: dict[str, type[DropInClassifier]] = {
@@ -34,7 +37,7 @@ SELF_TRAINING_SECTIONS = ("committee", "tsallis", "augment")
 
 def is_launcher_setting(key: str) -> bool:
     """Whether a recipe key means anything in a script, which has its own flags for the rest."""
-    general = ("head", "pseudo_labels", "weights", "precision", "report")
+    general = ("head", "pseudo_labels", "weights", "precision", "report", *READING_KEYS)
     return key.partition(".")[0] in (*general, *HEADS, *SELF_TRAINING_SECTIONS)
 
 
@@ -72,6 +75,8 @@ class Hooks:
             names[key] = self._classifier_maker(names[key])
             names["ForeverDataIterator"] = self._iterator_maker(names["ForeverDataIterator"])
             vars(utils)["get_dataset"] = self._dataset_watcher(vars(utils)["get_dataset"])
+        if hasattr(utils, "get_dataset"):
+            vars(utils)["get_dataset"] = self._folders_preparer(vars(utils)["get_dataset"])
         if "main" in names and hasattr(utils, "get_model"):
             vars(utils)["get_model"] = self._backbone_maker(vars(utils)["get_model"])
             names["main"] = self._around_main(names["main"])
@@ -98,7 +103,12 @@ class Hooks:
                 main(arguments)
             else:
                 # A script writes over its own earlier logs, but a run of `tcpl train` is not the script's to replace.
-                with folder.writing(replace=is_from_a_script(folder)):
+                given = vars(arguments)
+                domains = [
+                    name for key in ("source", "target") if isinstance(given.get(key), list) for name in given[key]
+                ]
+                inputs = [self.config.weights, *(Path(given.get("root", ""), name) for name in domains)]
+                with folder.writing(is_from_a_script(folder), inputs):
                     started = time.monotonic()
                     main(arguments)
                     self.check_acted()
@@ -129,12 +139,26 @@ class Hooks:
 
         return make
 
+    def _folders_preparer(self, get_dataset: Callable[..., Any]) -> Callable[..., Any]:
+        def prepare(*positional: Any, **named: Any) -> Any:
+            given = inspect.signature(get_dataset).bind(*positional, **named).arguments
+            if given.get("dataset_name") == Folders.__name__ and isinstance(given.get("source"), list):
+                Folders.prepare(given["root"], given["source"], given["target"], self.config)
+            elif unused := [key for key in READING_KEYS if key in self.settings]:
+                raise TcplError(f"--{unused[0].replace('_', '-')} has no effect without -d Folders.")
+            return get_dataset(*positional, **named)
+
+        return prepare
+
     def _dataset_watcher(self, get_dataset: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(get_dataset)
         def watch(*positional: Any, **named: Any) -> Any:
             given = inspect.signature(get_dataset).bind(*positional, **named).arguments
             if given.get("train_target_transform") is not None:
                 raise self.refusal("it makes its own views of the target")
             datasets = get_dataset(*positional, **named)
+            if any(getattr(part, "mode", None) == "L" for domain in datasets[:2] for part in parts_of(domain)):
+                raise TcplError(RGB_ONLY)
             self._data = ScriptData(datasets[0], datasets[1], given["val_transform"], list(datasets[5]))
             return datasets
 
@@ -156,6 +180,8 @@ class Hooks:
         def make(backbone: nn.Module, num_classes: int, *afn_blocks: int, **named: Any) -> DropInClassifier:
             if self._data is None or self._batches is None:
                 raise self.refusal("it builds its classifier before its source iterator")
+            if next((part.in_channels for part in backbone.modules() if isinstance(part, nn.Conv2d)), 3) == 1:
+                raise TcplError(RGB_ONLY)
             if afn_blocks not in [(), (1,)]:
                 raise self.refusal("our bottleneck has one block, so --num-blocks must be 1")
             if "dropout_p" in named:

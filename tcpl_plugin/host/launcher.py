@@ -1,17 +1,22 @@
 """Running one of tllib's scripts from its own, unmodified file."""
 
+import argparse
 import ast
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from tcpl_plugin.errors import TcplError
+from tcpl_plugin.errors import TcplError, flags_spelt, suggestion
 from tcpl_plugin.host.hooks import Hooks
 from tcpl_plugin.host.registration import register
 
 EXAMPLES = Path("examples", "domain_adaptation", "image_classification")
+SCRIPT_FLAGS = {"--steps": "--epochs", "--optimizer.lr": "--lr", "--backbone": "-a", "--out": "--log"}
+MOST_CHOICES_LISTED = 50
 
 
 def run_script(script: Path, arguments: Sequence[str], settings: dict[str, Any]) -> None:
@@ -35,10 +40,29 @@ def run_script(script: Path, arguments: Sequence[str], settings: dict[str, Any])
         exec(compile(ast.Module(statements[:split], []), script, "exec"), names)
         if split is not None:
             hooks.install(names)
-            exec(compile(ast.Module(statements[split:], []), script, "exec"), names)
+            with flags_spelt(SCRIPT_FLAGS), _short_choices():
+                exec(compile(ast.Module(statements[split:], []), script, "exec"), names)
     finally:
         sys.stdout, sys.stderr = streams
     hooks.check_acted()
+
+
+@contextmanager
+def _short_choices() -> Iterator[None]:
+    """At a mistyped backbone, argparse would list thousands."""
+    fail = argparse.ArgumentParser.error
+
+    def error(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+        wrong = re.fullmatch(r"(.*invalid choice: '(.*?)').*?\(choose from (.*)\)", message)
+        if wrong and len(choices := wrong[3].replace("'", "").split(", ")) > MOST_CHOICES_LISTED:
+            message = f"{wrong[1]}.{suggestion(wrong[2], choices)} The script's --help lists them all."
+        fail(parser, message)
+
+    argparse.ArgumentParser.error = error  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        argparse.ArgumentParser.error = fail  # type: ignore[method-assign]
 
 
 def _is_main_block(statement: ast.stmt) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tcpl_plugin import recipes
-from tcpl_plugin.backbones import Backbone, create_backbone
+from tcpl_plugin.backbones import BUILT_IN, Backbone, create_backbone
 from tcpl_plugin.config import build_config, flattened
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.classes import Classes
@@ -20,10 +20,10 @@ from tcpl_plugin.data.lists import table_text
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
-from tcpl_plugin.errors import TcplError
+from tcpl_plugin.errors import TcplError, diverged
 from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.host.classifiers import DropInClassifier
-from tcpl_plugin.host.folders import Folders, labels_of, parts_of, paths_of
+from tcpl_plugin.host.folders import Folders, labels_of, parts_of, paths_of, scale_of
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.workflows.finish import Trained, finish
 from tcpl_plugin.workflows.task import Task
@@ -66,6 +66,8 @@ def write_run(
     if attachment is None or (upkeep := attachment.upkeep) is None:
         raise TcplError("The script took no training step with our classifier, so there is no run to write.")
     classifier.eval().load_state_dict(torch.load(folder.path / "checkpoints" / "latest.pth", weights_only=True))
+    if not all(parameter.isfinite().all() for parameter in classifier.parameters()):
+        raise diverged("The weights stopped being finite")
     preprocessing, head, task = attachment.preprocessing, classifier.head, _task(data, folder)
     folder.clear()
     if (rebuilt := _as_timm_backbone(classifier.backbone, arguments.arch, preprocessing.size)) is None:
@@ -74,7 +76,8 @@ def write_run(
     name, backbone = rebuilt
     head_options = head.options.model_dump(mode="json")
     config = build_config(
-        settings
+        # The listings have their own columns, and whole paths.
+        {key: value for key, value in settings.items() if key not in ("path_column", "label_column", "data_root")}
         | flattened({classifier.head_name: head_options})
         | {"source": task.source.origin, "target": task.target.origin, "backbone": name}
         | {"pretrained": not arguments.scratch, "steps": attachment.steps_done, "seed": arguments.seed or 0}
@@ -85,9 +88,15 @@ def write_run(
         RUN_OUTPUT.write_text(domain.origin, table_text(domain.paths, domain.names))
     folder.write_log(attachment.records)
     if upkeep.target is None:
-        upkeep.target = ImageViews(task.target.paths, preprocessing, AugmentOptions(), next(head.parameters()).device)
+        scaled = preprocessing.scaled(task.target.scale)
+        upkeep.target = ImageViews(task.target.paths, scaled, AugmentOptions(), next(head.parameters()).device)
     card = ModelCard(
-        classes=task.classes, preprocessing=preprocessing, backbone=name, head=config.head, head_options=head_options
+        classes=task.classes,
+        preprocessing=preprocessing,
+        backbone=name,
+        head=config.head,
+        head_options=head_options,
+        scales=task.scales,
     )
     metrics = {"steps": config.steps, "resumed_from_step": 0, "seconds": seconds}
     metrics["images_per_second"] = attachment.images_seen / seconds
@@ -108,7 +117,8 @@ def _task(data: ScriptData, folder: RunFolder) -> Task:
     target_labels = [label if 0 <= label < len(names) else UNKNOWN for label in labels_of(data.target)]
 
     def domain(role: str, paths: list[Path], labels: list[int]) -> Domain:
-        return Domain(_listing(folder, role), paths, [None if n == UNKNOWN else names[n] for n in labels])
+        named = [None if n == UNKNOWN else names[n] for n in labels]
+        return Domain(_listing(folder, role), paths, named, scale=scale_of(getattr(data, role)))
 
     return Task(
         Classes(names, {name: number for number, name in enumerate(names)}),
@@ -120,12 +130,12 @@ def _task(data: ScriptData, folder: RunFolder) -> Task:
 
 
 def _as_timm_backbone(backbone: nn.Module, name: str, size: int) -> tuple[str, Backbone] | None:
-    """A run must open without tllib. Its ResNets are torchvision's, which timm has under the same keys."""
+    """A run must open without tllib. Its ResNets are torchvision's, which timm has under the same keys; DTN we have."""
     if isinstance(backbone, Backbone):
         return name, backbone
     if type(backbone).__module__.startswith("tllib") and f"{name}.tv_in1k" in timm.list_pretrained(f"{name}*"):
         name = f"{name}.tv_in1k"
-    if not timm.is_model(name):
+    if name not in BUILT_IN and not timm.is_model(name):
         return None
     twin = create_backbone(name, size, pretrained=False)
     return None if twin.network.load_state_dict(backbone.state_dict(), strict=False).missing_keys else (name, twin)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import timm
+from timm.models import get_deprecated_models
 
 from tcpl_plugin.backbones import Backbone, create_backbone
 from tcpl_plugin.errors import TcplError
@@ -46,6 +47,8 @@ def register() -> None:
     tagged = [name for name in timm.list_pretrained() if "." in name]
     for name in tagged + timm.list_models(module=TRANSFORMERS):
         vars(models).setdefault(name, TimmBackbone(name))
+    for name, successor in get_deprecated_models().items():  # tllib's own recipes use some
+        vars(models).setdefault(name, TimmBackbone(successor))
     forms: dict[str, list[type]] = {
         "dann": [classifiers.PrototypeClassifier, classifiers.MemoryBankClassifier],
         "cdan": [classifiers.PrototypeClassifier, classifiers.MemoryBankClassifier],

@@ -5,6 +5,12 @@ from typing import Any
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.errors import TcplError
 
+RGB_ONLY = (
+    "Our heads take RGB images, so the data, the backbone, --norm-mean and --norm-std all need three channels. "
+    "For digits, use the domains MNISTRGB, USPSRGB and SVHNRGB with: "
+    "-a dtn --resize-size 32 --norm-mean 0.5 0.5 0.5 --norm-std 0.5 0.5 0.5"
+)
+
 
 def steps_of(transform: Any) -> list[Any]:
     if type(transform).__name__ == "Compose":
@@ -28,7 +34,7 @@ def preprocessing_of(val_transform: Any) -> Preprocessing:
             f"as tllib's get_val_transform makes it. This one is {val_transform}."
         )
     if len(normalize.mean) != 3 or len(normalize.std) != 3:
-        raise TcplError("Our heads take RGB images: give --norm-mean and --norm-std three values each.")
+        raise TcplError(RGB_ONLY)
     bicubic = "ResizeImage" in steps or "bicubic" in str(resize.interpolation).lower()
     statistics = tuple(normalize.mean), tuple(normalize.std)
     assert crop is not None

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tcpl_plugin.data.images import Box
+from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.report.figure import draw_explanation
 
 
@@ -57,6 +58,8 @@ class Explanation:
     """The source images of the class that would contribute least. Only the memory head has them."""
     seen: Box = field(repr=False)
     """The part of the image that the model sees, in fractions."""
+    scale: Scale = field(default=NO_SCALE, repr=False)
+    """The one that the image was read with."""
 
     def save(self, file: str | Path) -> None:
         """Draw it for a paper. The suffix, such as .png or .pdf, chooses the format."""

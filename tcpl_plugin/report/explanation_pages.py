@@ -28,7 +28,7 @@ def checked_output(folder: Path, count: int, inputs: Collection[Path | None]) ->
 
 def write_explanations(explanations: list[Explanation], folder: Path, output: Output) -> None:
     output.clear(folder, folder / PAGE_PICTURES)
-    site = Site(folder, output)
+    site = Site(folder, output, {item.path: item.scale for item in explanations})
     site.pages("index", "explanations.html", explanations, IMAGES_A_PAGE, total=len(explanations))
     output.write_text(folder / DATA_FILE, json.dumps([_record(item, site) for item in explanations], indent=1))
     maps: dict[str, Any] = {

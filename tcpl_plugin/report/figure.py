@@ -1,11 +1,11 @@
 """One explanation as a figure (TCPL's figure 4, IDC's figure 5)."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from PIL.Image import Image
 
 from tcpl_plugin.data.images import Box, thumbnail
 from tcpl_plugin.evaluation.faithfulness import SHOWN
@@ -18,8 +18,7 @@ BOX_COLOUR = "#ffb000"
 HEAT_COLOURS = "inferno"
 
 
-def _show(axes: Axes, file: Path, region: Box | None, title: str) -> None:
-    image = thumbnail(file)
+def _show(axes: Axes, image: Image, region: Box | None, title: str) -> None:
     axes.imshow(image, extent=(0, 1, 1, 0), aspect=image.height / image.width)
     axes.set_title(title, fontsize=9, parse_math=False)
     if region is not None:
@@ -36,17 +35,18 @@ def draw_explanation(explanation: "Explanation") -> Figure:
     grid = figure.subplots(rows, columns, squeeze=False)
     for axes in grid.flat:
         axes.set_axis_off()
+    image = thumbnail(explanation.path, explanation.scale)
     for position, (term, column) in enumerate(zip(terms, grid.T, strict=False)):
-        _show(column[0], explanation.path, term.region, "this patch" if term.region else "this image")
+        _show(column[0], image, term.region, "this patch" if term.region else "this image")
         if term.map is not None:
-            _show(column[1], explanation.path, None, "similarity")
+            _show(column[1], image, None, "similarity")
             left, top, right, bottom = explanation.seen
             heat = {"cmap": HEAT_COLOURS, "alpha": 0.6, "interpolation": "bicubic", "aspect": column[1].get_aspect()}
             column[1].imshow(term.map, extent=(left, right, bottom, top), **heat)
             column[1].set(xlim=(0, 1), ylim=(1, 0))
         relation = f"looks like that, in the {term.domain}" if position < len(main) else "would gain least from"
         product = f"{term.similarity:.2f} × {term.weight:.2f} = {term.contribution:.2f}"
-        _show(column[-1], term.picture.file, term.picture.region, f"{relation}\n{product}")
+        _show(column[-1], thumbnail(term.picture.file), term.picture.region, f"{relation}\n{product}")
     shown = sum(term.contribution for term in main)
     (label, runner_up), lettering = lettered([explanation.label, explanation.runner_up])
     figure.suptitle(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.outputs import PAGE_PICTURES, Output
 from tcpl_plugin.report.explanation import Explanation, Picture
 from tcpl_plugin.report.site import Site
@@ -43,12 +44,13 @@ class Report:
     charts: dict[str, Figure]
     gallery: Gallery | None
     cases: dict[str, list[Case]]
+    scales: dict[Path, Scale]
 
 
 def write_report(report: Report, folder: Path, output: Output) -> None:
     """The gallery has pages of its own, so the first page stays small however many classes there are."""
     output.clear(folder, folder / PAGE_PICTURES)
-    site = Site(folder, output)
+    site = Site(folder, output, report.scales)
     if (gallery := report.gallery) is not None:
         classes = [(position, *entry) for position, entry in enumerate(gallery.classes.items())]
         site.pages("gallery", "gallery.html", classes, CLASSES_A_PAGE, title=gallery.title, about=gallery.about)

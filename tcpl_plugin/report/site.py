@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from tcpl_plugin.data.images import Box, in_pixels, jpeg_bytes, thumbnail
+from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.evaluation.faithfulness import SHOWN
 from tcpl_plugin.outputs import PAGE_PICTURES, Output
 from tcpl_plugin.report.explanation import Picture
@@ -38,8 +39,8 @@ def _heat_picture(values: np.ndarray) -> str:
 class Site:
     """Pictures are named by a count, never by a user's text."""
 
-    def __init__(self, folder: Path, output: Output) -> None:
-        self.folder, self.output = folder, output
+    def __init__(self, folder: Path, output: Output, scales: dict[Path, Scale]) -> None:
+        self.folder, self.output, self.scales = folder, output, scales
         self._copies: dict[Picture, tuple[str, float]] = {}
         self._templates = Environment(
             loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -51,7 +52,7 @@ class Site:
         """The relative path, and the width over the height, of a small copy of an image or of a part of it."""
         picture = Picture(file, region)
         if picture not in self._copies:
-            image = thumbnail(file)
+            image = thumbnail(file, self.scales.get(file, NO_SCALE))
             image = image if region is None else image.crop(in_pixels(region, *image.size))
             name = f"{PAGE_PICTURES}/{len(self._copies)}.jpg"
             self.output.write_bytes(self.folder / name, jpeg_bytes(image))

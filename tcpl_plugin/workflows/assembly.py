@@ -50,6 +50,7 @@ def frozen_views(
     """Evidence is anchored on these maps, so they are made in fp32, as in prediction, unless told otherwise."""
     device = next(backbone.parameters()).device
     dtype = torch.float32 if config.precision == "auto" else choose_dtype(config.precision, device)
+    preprocessing = preprocessing.scaled(domain.scale)
     return cached_views(
         domain.paths, domain.digests, backbone, preprocessing, config.augment, strong_views, device, dtype
     )
@@ -64,7 +65,8 @@ def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
 
     def views(domain: Domain, strong: bool) -> Views:
         if not config.freeze_backbone:
-            return ImageViews(domain.paths, preprocessing, config.augment, device, config.image_cache_gib)
+            scaled = preprocessing.scaled(domain.scale)
+            return ImageViews(domain.paths, scaled, config.augment, device, config.image_cache_gib)
         maps = frozen_views(config, domain, backbone, preprocessing, config.committee.views if strong else 0)
         return maps if head.needs_patches else maps.pooled()
 
@@ -92,6 +94,7 @@ def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
     card = ModelCard(
         classes=task.classes,
         preprocessing=preprocessing,
+        scales=task.scales,
         backbone=config.backbone,
         blueprint=backbone.blueprint,
         head=config.head,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tcpl_plugin.data.domains import Data, Domain
 from tcpl_plugin.data.sampling import generator_for
+from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.data.views import batches
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation import faithfulness
@@ -34,7 +35,7 @@ def audit(run: StoredRun, data: Path, sample: int = SAMPLE, source: Data | None 
     consistent = own_class_share(neighbours, judged_by) > CONSISTENT_SHARE
     return {
         "images": len(domain),
-        **_probe(run, domain.paths[:sample], in_use),
+        **_probe(run, domain.paths[:sample], domain.scale, in_use),
         "class_purity": _purity(run, source, in_use),
         "cross_domain_consistency": {
             "share": consistent[testable].float().mean().item(),
@@ -72,8 +73,8 @@ def _purity(run: StoredRun, moved_to: Data | None, in_use: Tensor) -> float | No
 
 
 @torch.no_grad()
-def _probe(run: StoredRun, paths: list[Path], in_use: Tensor) -> dict[str, Any]:
-    preprocessing, views, generator = run.card.preprocessing, run.views(paths), generator_for(0, "audit")
+def _probe(run: StoredRun, paths: list[Path], scale: Scale, in_use: Tensor) -> dict[str, Any]:
+    preprocessing, views, generator = run.card.preprocessing, run.views(paths, scale), generator_for(0, "audit")
     parts: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
     for indices in batches("auditing", views):
         pixels = preprocessing.centre(views.pixels[indices]).cpu()

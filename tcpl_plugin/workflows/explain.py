@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from tcpl_plugin.data.images import Preprocessing, in_pixels, open_image
+from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.evaluation.faithfulness import contributions
 from tcpl_plugin.heads.base import DOMAINS, UNKNOWN, Evidence, Head
@@ -29,7 +30,7 @@ class Explainer:
         return DOMAINS[key[0]], self.store.original(*key), Picture(self.store.picture(*key), region)
 
     @torch.no_grad()
-    def explain(self, paths: Sequence[Path], maps: torch.Tensor) -> list[Explanation]:
+    def explain(self, paths: Sequence[Path], maps: torch.Tensor, scale: Scale = NO_SCALE) -> list[Explanation]:
         scores = self.head.scores(self.head(maps)).double()
         winners = scores.argmax(1)
         rivals = scores.scatter(1, winners[:, None], -torch.inf).argmax(1)
@@ -38,7 +39,7 @@ class Explainer:
         confidences = self.head.confidence(scores).tolist()
         explanations = []
         for row, (path, winner, rival) in enumerate(zip(paths, winners.tolist(), rivals.tolist(), strict=True)):
-            size = open_image(path).size
+            size = open_image(path, scale).size
             evidence, score = self._terms(for_winner, row, winner, size), float(scores[row, winner])
             explanations.append(
                 Explanation(
@@ -53,6 +54,7 @@ class Explainer:
                     runner_up_evidence=self._terms(for_rival, row, rival, size),
                     weakest=[] if weakest is None else self._terms(weakest, row, winner, size),
                     seen=self.preprocessing.in_whole_image((0, 0, 1, 1)),
+                    scale=scale,
                 )
             )
         return explanations

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin import signatures
+from tcpl_plugin.data.scaling import FIXED_SCALES
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.outputs import Output
 from tcpl_plugin.workflows.stored_run import StoredRun
 
 PREPROCESSING_STEPS = (
+    "if deeper than 8 bits, map the range in `scale` to 0..255; "
     "RGB; resize to resize x resize (antialiased, by `interpolation`); crop the central size x size; "
     "divide by 255; subtract mean; divide by std; float32 NCHW"
 )
@@ -61,9 +63,10 @@ def export(run: StoredRun, out: Path) -> None:
         )
     assert program is not None
     in_use, keys = run.units_in_use(), run.classifier.head.origins().in_use()
+    scale = FIXED_SCALES[0] if run.card.scales is None else run.card.scales["target"]
     metadata = {
         "classes": run.card.classes.names,
-        "preprocessing": asdict(run.card.preprocessing) | {"steps": PREPROCESSING_STEPS},
+        "preprocessing": asdict(run.card.preprocessing) | {"scale": asdict(scale), "steps": PREPROCESSING_STEPS},
         "evidence_images": {
             name: run.store.picture(*key).name for name, key in zip(run.unit_names(in_use), keys, strict=True)
         },

@@ -37,7 +37,7 @@ class Trained:
 
 def write_model(classifier: Classifier, card: ModelCard, task: Task, folder: RunFolder) -> None:
     """The model file comes last, since it marks a run as usable."""
-    EvidenceStore(folder.evidence).write(classifier.head.origins(), [task.source.paths, task.target.paths])
+    EvidenceStore(folder.evidence).write(classifier.head.origins(), [task.source, task.target])
     save_model(folder.model, classifier, card)
 
 
@@ -69,9 +69,8 @@ def _test_metrics(trained: Trained) -> dict[str, Any]:
     if trained.task.test is None:
         return {}
     (domain, labels), card, device = trained.task.test, trained.card, next(trained.classifier.parameters()).device
-    answers = answer(
-        trained.classifier, ImageViews(domain.paths, card.preprocessing, trained.config.augment, device, 0)
-    )
+    views = ImageViews(domain.paths, card.preprocessing.scaled(domain.scale), trained.config.augment, device, 0)
+    answers = answer(trained.classifier, views)
     return target_metrics(score(answers, labels.numpy(), card.classes.true_names, None), "test")
 
 

@@ -58,6 +58,7 @@ def build_report(
                 title: _cases(images[:CASES_SHOWN].tolist(), task, upkeep, answers, explainer)
                 for title, images in chosen.items()
             },
+            scales={path: domain.scale for domain in (task.source, task.target) for path in domain.paths},
         )
 
 
@@ -111,7 +112,7 @@ def _cases(images: list[int], task: Task, upkeep: Upkeep, answers: Answers, expl
         path, truth, explanation = task.target.paths[image], int(task.target_labels[image]), None
         if explainer is not None:
             (explanation,) = explainer.explain(
-                [path], upkeep.classifier.backbone(upkeep.target.clean(torch.tensor([image])))
+                [path], upkeep.classifier.backbone(upkeep.target.clean(torch.tensor([image]))), task.target.scale
             )
         label, confidence = task.classes.names[answers.classes[image]], float(answers.confidence[image])
         cases.append(

@@ -40,17 +40,17 @@ class Run:
             raise TcplError("Reject by a threshold or by a rate, not both.")
         if not 0 <= (reject_below or reject_rate or 0) <= 1:
             raise TcplError("A rejection threshold or rate lies between 0 and 1, such as 0.2.")
-        paths, names = self._stored.read(data).paths, self.classes
-        answers = answer(self._stored.classifier, self._stored.views(paths))
+        domain, names = self._stored.read(data), self.classes
+        answers = answer(self._stored.classifier, self._stored.views(domain.paths, domain.scale))
         marks = rejected(answers.certainty, reject_rate or 0) | (answers.confidence < (reject_below or 0))
-        rows = zip(paths, answers.classes.tolist(), answers.confidence.tolist(), marks.tolist(), strict=True)
+        rows = zip(domain.paths, answers.classes.tolist(), answers.confidence.tolist(), marks.tolist(), strict=True)
         return [Prediction(path, names[label], confidence, mark) for path, label, confidence, mark in rows]
 
     def evaluate(self, data: Data) -> dict[str, Any]:
         """Accuracy and the accuracy-rejection curve, in percent, on the images that have a label."""
         stored, domain = self._stored, self._stored.read(data)
         card, labels = stored.card, stored.card.classes.required_labels(domain).numpy()
-        answers = answer(stored.classifier, stored.views(domain.paths))
+        answers = answer(stored.classifier, stored.views(domain.paths, domain.scale))
         result = score(answers, labels, card.classes.true_names, card.calibration)
         assert result is not None
         return result
@@ -59,16 +59,26 @@ class Run:
         """With `out`, also write index.html and explanations.json in that folder."""
         domain = self._stored.read(data)
         if out is None:
-            return self._stored.explain(domain.paths)
+            return self._stored.explain(domain)
         output = checked_output(Path(out), len(domain), [domain.origin, *domain.paths, *self._stored.inputs()])
-        explanations = self._stored.explain(domain.paths)
+        explanations = self._stored.explain(domain)
         write_explanations(explanations, Path(out), output)
         return explanations
 
 
-def load(run: str | Path, *, device: str = "auto", data_root: str | Path | None = None, skip_bad: bool = False) -> Run:
+def load(
+    run: str | Path,
+    *,
+    device: str = "auto",
+    data_root: str | Path | None = None,
+    skip_bad: bool = False,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    pixel_range: tuple[float, float] | None = None,
+) -> Run:
     """Open a run's folder. It needs neither the training data nor a download, and no code in it is executed."""
-    return Run(StoredRun(run, device, data_root, skip_bad))
+    reading = {"path_column": path_column, "label_column": label_column, "pixel_range": pixel_range}
+    return Run(StoredRun(run, device, data_root, skip_bad, **reading))
 
 
 def write_predictions(predictions: list[Prediction], file: Path, output: Output) -> None:

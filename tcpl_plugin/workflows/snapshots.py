@@ -38,9 +38,10 @@ def rank_runs(
     validator: str = DEFAULT_VALIDATOR,
     device: str = "auto",
     data_root: Path | None = None,
+    **reading: Any,
 ) -> list[dict[str, Any]]:
     """The runs and their snapshots, the most promising first, all judged on the first run's target."""
-    first = StoredRun(runs[0], device, data_root)
+    first = StoredRun(runs[0], device, data_root, **reading)
     domain, judged = first.training_domain("target", target), []
     for path in (path for run in runs for path in [*RunFolder(run).snapshots(), run]):
         stored = StoredRun(path, device)

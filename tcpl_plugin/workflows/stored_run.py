@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from tcpl_plugin import recipes
-from tcpl_plugin.config import Config
+from tcpl_plugin.config import Config, build_config
 from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, read_domain
+from tcpl_plugin.data.scaling import FIXED_SCALES, NO_SCALE, Scale
 from tcpl_plugin.data.views import ImageViews, Views, batches
 from tcpl_plugin.engine.devices import choose_device
 from tcpl_plugin.engine.evidence_store import EvidenceStore
@@ -22,12 +25,20 @@ from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.workflows.assembly import frozen_views
 from tcpl_plugin.workflows.explain import Explainer
+from tcpl_plugin.workflows.task import read_role
 
 
 class StoredRun:
     def __init__(
-        self, path: str | Path, device: str = "auto", data_root: str | Path | None = None, skip_bad: bool = False
+        self,
+        path: str | Path,
+        device: str = "auto",
+        data_root: str | Path | None = None,
+        skip_bad: bool = False,
+        **reading: Any,
     ) -> None:
+        """`reading` holds any of the settings `path_column`, `label_column` and `pixel_range`."""
+        self._reading = build_config(reading).model_dump(include=set(reading), exclude_none=True)
         self.folder, self.skip_bad = RunFolder(Path(path).expanduser().absolute()), skip_bad
         if not self.folder.model.is_file():
             unfinished = self.folder.checkpoint.exists()
@@ -38,19 +49,32 @@ class StoredRun:
         self.store = EvidenceStore(self.folder.evidence)
 
     def read(self, data: Data) -> Domain:
-        return read_domain(data, self.data_root, self.skip_bad)
+        """With the run's columns where a table has them, and on its target's scale unless this is its source."""
+        config, given = self._config_if_whole(), self._reading
+        path, label = (given.get(key, getattr(config, key)) for key in ("path_column", "label_column"))
+        columns = Columns(path, label, required=bool(given.keys() & {"path_column", "label_column"}))
+        in_source = isinstance(data, str | Path) and any(map(Path(data).absolute().is_relative_to, config.sources))
+        scales = self._scales("source" if in_source else "target")
+        return read_domain(data, self.data_root, self.skip_bad, columns, given.get("pixel_range"), scales)
 
-    def views(self, paths: Sequence[Path]) -> ImageViews:
-        return ImageViews(paths, self.card.preprocessing, AugmentOptions(), self.device, memory_gib=0)
+    def views(self, paths: Sequence[Path], scale: Scale = NO_SCALE) -> ImageViews:
+        return ImageViews(paths, self.card.preprocessing.scaled(scale), AugmentOptions(), self.device, memory_gib=0)
+
+    def _scales(self, first: str) -> Sequence[Scale]:
+        """Those that the run was trained with."""
+        return FIXED_SCALES if self.card.scales is None else [self.card.scales[first], *self.card.scales.values()]
 
     def config(self) -> Config:
         return recipes.stored(self.folder.config)
 
-    def inputs(self) -> list[Path | None]:
-        """What the run was trained from, as far as it can tell: a model predicts without its config.yaml."""
+    def _config_if_whole(self) -> Config:
+        """A model predicts without its config.yaml."""
         with suppress(TcplError):
-            return self.config().inputs
-        return []
+            return self.config()
+        return Config()
+
+    def inputs(self) -> list[Path | None]:
+        return self._config_if_whole().inputs
 
     def training_domain(self, role: str, moved_to: Data | None = None) -> Domain:
         """The run's "source" or "target", in content order."""
@@ -59,14 +83,15 @@ class StoredRun:
             for origin in config.sources if role == "source" else filter(None, [config.target]):
                 if not origin.exists():
                     raise TcplError(f"The run's {role}, {origin}, is no longer there. Say where it is with --{role}.")
-        root, skip_bad = self.data_root or config.data_root, self.skip_bad or config.skip_bad
-        return read_domain(moved_to or getattr(config, role), root, skip_bad).in_content_order()
+        changes = {"data_root": self.data_root or config.data_root, "skip_bad": self.skip_bad or config.skip_bad}
+        changes |= self._reading | ({"target_pixel_range": None} if "pixel_range" in self._reading else {})
+        return read_role(config.model_copy(update=changes), role, moved_to, self._scales(role)).in_content_order()
 
     def encoded(self, domain: Domain, backbone: nn.Module | None = None) -> tuple[Classifier, Views]:
         """A classifier and clean views that fit it: for a frozen run, the head alone and the cached feature maps."""
         backbone, head, config = backbone or self.classifier.backbone, self.classifier.head, self.config()
         if not config.freeze_backbone:
-            return Classifier(backbone, head), self.views(domain.paths)
+            return Classifier(backbone, head), self.views(domain.paths, domain.scale)
         return Classifier(nn.Identity(), head), frozen_views(config, domain, backbone, self.card.preprocessing)
 
     def units_in_use(self) -> torch.Tensor:
@@ -81,9 +106,9 @@ class StoredRun:
         self.store.check(self.classifier.head.origins())
         return Explainer(self.classifier.head, self.card.classes.names, self.card.preprocessing, self.store)
 
-    def explain(self, paths: Sequence[Path]) -> list[Explanation]:
-        explainer, views, explanations = self.explainer(), self.views(paths), []
+    def explain(self, domain: Domain) -> list[Explanation]:
+        explainer, views, explanations = self.explainer(), self.views(domain.paths, domain.scale), []
         for indices in batches("explaining", views):
             maps = self.classifier.backbone(views.clean(indices))
-            explanations += explainer.explain([paths[index] for index in indices.tolist()], maps)
+            explanations += explainer.explain([domain.paths[index] for index in indices.tolist()], maps, domain.scale)
         return explanations

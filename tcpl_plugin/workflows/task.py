@@ -1,6 +1,7 @@
 """The data of a run, read and checked before any training."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.classes import Classes
-from tcpl_plugin.data.domains import Domain, read_domain
+from tcpl_plugin.data.columns import Columns
+from tcpl_plugin.data.domains import Data, Domain, read_domain
+from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.files import digest_of
 from tcpl_plugin.heads.base import UNKNOWN
@@ -31,12 +34,17 @@ class Task:
     def files(self) -> list[Path]:
         return [*self.source.paths, *self.target.paths, *(self.test[0].paths if self.test else [])]
 
+    @property
+    def scales(self) -> dict[str, Scale]:
+        return {"source": self.source.scale, "target": self.target.scale}
+
     def identity(self) -> dict[str, str]:
         """All that training sees of the data, in few words."""
         source, target = digest_of([self.source.digests, self.source.names]), digest_of(self.target.digests)
         return {
             "the source": f"{len(self.source)} images ({source[:8]})",
             "the target": f"{len(self.target)} images ({target[:8]})",
+            "the pixel ranges": " and ".join(map(str, self.scales.values())),
         }
 
     def class_counts(self) -> list[tuple[str, int, int]]:
@@ -48,16 +56,23 @@ class Task:
         return [row for row in counts if any(row[1:])]
 
 
+def read_role(config: Config, role: str, data: Data | None = None, known_scales: Sequence[Scale] = ()) -> Domain:
+    """The "source", "target" or "test" of a configuration, or `data` in its place."""
+    is_source = role == "source"
+    # The flags serve both domains, and a target's table often has no labels.
+    columns = Columns(config.path_column, config.label_column, required=is_source)
+    pixel_range = config.pixel_range if is_source else config.target_pixel_range or config.pixel_range
+    data, root = data or getattr(config, role), config.data_root
+    return read_domain(data, root, config.skip_bad, columns, pixel_range, known_scales, is_source=is_source)
+
+
 def read_task(config: Config) -> Task:
     if config.source is None or config.target is None:
         raise TcplError("Give the labelled images with --source and the images to adapt to with --target.")
-    source, target = (
-        read_domain(data, config.data_root, config.skip_bad).in_content_order()
-        for data in (config.source, config.target)
-    )
+    source, target = (read_role(config, role).in_content_order() for role in ("source", "target"))
     classes, target, test = Classes.of_source(source), _apart_from(source, target, config.skip_bad), None
     if config.test is not None:
-        domain = read_domain(config.test, config.data_root, config.skip_bad)
+        domain = read_role(config, "test", known_scales=[target.scale])
         test = domain, classes.required_labels(domain)
     return Task(classes, source, target, classes.labels(source), classes.labels(target), test)
 

@@ -1,0 +1,54 @@
+"""Finding the files that a list's rows name."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from tcpl_plugin.data.decoding import IMAGE_SUFFIXES
+from tcpl_plugin.errors import TcplError
+
+
+def locate(file: Path, paths: list[PurePosixPath], root: Path | None) -> list[Path]:
+    """From the list's folder or the folder above it, or under `root` if most are not there."""
+    folder, sample, finder = Path(os.path.abspath(file)).parent, paths[:: max(1, len(paths) // 100)], _Finder()
+    found = {base: sum(bool(finder.find(base / path)) for path in sample) for base in (folder, folder.parent)}
+    base = max(found, key=found.__getitem__)
+    # One root serves both domains, whose files often have the same names: a list that is right must not follow it.
+    if root is not None and 2 * found[base] <= len(sample):
+        return [finder.under(root, path) for path in paths]
+    return [finder.find(base / path) or base / path for path in paths]
+
+
+class _Finder:
+    """A name may lack its extension, or spell its accents otherwise than the file system does."""
+
+    def __init__(self) -> None:
+        self._listings: dict[Path, dict[str, list[Path]]] = {}
+
+    def find(self, path: Path) -> Path | None:
+        if os.path.isfile(path):
+            return path
+        files = [file for file in self._called(path) if file.is_file()]
+        if len(files) > 1:
+            raise TcplError(f"{path} may be {' or '.join(sorted(file.name for file in files))}. Give its extension.")
+        return files[0] if files else None
+
+    def under(self, root: Path, path: PurePosixPath) -> Path:
+        """The longest tail of `path` that is a file under `root`."""
+        parts = [part for part in path.parts if part.strip("/")]
+        tails = (self.find(root.joinpath(*parts[start:])) for start in range(len(parts)))
+        return next(filter(None, tails), root.joinpath(*parts))
+
+    def _called(self, path: Path) -> list[Path]:
+        if path.parent not in self._listings:
+            is_there = path.parent == path or os.path.isdir(path.parent)
+            listing = defaultdict(list)
+            for folder in [path.parent] if is_there else self._called(path.parent):
+                with suppress(OSError):
+                    for entry in folder.iterdir():
+                        for name in {entry.name, entry.stem if entry.suffix.lower() in IMAGE_SUFFIXES else entry.name}:
+                            listing[unicodedata.normalize("NFC", name)].append(entry)
+            self._listings[path.parent] = listing
+        return self._listings[path.parent].get(unicodedata.normalize("NFC", path.name), [])

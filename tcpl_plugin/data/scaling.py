@@ -1,0 +1,146 @@
+"""From pixel values that are deeper than 8 bits to a picture, by one scale for a whole domain."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+Range = tuple[float, float]
+"""The values that become black and white."""
+Kind = Literal["integers", "floats"]
+
+SIXTEEN_BITS = (0, 2**16 - 1)
+# No sensor has 15 bits, and taking a dim 16-bit domain for one would brighten it for nothing.
+_DEPTHS: list[Range] = [(0, 2**bits - 1) for bits in (*range(8, 15), 16)]
+USUAL_RANGES: dict[Kind, list[Range]] = {"integers": _DEPTHS, "floats": [(0, 1), (-1, 1), *_DEPTHS]}
+OVERSHOOT = 0.05
+"""The share of a range by which values may pass its ends and still count as within it."""
+FEWEST_LEVELS = 16
+"""Of 256. Values that reach fewer do not fill a range."""
+FARTHEST_SPANS = 8
+PIXELS_AT_A_TIME = 2**20
+
+
+class Levels(NamedTuple):
+    """The darkest and the brightest of an image's values, outliers aside; NaN if none is finite."""
+
+    kind: Kind
+    low: float
+    high: float
+
+    def within(self, limits: Range) -> bool:
+        slack = OVERSHOOT * (limits[1] - limits[0])
+        return limits[0] - slack <= self.low and self.high <= limits[1] + slack
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A range for each kind of value. An image of a kind that has none is scaled as a domain of its own."""
+
+    integers: Range | None = None
+    floats: Range | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{low:g} to {high:g}" for low, high in filter(None, (self.integers, self.floats))) or "8 bits"
+
+    def fault(self, levels: Levels) -> str | None:
+        """What this scale does to an image, if that loses its picture."""
+        if np.isnan(levels.low):
+            return "has no finite value"
+        black, white = limits = getattr(self, levels.kind)
+        low, high = (255 * (value - black) / (white - black) for value in (levels.low, levels.high))
+        values = f"its values are {levels.low:g} to {levels.high:g}, of {black:g} to {white:g}"
+        if not levels.within(limits):
+            return f"is clipped: {values}"
+        is_flat = low < high and (high < FEWEST_LEVELS or high - low < FEWEST_LEVELS / 2)
+        return f"comes out nearly flat: {values}" if is_flat else None
+
+
+NO_SCALE = Scale()
+# All that release 0.1 knew, and so what a run that stores no scale was trained with.
+FIXED_SCALES = (Scale(SIXTEEN_BITS, (0, 1)), Scale(floats=(0, 255)))
+
+
+def _kind(values: np.ndarray) -> Kind:
+    return "floats" if values.dtype.kind == "f" else "integers"
+
+
+def levels_of(values: np.ndarray) -> Levels | None:
+    """None for 8-bit values, which need no scale. `values` is (H, W), or (H, W, C) with alpha as a fourth channel."""
+    if values.dtype == np.uint8:
+        return None
+    stride = 1 + int((values.shape[0] * values.shape[1] / PIXELS_AT_A_TIME) ** 0.5)
+    sample = np.atleast_3d(values)[::stride, ::stride, :3]
+    ordered = np.sort(sample[np.isfinite(sample)]).astype(np.float64)
+    if not len(ordered):
+        return Levels(_kind(values), np.nan, np.nan)
+    if len(distinct := np.unique(ordered)) < FEWEST_LEVELS:
+        return Levels(_kind(values), float(ordered[0]), float(ordered[-1]))
+    # Hot pixels are few. A no-data mark may fill half the image, but it is one value, far from all the others.
+    (low, high), (inner_low, inner_high) = _trimmed_ends(ordered), _trimmed_ends(distinct)
+    reach = FARTHEST_SPANS * (inner_high - inner_low)
+    low = min(low, inner_low) if low >= inner_low - reach else inner_low
+    high = max(high, inner_high) if high <= inner_high + reach else inner_high
+    return Levels(_kind(values), low, high)
+
+
+def _trimmed_ends(ordered: np.ndarray) -> Range:
+    outliers = 1 + len(ordered) // 1000
+    return float(ordered[outliers]), float(ordered[-1 - outliers])
+
+
+def fit_scale(images: Sequence[Levels], given: Range | None = None, known: Sequence[Scale] = ()) -> Scale:
+    """The `given` range; else the first `known` one that a typical image lies within; else one that fits them all."""
+    ranges = {}
+    for kind in {levels.kind for levels in images}:
+        finite = [levels for levels in images if levels.kind == kind and not np.isnan(levels.low)]
+        _, lows, highs = zip(*finite or [Levels(kind, 0, 1)], strict=True)
+        typical = Levels(kind, statistics.median_high(lows), statistics.median_low(highs))
+        stored = (limits for scale in known if (limits := getattr(scale, kind)) and typical.within(limits))
+        ranges[kind] = given or next(stored, None) or _fitted(Levels(kind, min(lows), max(highs)))
+    return Scale(**ranges)
+
+
+def _fitted(levels: Levels) -> Range:
+    """The narrowest usual range that holds the values, if they fill enough of it; otherwise their own."""
+    span = levels.high - levels.low
+    for black, white in USUAL_RANGES[levels.kind]:
+        # Rounding and resampling take floats a little past their range. An integer past it has another bit.
+        if levels.within((black, white)) and (levels.kind == "floats" or levels.high <= white):
+            if span == 0 or span / (white - black) >= FEWEST_LEVELS / 256:
+                return black, white
+            break
+    return (levels.low, levels.high) if span else (levels.low - abs(levels.low), levels.high + abs(levels.high))
+
+
+def strips(width: int, height: int) -> Iterator[slice]:
+    """Rows few enough that a copy of them costs little."""
+    rows = max(1, PIXELS_AT_A_TIME // width)
+    return (slice(top, min(top + rows, height)) for top in range(0, height, rows))
+
+
+def to_picture(values: np.ndarray, scale: Scale = NO_SCALE) -> Image.Image:
+    """An 8-bit image of mode L, RGB or RGBA, from values shaped as for `levels_of`. NaN becomes black."""
+    values = values[..., 0] if values.shape[2:] == (1,) else values
+    if values.dtype == np.uint8:
+        return Image.fromarray(values)
+    kind, picture = _kind(values), np.empty(values.shape, np.uint8)
+    if (limits := getattr(scale, kind)) is None:
+        limits = getattr(fit_scale(list(filter(None, [levels_of(values)]))), kind)
+    for rows in strips(values.shape[1], values.shape[0]):
+        picture[rows] = _to_bytes(values[rows], limits)
+        if values.shape[2:] == (4,):
+            picture[rows, :, 3] = _to_bytes(values[rows, :, 3:], (0, 1) if kind == "floats" else SIXTEEN_BITS)[..., 0]
+    return Image.fromarray(picture)
+
+
+def _to_bytes(values: np.ndarray, limits: Range) -> np.ndarray:
+    """Floats and 16-bit colour are rounded down, as Pillow does it."""
+    black, white = limits
+    if values.ndim == 3 and values.dtype == np.uint16 and (black, white) == SIXTEEN_BITS:
+        return values >> 8
+    scaled = np.nan_to_num((values.astype(np.float64).clip(black, white) - black) * (255 / (white - black)))
+    return np.floor(scaled.astype(np.float32)) if _kind(values) == "floats" else scaled.round()
