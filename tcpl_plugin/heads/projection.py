@@ -6,10 +6,14 @@ from collections import defaultdict
 import numpy as np
 from torch import Tensor
 
+from tcpl_plugin.errors import diverged
+
 
 def _best_pairs(worth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     from scipy.optimize import linear_sum_assignment  # slow to import
 
+    if not np.isfinite(worth).all():
+        raise diverged("The features stopped being finite")
     return linear_sum_assignment(worth, maximize=True)
 
 

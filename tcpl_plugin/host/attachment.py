@@ -16,7 +16,7 @@ from tcpl_plugin.engine.loop import LOG_EVERY, checked_means
 from tcpl_plugin.engine.upkeep import Upkeep
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads.base import HeadOutput, Step
-from tcpl_plugin.host.folders import labels_of, parts_of, paths_of
+from tcpl_plugin.host.folders import labels_of, parts_of, paths_of, scale_of
 from tcpl_plugin.host.source_batches import SourceBatches
 from tcpl_plugin.host.transforms import mirrors
 from tcpl_plugin.methods.classifier import Classifier
@@ -34,7 +34,7 @@ class ConsistencyPseudoLabeler:
         sections = {name: options.pop(name, {}) for name in ("tsallis", "augment")}
         flips = mirrors(getattr(parts_of(target_dataset)[0], "transform", None))
         self._config: Config = build_config({"augment.flip": flips} | flattened({"committee": options, **sections}))
-        self._paths = paths_of(target_dataset)
+        self._paths, self._scale = paths_of(target_dataset), scale_of(target_dataset)
 
 
 class Attachment:
@@ -122,10 +122,11 @@ class Attachment:
             )
         if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.float16:
             raise TcplError("Our losses join the backward pass unscaled, which a GradScaler would undo. Use bfloat16.")
-        source = ImageViews(self.source_paths, self.preprocessing, AugmentOptions(), device)
+        scaled = self.preprocessing.scaled
+        source = ImageViews(self.source_paths, scaled(scale_of(self.batches.dataset)), AugmentOptions(), device)
         target, committee = None, None
         if self.labeler is not None:
-            target = ImageViews(self.labeler._paths, self.preprocessing, self.labeler._config.augment, device)
+            target = ImageViews(self.labeler._paths, scaled(self.labeler._scale), self.labeler._config.augment, device)
             committee = self.labeler._config.committee
         self.upkeep = Upkeep(
             self.classifier,
