@@ -1,4 +1,4 @@
-"""From an image file to pixels, and from a place in those pixels back to the file's."""
+"""From an image file to a picture and a model's input, and from a place in those pixels back to the file's."""
 
 import io
 import math
