@@ -128,10 +128,14 @@ def test_a_bad_first_row_is_named(root, rows, message):
         read_domain(table(root, f"path,label\n{rows}", "{path},{label}"))
 
 
-def test_a_row_with_two_hot_columns_is_named(root):
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [("1,1,0", "two labels: cat on line 2 and dog on line 2"), ("#REF!,0,0", "'#REF!' under 'cat'")],
+)
+def test_a_row_that_is_not_one_hot_is_named(root, cells, message):
     file = table(root, "path,cat,dog,fox", "{path},{hot}")
-    file.write_text(file.read_text().replace("1,0,0", "1,1,0", 1))
-    with pytest.raises(TcplError, match="two labels: cat on line 2 and dog on line 2"):
+    file.write_text(file.read_text().replace("1,0,0", cells, 1))
+    with pytest.raises(TcplError, match=message):
         read_domain(file)
 
 
@@ -199,7 +203,7 @@ def test_every_row_of_any_table_is_read_or_named(root, header, rows, place, deli
     try:
         accounted = {row.line for row in read_rows(root / "any.csv")}
     except TcplError as error:
-        assert re.search(r"any\.csv.*line \d", str(error), re.DOTALL)  # noqa: PT017
+        assert re.search(r"any\.csv.*(line \d|' under ')", str(error), re.DOTALL)  # noqa: PT017
         return
     finally:
         logging.getLogger("tcpl_plugin").removeHandler(handler)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, in_another_format
-from tcpl_plugin.errors import TcplError, suggestion
+from tcpl_plugin.errors import TcplError, bulleted, suggestion
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ CLASS_TITLES = [
 FIRST_TITLES = ("label", "class", "class_name", "category")
 UNLIKELY_CLASSES = {"", "id", "index", "width", "height", "size", "split", "fold"}
 _FLAGS = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-ONE_HOT_SHARE = 0.75
+ONE_HOT_SHARE, ODD_SHARE = 0.75, 0.2
 
 
 @dataclass(frozen=True)
@@ -121,11 +121,17 @@ class Table:
         return column
 
     def _one_hot(self, others: list[int]) -> list[list[str]] | None:
-        flags = [n for n in others if self.titles[n] and all(cell.casefold() in _FLAGS for cell in self._cells(n))]
-        marked = [[self.titles[n] for n in flags if _FLAGS[row[n].casefold()]] for row in self.rows]
+        # One odd cell must not take a whole class away in silence.
+        odd = {n: [cell for cell in self._cells(n) if cell.casefold() not in _FLAGS] for n in others if self.titles[n]}
+        flags = [n for n in odd if len(odd[n]) <= ODD_SHARE * len(self.rows) and len(set(odd[n])) <= 1]
+        marked = [[self.titles[n] for n in flags if _FLAGS.get(row[n].casefold())] for row in self.rows]
         counts = [len(names) for names in marked if names]
         if len({name for names in marked for name in names}) < 2 or counts.count(1) < ONE_HOT_SHARE * len(counts):
             return None
+        if strays := [
+            f"'{odd[n][0]}' under {self._name(n)}" for n in flags if odd[n] and any(self.titles[n] in m for m in marked)
+        ]:
+            raise TcplError(f"The one-hot columns of {self.file} take 0 or 1. Mend these cells:{bulleted(strays)}")
         self._say(f"the classes are taken to be the one-hot columns {self._names(flags)}", "--label-column")
         return marked
 

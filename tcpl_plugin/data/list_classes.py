@@ -1,6 +1,7 @@
 """From the labels in a list's rows to class names."""
 
 import logging
+import unicodedata
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -51,10 +52,10 @@ def classes_of(file: Path, rows: list[Row]) -> ListClasses:
 def _warn_of_case(file: Path, names: set[str]) -> None:
     spellings = defaultdict(list)
     for name in sorted(names):
-        spellings[name.casefold()].append(f"'{name}'")
+        spellings[unicodedata.normalize("NFKC", name).casefold()].append(f"'{name}'")
     if twins := [" and ".join(group) for group in spellings.values() if len(group) > 1]:
         logger.warning(
-            "In %s these labels differ only in case, and count as different classes. If they are one, spell them "
-            "alike:%s",
+            "In %s these labels differ only in case or width, and count as different classes. "
+            "If they are one, spell them alike:%s",
             *(file, bulleted(twins)),
         )

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import jpeg_bytes, open_image, thumbnail
+from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.engine.run_folder import RUN_OUTPUT
 from tcpl_plugin.errors import TcplError, damaged
 from tcpl_plugin.heads.base import DOMAINS, Origins
@@ -16,13 +16,15 @@ class EvidenceStore:
     def __init__(self, folder: Path) -> None:
         self.folder, self._index_file = folder, folder / "paths.json"
 
-    def write(self, origins: Origins, domains: Sequence[Domain]) -> None:
-        """Each domain has its images in the order that `origins` counts them."""
+    def write(
+        self, origins: Origins, paths: Sequence[Sequence[Path]], scales: Sequence[Scale] = (NO_SCALE,) * 2
+    ) -> None:
+        """`paths` holds each domain's images, in the order that `origins` counts them."""
 
         def shrunk(domain: int, image: int) -> bytes:
-            return jpeg_bytes(thumbnail(domains[domain].paths[image], domains[domain].scale))
+            return jpeg_bytes(thumbnail(paths[domain][image], scales[domain]))
 
-        self._fill(origins, lambda domain, image: domains[domain].paths[image], shrunk)
+        self._fill(origins, lambda domain, image: paths[domain][image], shrunk)
 
     def copy_from(self, other: "EvidenceStore", origins: Origins) -> None:
         """Take over the pictures that `origins` still points to, and no others."""

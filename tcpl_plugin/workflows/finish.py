@@ -37,7 +37,9 @@ class Trained:
 
 def write_model(classifier: Classifier, card: ModelCard, task: Task, folder: RunFolder) -> None:
     """The model file comes last, since it marks a run as usable."""
-    EvidenceStore(folder.evidence).write(classifier.head.origins(), [task.source, task.target])
+    EvidenceStore(folder.evidence).write(
+        classifier.head.origins(), [task.source.paths, task.target.paths], [task.source.scale, task.target.scale]
+    )
     save_model(folder.model, classifier, card)
 
 

@@ -57,6 +57,7 @@ def train(
     task, device = read_task(config), choose_device(config.device)
     prepare_device(device)
     keep = [folder.config] if resumes or _describes(folder.config, config) else []
+    keep += [folder.checkpoint] * resumes  # reading it tells best what is wrong with it
     inputs = [Path(recipe).expanduser(), *config.inputs, *task.files]
     holding = folder.writing(overwrite or resumes, inputs, keep, advice=", or add --resume or --overwrite")
     try:
