@@ -8,7 +8,7 @@ from common import in_new_process, peak_gib, print_hardware, print_table, second
 from torch import nn
 
 from tcpl_plugin.backbones import create_backbone
-from tcpl_plugin.engine.devices import autocast, choose_device, choose_dtype, prepare_device
+from tcpl_plugin.devices import autocast, choose_device, choose_dtype, prepare_device
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.heads.base import Step
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from common import in_new_process, peak_gib, print_hardware, print_table, seconds_of, write_images
 
 from tcpl_plugin import recipes
-from tcpl_plugin.engine.devices import choose_device
+from tcpl_plugin.devices import choose_device
 from tcpl_plugin.evaluation.answers import answer
 from tcpl_plugin.workflows.assembly import assemble
 from tcpl_plugin.workflows.task import read_task

@@ -15,10 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from tcpl_plugin import recipes
+from tcpl_plugin import devices, recipes
 from tcpl_plugin.alignment import ALIGNMENTS
 from tcpl_plugin.backbones import create_backbone
-from tcpl_plugin.engine import devices
 from tcpl_plugin.engine.loop import LOG_EVERY, checked_means
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.host.compared import size_flags

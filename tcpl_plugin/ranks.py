@@ -1,9 +1,11 @@
 """The processes that `torchrun` starts for one run. Outside `together`, a process is alone and all this is a no-op."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -28,6 +30,12 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
+def cores() -> int:
+    """This process's share of the machine's. torchrun sets torch's own thread count to 1, so that says nothing."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, usable // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
 @contextmanager
 def together(device: torch.device) -> Iterator[None]:
     global _rank, _count
@@ -49,8 +57,11 @@ def replicated(module: nn.Module) -> nn.Module:
     """The module with its gradients averaged over the ranks. Buffers are left to `share_buffers`: a bank is large."""
     if _count == 1:
         return module
+    parallel = nn.parallel.DistributedDataParallel
+    renamed = "forward_sync_buffers" in inspect.signature(parallel).parameters  # in torch 2.13
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     # A static graph lets a backbone have parameters that its feature maps do not depend on.
-    return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, static_graph=True)
+    return parallel(module, static_graph=True, **options)
 
 
 def share_buffers(module: nn.Module) -> None:
@@ -64,9 +75,9 @@ def gathered(rows: Tensor) -> Tensor:
     """The rows of every rank, in the order of the ranks and without a gradient."""
     if _count == 1:
         return rows
-    everyone = rows.new_empty(_count * len(rows), *rows.shape[1:])
-    distributed.all_gather_into_tensor(everyone, rows.detach().contiguous())
-    return everyone
+    everyone = [torch.empty_like(rows, memory_format=torch.contiguous_format) for _ in range(_count)]
+    distributed.all_gather(everyone, rows.detach().contiguous())
+    return torch.cat(everyone)
 
 
 def highest(number: int) -> int:

@@ -1,11 +1,13 @@
 import functools
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 from hypothesis import settings
+from pretend_gpu import pretend_gpu
 from synthetic import TINY, write_domain
 
 import tcpl_plugin
@@ -20,13 +22,21 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     absent = {
-        "cuda": None if torch.cuda.is_available() else "there is no CUDA device",
+        "real_gpu": None if torch.cuda.is_available() else "the pretend GPU has no compiler",
         "tllib": None if os.environ.get("TLLIB_CHECKOUT") else "TLLIB_CHECKOUT is not set",
     }
     for item in items:
         for marker, reason in absent.items():
             if reason and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """Without a real device, a `cuda` test runs on the pretend one."""
+    pretends = request.node.get_closest_marker("cuda") and not torch.cuda.is_available()
+    with pretend_gpu() if pretends else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,7 @@
 """A training step is one graph, whatever the recipe, and stays that graph."""
 
+import functools
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -33,7 +35,18 @@ def test_a_step_compiles_whole_and_once_across_refreshes_and_projections(assembl
     )
 
 
+def test_the_compiled_backward_pass_keeps_the_head_in_fp32(assembled, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    gradients = []
+    for switch in (False, True):
+        trainer = assembled("source-only", precision="bf16", compile=switch).trainer
+        trainer.step()
+        gradients.append(trainer.method.classifier.head.classifier.weight.grad)
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-5)
+
+
 @pytest.mark.cuda
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("settings", [{"recipe": "tcpl"}, {"recipe": "cdan"}, {"recipe": "idc", "pseudo_labels": True}])
 def test_cuda_graphs_follow_the_eager_path_and_a_step_never_waits_for_the_gpu(assembled, settings):
     settings = settings | {"device": "cuda", "precision": "fp32", "steps": 12}

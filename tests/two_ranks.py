@@ -1,5 +1,6 @@
 """Started by torchrun from test_ranks.py: trains through the command, and saves what each rank ends with."""
 
+import functools
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ from tcpl_plugin.cli import main
 from tcpl_plugin.engine import passes
 from tcpl_plugin.workflows import train as training
 
-source, target, out = sys.argv[1:]
+source, target, out, backend = sys.argv[1:]
 rank, run_to_end, vote, voted = int(os.environ["RANK"]), training.run_to_end, passes.vote, []
 passes.vote = lambda logits, *others: voted.append(len(logits)) or vote(logits, *others)
 
@@ -41,4 +42,22 @@ assert train("prototype", snapshots=1, backbone="test_convnext", image_size=32) 
 assert train("memory", head="memory") == 0
 assert train("stopped", head="memory") == 128 + signal.SIGTERM
 assert train("stopped", "--resume", head="memory") == 0
+# Layers over DDP's first bucket of 1 MB make it split the graph, inside the adversary.
+torch.compile = functools.partial(torch.compile, backend=backend)
+wide = {f"{name}.hidden": 1024 for name in ("dann", "cdan", "mdd")} | {"linear.width": 512, "steps": 3}
+for recipe in ("dann", "mdd", "idc"):
+    torch.compiler.reset()
+    assert (
+        train(
+            recipe,
+            "--recipe",
+            recipe,
+            "--freeze-backbone",
+            "--compile",
+            "on",
+            alignment=recipe.replace("idc", "dann"),
+            **wide,
+        )
+        == 0
+    )
 torch.distributed.destroy_process_group()

@@ -23,7 +23,8 @@ class DiscriminatorOptions(AdversaryOptions):
 class GradientReversal(nn.Module):
     """The identity, whose gradient is multiplied by -ceiling · tanh(steps / (2 · ramp_steps)).
 
-    The step count is a buffer: it is checkpointed, and a compiled step is not recompiled as it grows.
+    The step count is a buffer: it is checkpointed, and a compiled step is not recompiled as it grows. A compiled graph
+    may keep that buffer for its backward pass, so there it does not advance: call `step` after the backward pass.
     """
 
     steps: Tensor
@@ -33,8 +34,10 @@ class GradientReversal(nn.Module):
         self.ramp_steps, self.ceiling = ramp_steps, ceiling
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, advance: bool = False) -> Tensor:
         strength = self.ceiling * torch.tanh(self.steps / (2 * self.ramp_steps))
+        if advance and not torch.compiler.is_compiling():
+            self.step()
         return inputs.detach() + strength * (inputs.detach() - inputs)
 
     def step(self) -> None:
@@ -55,9 +58,7 @@ class DomainAdversary(nn.Module):
 
     def forward(self, inputs: Tensor, probabilities: Tensor, source_count: int) -> Tensor:
         """Binary cross-entropy of `inputs` (B, F), of which the first `source_count` are from the source."""
-        logits = self.discriminator(self.reversal(inputs))[:, 0].float()
-        if self.training:
-            self.reversal.step()
+        logits = self.discriminator(self.reversal(inputs, advance=self.training))[:, 0].float()
         is_source = (torch.arange(len(logits), device=logits.device) < source_count).float()
         weights = certainty_weights(probabilities) if self.entropy_weights else None
         return F.binary_cross_entropy_with_logits(logits, is_source, weights)

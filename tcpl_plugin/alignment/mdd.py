@@ -43,8 +43,6 @@ class Mdd(Alignment):
         return self.rival(self.reversal(features))
 
     def forward(self, source: HeadOutput, target: HeadOutput) -> Tensor:
-        rival = self.rival_logits(torch.cat([source.features, target.features]))
-        if self.training:
-            self.reversal.step()
+        rival = self.rival(self.reversal(torch.cat([source.features, target.features]), advance=self.training))
         count = len(source.logits)
         return disparity_loss(source.logits, rival[:count], target.logits, rival[count:], self.options.margin)

@@ -16,6 +16,7 @@ from tcpl_plugin.backbones import fingerprint
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.views import ImageViews, batches
+from tcpl_plugin.devices import without_tf32
 from tcpl_plugin.files import cache_file, replacing
 
 # Part of every key: raise it when decoding or an augmentation changes what a view looks like.
@@ -117,6 +118,7 @@ def _is_whole(file: Path) -> bool:
 
 
 @torch.no_grad()
+@without_tf32()
 def _encode(title: str, images: ImageViews, view: Transform, encoder: Transform, file: Path) -> None:
     checksum = 0
     with replacing(file) as partial, partial.open("wb") as stream:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tcpl_plugin import ranks
 from tcpl_plugin.data.images import Preprocessing, decode
 
 # Whatever the budget, there is room for the batch in use and for those that are being fetched.
@@ -18,7 +19,7 @@ BATCHES_IN_FLIGHT = 8
 class ResidentPixels:
     def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> None:
         self._pixels = torch.empty(len(paths), *[preprocessing.resize] * 2, 3, dtype=torch.uint8, device=device)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        with ThreadPoolExecutor(ranks.cores()) as pool:
             for index, image in enumerate(pool.map(lambda path: decode(path, preprocessing), paths)):
                 self._pixels[index] = torch.from_numpy(image)
 
@@ -36,7 +37,7 @@ class StreamedPixels:
         self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device, capacity: int
     ) -> None:
         self._paths, self._preprocessing, self._device, self._capacity = paths, preprocessing, device, capacity
-        self._pool = ThreadPoolExecutor(torch.get_num_threads())
+        self._pool = ThreadPoolExecutor(ranks.cores())
         self._kept: OrderedDict[int, Future[np.ndarray]] = OrderedDict()
 
     def prefetch(self, indices: Tensor) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tcpl_plugin import ranks
 from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.data.views import Views, batches
+from tcpl_plugin.devices import without_tf32
 from tcpl_plugin.heads.base import SOURCE, TARGET, UNKNOWN, Examples
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.pseudo_labels.committee import CommitteeOptions, Opinion, Verdict, vote
@@ -19,7 +20,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32():
             yield
     finally:
         for part, mode in modes:

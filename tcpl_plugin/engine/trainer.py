@@ -7,9 +7,10 @@ from pydantic import Field
 from torch import Tensor
 
 from tcpl_plugin import ranks
+from tcpl_plugin.alignment.adversary import GradientReversal
 from tcpl_plugin.data.sampling import batch_at, derive_seed, generator_for
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.engine.devices import Precision, autocast, can_compile_for, choose_dtype, compiled
+from tcpl_plugin.devices import Precision, autocast, can_compile_for, choose_dtype, compiled, seed_device, without_tf32
 from tcpl_plugin.engine.optimizers import OptimizerOptions, create_optimizer, learning_rate
 from tcpl_plugin.engine.upkeep import Upkeep
 from tcpl_plugin.methods.adaptation import Adaptation, Batch
@@ -27,7 +28,7 @@ class TrainingOptions(Options):
     seed: int = Field(default=0, ge=0)
     """Seed of the starting weights, the batches and the views."""
     device: str = "auto"
-    """auto, cpu, cuda or cuda:N."""
+    """auto, cpu, cuda, cuda:N or mps."""
     precision: Precision = "auto"
     """Of the backbone. auto is bf16 on recent GPUs, fp16 on older ones, and fp32 on a CPU or for a frozen one."""
     compile: bool | None = None
@@ -109,9 +110,10 @@ class Trainer:
         labels, images = torch.stack([self.labels[images], images]).to(self.device, non_blocking=True)
         return Batch(torch.cat(parts), labels, images, pseudo_labels)
 
+    @without_tf32()
     def step(self) -> dict[str, Tensor]:
         """Take one step, and return its losses still on the device. The caller runs `upkeep` after it."""
-        self._seed_dropout()
+        seed_device(self.device, derive_seed(self.options.seed, "dropout", ranks.turn(self.steps_done)))
         rate = learning_rate(self.options.optimizer, self.steps_done, self.options.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["factor"]
@@ -126,13 +128,11 @@ class Trainer:
         self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        for part in self.method.modules() if self.compiles else ():
+            if isinstance(part, GradientReversal):
+                part.step()
         self.steps_done += 1
         return recorded
-
-    def _seed_dropout(self) -> None:
-        on_gpu = self.device.type == "cuda"
-        generator = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
-        generator.manual_seed(derive_seed(self.options.seed, "dropout", ranks.turn(self.steps_done)))
 
     def _stateful_parts(self) -> dict[str, Any]:
         return {"method": self.method, "optimizer": self.optimizer, "scaler": self.scaler, "store": self.upkeep.store}

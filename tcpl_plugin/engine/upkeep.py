@@ -6,7 +6,7 @@ from torch import Tensor
 from tcpl_plugin import ranks
 from tcpl_plugin.data.sampling import derive_seed, generator_for
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.engine.devices import autocast
+from tcpl_plugin.devices import autocast
 from tcpl_plugin.engine.passes import anchor_head, consult_committee
 from tcpl_plugin.methods.classifier import Classifier
 from tcpl_plugin.options import count_of

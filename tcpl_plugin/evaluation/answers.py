@@ -29,9 +29,9 @@ def answer(classifier: Classifier, views: Views) -> Answers:
 
     def measure(maps: Tensor) -> list[Tensor]:
         output = head(maps)
-        scores, linear = head.scores(output).double(), head.linear_logits(output)
+        scores, linear = head.scores(output).cpu().double(), head.linear_logits(output)
         columns = [scores.argmax(1), head.confidence(scores), scores.amax(1)]
-        return columns if linear is None else [*columns, linear.argmax(1), linear.double().softmax(1).amax(1)]
+        return columns if linear is None else [*columns, linear.argmax(1), linear.cpu().double().softmax(1).amax(1)]
 
     classes, confidence, score, *linear = map(torch.Tensor.numpy, collect("predicting", classifier, views, measure))
     certainty = np.unique(np.stack([confidence, score], 1), axis=0, return_inverse=True)[1].ravel()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.engine.devices import Precision, autocast, choose_device, choose_dtype
+from tcpl_plugin.devices import Precision, autocast, choose_device, choose_dtype
 from tcpl_plugin.errors import TcplError
 
 

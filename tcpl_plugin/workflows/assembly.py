@@ -14,7 +14,7 @@ from tcpl_plugin.data.feature_cache import CachedViews, cached_views
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.sampling import hold_out
 from tcpl_plugin.data.views import ImageViews, Views
-from tcpl_plugin.engine.devices import choose_dtype
+from tcpl_plugin.devices import choose_dtype
 from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.engine.passes import evaluating
 from tcpl_plugin.engine.trainer import Trainer

@@ -11,6 +11,7 @@ from tcpl_plugin.data.domains import Data, Domain
 from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.data.views import batches
+from tcpl_plugin.devices import without_tf32
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation import faithfulness
 from tcpl_plugin.evaluation.answers import answer
@@ -73,6 +74,7 @@ def _purity(run: StoredRun, moved_to: Data | None, in_use: Tensor) -> float | No
 
 
 @torch.no_grad()
+@without_tf32()
 def _probe(run: StoredRun, paths: list[Path], scale: Scale, in_use: Tensor) -> dict[str, Any]:
     preprocessing, views, generator = run.card.preprocessing, run.views(paths, scale), generator_for(0, "audit")
     parts: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)

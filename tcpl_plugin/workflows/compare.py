@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 
 from tcpl_plugin import signatures
-from tcpl_plugin.engine.devices import choose_device
+from tcpl_plugin.devices import choose_device
 from tcpl_plugin.engine.run_folder import FORMAT, LOCK_NAME, RunFolder, check_format
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation.answers import answer, score

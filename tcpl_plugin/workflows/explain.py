@@ -31,12 +31,12 @@ class Explainer:
 
     @torch.no_grad()
     def explain(self, paths: Sequence[Path], maps: torch.Tensor, scale: Scale = NO_SCALE) -> list[Explanation]:
-        scores = self.head.scores(self.head(maps)).double()
+        scores = self.head.scores(self.head(maps))
         winners = scores.argmax(1)
         rivals = scores.scatter(1, winners[:, None], -torch.inf).argmax(1)
         for_winner, for_rival = self.head.evidence(maps, winners), self.head.evidence(maps, rivals)
         weakest = self.head.weakest_evidence(maps, winners, WEAKEST_SHOWN)
-        confidences = self.head.confidence(scores).tolist()
+        confidences = self.head.confidence(scores.cpu().double()).tolist()
         explanations = []
         for row, (path, winner, rival) in enumerate(zip(paths, winners.tolist(), rivals.tolist(), strict=True)):
             size = open_image(path, scale).size

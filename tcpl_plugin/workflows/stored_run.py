@@ -15,7 +15,7 @@ from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, read_domain
 from tcpl_plugin.data.scaling import FIXED_SCALES, NO_SCALE, Scale
 from tcpl_plugin.data.views import ImageViews, Views, batches
-from tcpl_plugin.engine.devices import choose_device
+from tcpl_plugin.devices import choose_device, without_tf32
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import load_model
 from tcpl_plugin.engine.run_folder import RunFolder
@@ -106,6 +106,7 @@ class StoredRun:
         self.store.check(self.classifier.head.origins())
         return Explainer(self.classifier.head, self.card.classes.names, self.card.preprocessing, self.store)
 
+    @without_tf32()
     def explain(self, domain: Domain) -> list[Explanation]:
         explainer, views, explanations = self.explainer(), self.views(domain.paths, domain.scale), []
         for indices in batches("explaining", views):

@@ -12,8 +12,8 @@ import torch
 from tcpl_plugin import ranks, recipes
 from tcpl_plugin.config import DATA_KEYS, Config, flattened
 from tcpl_plugin.data.domains import Data
+from tcpl_plugin.devices import choose_device, prepare_device
 from tcpl_plugin.engine.checkpoints import load_checkpoint
-from tcpl_plugin.engine.devices import choose_device, prepare_device
 from tcpl_plugin.engine.loop import History, run_to_end
 from tcpl_plugin.engine.passes import collect
 from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
@@ -118,7 +118,7 @@ def _calibrate(assembly: Assembly) -> list[list[float]] | None:
 
     def opinion(maps: torch.Tensor) -> list[torch.Tensor]:
         logits = head.linear_logits(head(maps))
-        return [] if logits is None else list(logits.double().softmax(1).max(1))
+        return [] if logits is None else list(logits.cpu().double().softmax(1).max(1))
 
     if not (opinions := collect("calibrating", trainer.method.classifier, trainer.source, opinion, held_out)):
         return None

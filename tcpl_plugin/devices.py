@@ -1,6 +1,8 @@
 """Choosing a device and the precision to compute in."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -20,7 +22,7 @@ def choose_device(name: str) -> torch.device:
     try:
         return torch.empty(0, device="cpu" if name == "auto" else name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise TcplError(f"The device '{name}' is not available here. Use --device auto, cpu or cuda:N.") from error
+        raise TcplError(f"The device '{name}' is not available here. Use --device auto, cpu, mps or cuda:N.") from error
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
@@ -59,8 +61,29 @@ def compiled(module: nn.Module, device: torch.device) -> nn.Module:
     """As CUDA graphs in a single process; a step with several ranks holds collectives, which are left uncaptured."""
     if fault := _compiler_fault(device):
         raise TcplError(f"{fault} Use --compile off.")
+    # Our backward pass runs outside autocast. Left alone, torch traces it inside, and the heads' in bf16.
+    torch._functorch.config.backward_pass_autocast = "off"
     mode = "reduce-overhead" if device.type == "cuda" and ranks.count() == 1 else "default"
     return torch.compile(module, mode=mode, dynamic=False)  # type: ignore[return-value]
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """On Ampere and later, cuDNN's fp32 convolutions otherwise keep ten bits of each number."""
+    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    if device.type == "mps":
+        torch.mps.manual_seed(seed)
+    elif device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
