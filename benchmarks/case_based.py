@@ -34,4 +34,4 @@ class CaseBasedHead(LinearHead):
         return {"cases": REGULARISER_WEIGHT * (distances.amin(0).mean() + distances.amin(1).mean())}
 
 
-HEADS["cases"] = CaseBasedHead
+HEADS.add("cases", CaseBasedHead)

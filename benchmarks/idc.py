@@ -12,12 +12,12 @@ from common import domains, mean, office_parser, print_hardware, print_table, re
 
 import tcpl_plugin
 from tcpl_plugin import recipes
-from tcpl_plugin.evaluation.answers import answer, score
+from tcpl_plugin.evaluation.predictions import predict, score
 from tcpl_plugin.evaluation.selection import STRATEGIES
-from tcpl_plugin.workflows.assembly import assemble
-from tcpl_plugin.workflows.select import MEASURES
 from tcpl_plugin.workflows.stored_run import StoredRun
 from tcpl_plugin.workflows.task import read_task
+from tcpl_plugin.workflows.training.assembly import assemble
+from tcpl_plugin.workflows.using.select import MEASURES
 
 FRACTIONS = (0.1, 0.2, 0.6)
 MODELS = ("Linear classifier", "IDC", "SIM", "CB")
@@ -31,7 +31,9 @@ def figures(scores: dict[str, Any]) -> dict[str, float]:
 
 def scores_of(run: StoredRun) -> dict[str, Any]:
     target, classes = run.training_domain("target"), run.card.classes
-    return score(answer(*run.encoded(target)), classes.labels(target).numpy(), classes.true_names, run.card.calibration)
+    return score(
+        predict(*run.encoded(target)), classes.labels(target).numpy(), classes.true_names, run.card.calibration
+    )
 
 
 def compare_heads(folder: Path, arguments: Namespace, task: str, seed: int) -> dict[str, Any]:
@@ -61,7 +63,7 @@ def compare_selections(folder: Path, run_folder: Path) -> dict[str, float]:
         for _ in range(config.steps):
             trainer.step()
         return 100 * float(
-            (answer(trainer.method.classifier, trainer.target).classes == task.target_labels.numpy()).mean()
+            (predict(trainer.method.classifier, trainer.target).classes == task.target_labels.numpy()).mean()
         )
 
     results = {"all": accuracy(torch.arange(len(task.source)))}

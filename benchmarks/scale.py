@@ -12,9 +12,9 @@ from common import in_new_process, peak_gib, print_hardware, print_table, second
 
 from tcpl_plugin import recipes
 from tcpl_plugin.devices import choose_device
-from tcpl_plugin.evaluation.answers import answer
-from tcpl_plugin.workflows.assembly import assemble
+from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.workflows.task import read_task
+from tcpl_plugin.workflows.training.assembly import assemble
 
 SIZES = [(4100, 31), (41000, 31), (41000, 345)]
 TARGET_SHARE = 0.2
@@ -30,7 +30,7 @@ def measure(source: Path, target: Path) -> list[object]:
         seconds_of(trainer.step, STEPS) / trainer.images_per_step,
         seconds_of(lambda: trainer.upkeep.refresh(1)) / len(trainer.target),
         seconds_of(trainer.upkeep.anchor) / (len(trainer.source) + int(trainer.upkeep.store.accepted.sum())),
-        seconds_of(lambda: answer(trainer.method.classifier, trainer.target)) / len(trainer.target),
+        seconds_of(lambda: predict(trainer.method.classifier, trainer.target)) / len(trainer.target),
     ]
     return [*(f"{1000 * seconds:.2f}" for seconds in per_image), f"{peak_gib():.2f}"]
 

@@ -16,15 +16,15 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from tcpl_plugin import devices, recipes
-from tcpl_plugin.alignment import ALIGNMENTS
 from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.engine.loop import LOG_EVERY, checked_means
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.host.compared import size_flags
 from tcpl_plugin.host.launcher import run_script
-from tcpl_plugin.workflows.assembly import assemble
-from tcpl_plugin.workflows.comparison_grid import Method
+from tcpl_plugin.losses import LOSSES
+from tcpl_plugin.workflows.comparing.grid import Method
 from tcpl_plugin.workflows.task import read_task
+from tcpl_plugin.workflows.training.assembly import assemble
 
 
 class Timing(NamedTuple):
@@ -128,7 +128,7 @@ def plain_loop(setup: Namespace, workers: int) -> Timing:
         classes, size = len(datasets.ImageFolder(setup.source).classes), setup.batch_size
         backbone = create_backbone(setup.backbone, setup.image_size, pretrained=False)
         head = HEADS["linear"](backbone.out_features, classes, HEADS["linear"].options_type())
-        dann = ALIGNMENTS["dann"](head.features_dim, classes, ALIGNMENTS["dann"].options_type())
+        dann = LOSSES["dann"](head.features_dim, classes, LOSSES["dann"].options_type())
         optimizer = torch.optim.SGD(nn.ModuleList([backbone, head, dann]).to(device).parameters(), 1e-3, momentum=0.9)
         for (images, labels), (others, _) in zip(endless(setup.source), endless(setup.target), strict=True):
             output = head(backbone(torch.cat([images, others]).to(device)))

@@ -10,7 +10,7 @@ from common import print_table
 from scipy.stats import spearmanr
 
 from tcpl_plugin.evaluation.validators import VALIDATORS
-from tcpl_plugin.workflows.compare import RESULT_FILE
+from tcpl_plugin.workflows.comparing.compare import RESULT_FILE
 
 
 def main() -> None:

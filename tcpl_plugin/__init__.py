@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import Any
 
 _MODULE_OF = {
-    "train": "workflows.train",
-    "load": "workflows.run",
+    "train": "workflows.training.train",
+    "load": "workflows.using.run",
     "TcplError": "errors",
     "register": "host.registration",
     "PrototypeClassifier": "host.classifiers",

@@ -1,30 +1,25 @@
 """Every setting of a run. Each component brings its own section."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
-from tcpl_plugin.alignment import ALIGNMENTS
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.scaling import Range
 from tcpl_plugin.data.views import MEMORY_GIB
 from tcpl_plugin.engine.trainer import TrainingOptions
 from tcpl_plugin.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.heads import HEADS
-from tcpl_plugin.methods.self_training import TsallisOptions
+from tcpl_plugin.losses import LOSSES
+from tcpl_plugin.losses.tsallis import TsallisOptions
 from tcpl_plugin.options import Options
 from tcpl_plugin.pseudo_labels.committee import CommitteeOptions
 
-if TYPE_CHECKING:
-    HeadName = str
-    AlignmentName = str
-else:
-    HeadName, AlignmentName = Literal[*HEADS], Literal["none", *ALIGNMENTS]
-
-
+RENAMED_KEYS = {"prototype.guide": "prototype.teacher"}
 READING_KEYS = ("data_root", "skip_bad", "path_column", "label_column", "pixel_range", "target_pixel_range")
 DATA_KEYS = ("source", "target", "test", "dataset", *READING_KEYS)
 
@@ -39,7 +34,9 @@ PixelRange = Annotated[Range, AfterValidator(_rising)]
 ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
-class _Settings(TrainingOptions):
+class Config(TrainingOptions):
+    """`build_config` makes a subclass that has a section for each registered head and loss."""
+
     source: Path | tuple[Path, ...] | None = None
     """Labelled images: a folder of class folders, an image list or a CSV file; or several such domains."""
     target: Path | None = None
@@ -60,10 +57,10 @@ class _Settings(TrainingOptions):
     """The values that are black and white in 16-bit and floating-point images. By default, measured."""
     target_pixel_range: PixelRange | None = None
     """The same for the target, if it differs from the source."""
-    head: HeadName = "prototype"
+    head: str = "prototype"
     """The classifier on top of the backbone."""
-    alignment: AlignmentName = "none"
-    """A loss that draws the domains together."""
+    alignment: str | tuple[str, ...] = "none"
+    """Losses that draw the domains together."""
     pseudo_labels: bool = True
     """Self-training: the committee's pseudo-labels and Tsallis entropy."""
     backbone: str = "resnet50.a1_in1k"
@@ -95,6 +92,14 @@ class _Settings(TrainingOptions):
         return (self.source,) if isinstance(self.source, Path) else self.source or ()
 
     @property
+    def alignments(self) -> list[str]:
+        names = [self.alignment] if isinstance(self.alignment, str) else self.alignment
+        return [name for name in dict.fromkeys(names) if name != "none"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return build_config, (flattened(self.model_dump()),)
+
+    @property
     def inputs(self) -> list[Path | None]:
         return [*self.sources, self.target, self.test, self.weights]
 
@@ -103,20 +108,27 @@ class _Settings(TrainingOptions):
         return f"{'+'.join(source.stem for source in self.sources)}→{self.target and self.target.stem}"
 
     def section(self, name: str) -> Any:
-        """The options of a head or an alignment."""
+        """The options of a head or a loss."""
         return getattr(self, name)
 
 
-if TYPE_CHECKING:
-    Config = _Settings
-else:
-    _SECTIONS = {name: (part.options_type, part.options_type()) for name, part in (HEADS | ALIGNMENTS).items()}
-    Config = create_model("Config", __base__=_Settings, **_SECTIONS)
+def config_type() -> type[Config]:
+    parts: Any = tuple(HEADS.items()), tuple(LOSSES.items())
+    return _with_sections(*parts)
 
 
-def setting_fields(options: type[Options] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+@functools.cache
+def _with_sections(heads: Any, losses: Any) -> type[Config]:
+    fields: dict[str, Any] = {name: (part.options_type, part.options_type()) for name, part in heads + losses}
+    head, loss = (Literal[tuple(names)] for names in (dict(heads), ["none", *dict(losses)]))  # type: ignore[misc]
+    fields["head"] = head, Config.model_fields["head"]
+    fields["alignment"] = loss | tuple[loss, ...], Config.model_fields["alignment"]  # type: ignore[valid-type]
+    return create_model("Config", __base__=Config, **fields)
+
+
+def setting_fields(options: type[Options] | None = None, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every setting, by its dotted key."""
-    for name, field in options.model_fields.items():
+    for name, field in (options or config_type()).model_fields.items():
         if isinstance(field.default, Options):
             yield from setting_fields(type(field.default), f"{prefix}{name}.")
         else:
@@ -128,6 +140,7 @@ def flattened(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = prefix + str(name).replace("-", "_")
+        key = RENAMED_KEYS.get(key, key)
         flat |= flattened(value, f"{key}.") if isinstance(value, dict) else {key: value}
     return flat
 
@@ -146,7 +159,7 @@ def build_config(settings: dict[str, Any]) -> Config:
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
-        return Config.model_validate(nested)
+        return config_type().model_validate(nested)
     except ValidationError as error:
         faults: dict[str, list[str]] = {}
         for fault in error.errors():

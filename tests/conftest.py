@@ -13,8 +13,8 @@ from synthetic import TINY, write_domain
 import tcpl_plugin
 from tcpl_plugin import recipes
 from tcpl_plugin.cli import main
-from tcpl_plugin.workflows.assembly import assemble
 from tcpl_plugin.workflows.task import read_task
+from tcpl_plugin.workflows.training.assembly import assemble
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -5,7 +5,7 @@ import os
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tcpl_plugin.workflows.train", "tcpl_plugin.cli.tllib", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["tcpl_plugin.workflows.training.train", "tcpl_plugin.cli.tllib", "torch._dynamo"])
 
 
 def _child(arguments, output, prepare):

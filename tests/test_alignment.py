@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from tcpl_plugin import register
-from tcpl_plugin.alignment import ALIGNMENTS
-from tcpl_plugin.alignment.mdd import disparity_loss
 from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.methods.tsallis import tsallis_entropy
+from tcpl_plugin.losses import LOSSES
+from tcpl_plugin.losses.mdd import disparity_loss
+from tcpl_plugin.losses.tsallis import tsallis_entropy
 
 BATCH, WIDTH, CLASSES, HIDDEN, STEP = 8, 6, 5, 16, 700
 
@@ -38,7 +38,7 @@ def other(request, monkeypatch):
 
 def build(name, **options):
     torch.manual_seed(0)
-    return ALIGNMENTS[name](WIDTH, CLASSES, ALIGNMENTS[name].options_type(**options))
+    return LOSSES[name](WIDTH, CLASSES, LOSSES[name].options_type(**options))
 
 
 def outputs():

@@ -9,8 +9,8 @@ import pytest
 from synthetic import TINY, flags, read_json
 
 from tcpl_plugin import TcplError, load
-from tcpl_plugin.workflows import compare as comparing
-from tcpl_plugin.workflows.comparison_grid import plan
+from tcpl_plugin.workflows.comparing import compare as comparing
+from tcpl_plugin.workflows.comparing.grid import plan
 
 
 @pytest.fixture

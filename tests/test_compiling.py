@@ -17,9 +17,9 @@ def fresh_compiler():
 
 def losses_of(trainer):
     found = []
-    for step in range(1, trainer.options.steps + 1):
+    for _ in range(trainer.options.steps):
         found.append(trainer.step())
-        trainer.upkeep.after(step)
+        trainer.training.run_callbacks()
     return found
 
 
@@ -41,7 +41,7 @@ def test_the_compiled_backward_pass_keeps_the_head_in_fp32(assembled, monkeypatc
     for switch in (False, True):
         trainer = assembled("source-only", precision="bf16", compile=switch).trainer
         trainer.step()
-        gradients.append(trainer.method.classifier.head.classifier.weight.grad)
+        gradients.append(trainer.training.method.classifier.head.classifier.weight.grad)
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-5)
 
 

@@ -6,22 +6,22 @@ from synthetic import CLASSES, differing
 from torch import nn
 
 from tcpl_plugin import load, recipes
-from tcpl_plugin.alignment import ALIGNMENTS
 from tcpl_plugin.heads import HEADS
-from tcpl_plugin.workflows import train as training
+from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.workflows.stored_run import StoredRun
+from tcpl_plugin.workflows.training import train as training
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("pseudo_labels", [False, True])
-@pytest.mark.parametrize("alignment", ["none", *ALIGNMENTS])
+@pytest.mark.parametrize("alignment", ["none", *LOSSES])
 @pytest.mark.parametrize("head", HEADS)
 def test_it_trains_saves_reloads_and_predicts(train, target, monkeypatch, head, alignment, pseudo_labels, device):
     seen, assemble = {}, training.assemble
 
     def watch(*arguments):
         seen["assembly"] = assembly = assemble(*arguments)
-        seen["start"] = {name: p.detach().clone() for name, p in assembly.trainer.method.named_parameters()}
+        seen["start"] = {name: p.detach().clone() for name, p in assembly.trainer.training.method.named_parameters()}
         return assembly
 
     monkeypatch.setattr(training, "assemble", watch)
@@ -31,9 +31,9 @@ def test_it_trains_saves_reloads_and_predicts(train, target, monkeypatch, head, 
 
     trainer = seen["assembly"].trainer
     optimised = {parameter for group in trainer.optimizer.param_groups for parameter in group["params"]}
-    assert optimised == set(trainer.method.parameters())
-    assert differing(seen["start"], dict(trainer.method.named_parameters())) == list(seen["start"])
-    assert [name for name, p in trainer.method.named_parameters() if p.grad is None or not p.grad.any()] == []
+    assert optimised == set(trainer.training.method.parameters())
+    assert differing(seen["start"], dict(trainer.training.method.named_parameters())) == list(seen["start"])
+    assert [name for name, p in trainer.training.method.named_parameters() if p.grad is None or not p.grad.any()] == []
 
     images = torch.randn(5, 3, 16, 16, device=device)
     torch.testing.assert_close(StoredRun(run, device).classifier(images), seen["assembly"].classifier.eval()(images))
@@ -62,12 +62,12 @@ def test_a_head_that_needs_no_patches_answers_the_same_from_their_mean(trained, 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize(("head", "alignment"), list(zip([*HEADS] * 2, ALIGNMENTS, strict=False)))
+@pytest.mark.parametrize(("head", "alignment"), list(zip([*HEADS] * 2, LOSSES, strict=False)))
 def test_it_trains_in_half_precision(assembled, head, alignment, device, precision):
     trainer = assembled(head=head, alignment=alignment, precision=precision, device=device).trainer
-    for step in range(1, 7):
+    for _ in range(6):
         assert all(loss.isfinite() and loss.dtype == torch.float32 for loss in trainer.step().values())
-        trainer.upkeep.after(step)
+        trainer.training.run_callbacks()
 
 
 def test_a_first_step_that_overflows_in_fp16_leaves_no_momentum(assembled):
@@ -83,4 +83,4 @@ def test_a_checkpoint_goes_on_where_the_device_needs_loss_scaling(assembled):
     before.step()
     after.load_state_dict(before.state_dict())
     after.step()
-    assert after.steps_done == 2
+    assert after.training.steps_done == 2

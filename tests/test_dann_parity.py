@@ -31,8 +31,9 @@ def test_the_same_batches_give_the_same_weights_and_statistics(checkout, assembl
     register()
     script = SimpleNamespace(**runpy.run_path(checkout / EXAMPLES / "dann.py"))
     trainer = assembled("dann", steps=STEPS, pretrained=True).trainer
-    backbone, head = trainer.method.classifier.backbone, trainer.method.classifier.head
-    adversary, hidden = trainer.method.alignment.adversary, trainer.method.alignment.options.hidden
+    backbone, head = trainer.training.method.classifier.backbone, trainer.training.method.classifier.head
+    dann = trainer.training.method.terms["alignment"]
+    adversary, hidden = dann.adversary, dann.options.hidden
 
     model = script.ImageClassifier(copy.deepcopy(backbone), head.num_classes, head.features_dim)
     discriminator = script.DomainDiscriminator(head.features_dim, hidden)
@@ -46,9 +47,9 @@ def test_the_same_batches_give_the_same_weights_and_statistics(checkout, assembl
 
     source, target = [], []
     for _ in range(STEPS):
-        batch = trainer.next_batch()
+        batch = trainer.training.batch()
         source_images, target_images = batch.inputs.chunk(2)
-        source.append((source_images, batch.labels))
+        source.append((source_images, batch.known["labels"]))
         target.append((target_images,))
         trainer.step()
     groups = model.get_parameters() + discriminator.get_parameters()

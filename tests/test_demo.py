@@ -8,7 +8,7 @@ import pytest
 from synthetic import read_json
 
 from tcpl_plugin.data import digits
-from tcpl_plugin.workflows import demo
+from tcpl_plugin.workflows.training import demo
 
 
 def accuracies(ended):

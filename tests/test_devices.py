@@ -17,7 +17,7 @@ def test_a_step_never_waits_for_the_device(assembled, recipe, frozen):
     with pretend_gpu() as waits:
         trainer = assembled(recipe, device="cuda:0", freeze_backbone=frozen, steps=3).trainer
         trainer.step()
-        trainer.upkeep.after(3)
+        trainer.training.run_callbacks()
         waits.clear()
         loss = trainer.step()["source"]
         assert waits == {}

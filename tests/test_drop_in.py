@@ -82,7 +82,7 @@ def test_our_losses_keep_their_weight_whatever_the_loop_multiplies_its_own_by(so
         loop(classifier, source, target, steps=1, weight=weight, optimise=False)
         gradients.append({name: parameter.grad for name, parameter in classifier.head.named_parameters()})
     assert gradients[0]["prototypes"].any()
-    assert all(name.startswith("guide") for name in differing(*gradients))
+    assert all(name.startswith("teacher") for name in differing(*gradients))
 
 
 @pytest.mark.parametrize("kind", KINDS)

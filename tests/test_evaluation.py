@@ -18,8 +18,8 @@ from tcpl_plugin.evaluation import selection
 from tcpl_plugin.evaluation.accuracy import accuracies, fit_calibration, rejection_curve
 from tcpl_plugin.evaluation.validators import VALIDATORS
 from tcpl_plugin.heads import HEADS
-from tcpl_plugin.workflows.select import MEASURES
 from tcpl_plugin.workflows.stored_run import StoredRun
+from tcpl_plugin.workflows.using.select import MEASURES
 
 
 def test_class_accuracy_is_the_mean_over_the_classes_that_occur():

@@ -13,17 +13,18 @@ from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.views import ImageViews
+from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.evaluation import faithfulness
 from tcpl_plugin.evaluation.neighbours import Neighbours, own_class_share
 from tcpl_plugin.heads import HEADS
+from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
-from tcpl_plugin.methods.classifier import Classifier
-from tcpl_plugin.workflows.audit import audit
 from tcpl_plugin.workflows.explain import Explainer
 from tcpl_plugin.workflows.stored_run import StoredRun
+from tcpl_plugin.workflows.using.audit import audit
 
-EXPLAINING = [name for name, kind in HEADS.items() if kind.unit_name]
+EXPLAINING = [name for name, kind in HEADS.items() if issubclass(kind, EvidenceHead)]
 
 
 @pytest.mark.parametrize("head", [*EXPLAINING, "tcpl-paper"])
@@ -82,7 +83,7 @@ class Planted:
         head.prototypes.copy_(torch.eye(3)[[0, 2], None])
         head.origin_images.zero_(), head.origin_domains.zero_()
         self.classifier, self.store = Classifier(nn.AvgPool2d(stride), head).eval(), EvidenceStore(folder)
-        self.store.write(head.origins(), [[self.path]])
+        self.store.write(head, [[self.path]])
         self.views = ImageViews([self.path], self.preprocessing, AugmentOptions(), torch.device("cpu"))
 
     def term(self):

@@ -11,6 +11,7 @@ from synthetic import CLASSES
 
 from tcpl_plugin import load
 from tcpl_plugin.heads import HEADS
+from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.workflows.stored_run import StoredRun
 
 
@@ -29,7 +30,7 @@ def test_outputs_match_and_the_metadata_is_enough_to_use_them(tcpl, trained, tar
         outputs = dict(zip(names, session.run(None, {"images": images}), strict=True))
         np.testing.assert_allclose(outputs["scores"], run.classifier(torch.from_numpy(images)), atol=1e-4, rtol=0)
         assert [CLASSES[label] for label in outputs["label"]] == [p.label for p in load(trained(head)).predict(paths)]
-        if HEADS[head].unit_name:
+        if issubclass(HEADS[head], EvidenceHead):
             maps = run.classifier.backbone(torch.from_numpy(images))
             for name, part in run.classifier.head.evidence(maps, torch.from_numpy(outputs["label"]))._asdict().items():
                 if part is not None:

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.engine.optimizers import OptimizerOptions, learning_rate
-from tcpl_plugin.heads.base import UNKNOWN, known_cross_entropy
+from tcpl_plugin.heads.base import known_cross_entropy
 from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
-from tcpl_plugin.methods.tsallis import tsallis_entropy
+from tcpl_plugin.losses.tsallis import tsallis_entropy
 from tcpl_plugin.pseudo_labels.committee import CommitteeOptions, Opinion, Verdict, vote
 from tcpl_plugin.pseudo_labels.store import LabelStore
 
@@ -39,9 +40,9 @@ def test_discrimination_loss():
     source = torch.tensor([[[0.9, 0.1], [0.2, 0.3]], [[0.5, 0.4], [0.6, 0.7]]])
     target = torch.tensor([[[0.1, 0.2], [0.8, 0.0]], [[0.9, 0.9], [0.0, 0.0]]])
     labels, source_lead = torch.tensor([0, 1]), (0.3 + 0.5) / 2 - (0.9 + 0.7) / 2
-    with_target = discrimination_loss(source, labels, target, torch.tensor([1, UNKNOWN]), 0.5)
+    with_target = discrimination_loss(source, labels, target, torch.tensor([1, UNSET]), 0.5)
     assert with_target.item() == pytest.approx(math.exp(source_lead + 0.5 * (0.2 - 0.8)))
-    none_accepted = discrimination_loss(source, labels, target, torch.tensor([UNKNOWN, UNKNOWN]), 0.5)
+    none_accepted = discrimination_loss(source, labels, target, torch.tensor([UNSET, UNSET]), 0.5)
     assert none_accepted.item() == pytest.approx(math.exp(source_lead))
 
 
@@ -78,19 +79,20 @@ def test_each_criterion_needs_a_majority_and_can_be_switched_off(views, nearest,
 
 def test_draws_are_of_accepted_images_and_can_be_balanced():
     store, generator = LabelStore(11), torch.Generator().manual_seed(0)
-    assert store.draw(4, True, generator)[1].tolist() == [UNKNOWN] * 4
+    assert store.draw(4, generator)[1].tolist() == [UNSET] * 4
     store.replace(Verdict(torch.tensor([0] * 8 + [1, 1, 2]), torch.ones(11, 3), torch.arange(11) < 10))
     for balanced, share in [(True, 0.5), (False, 0.2)]:
-        images, labels = store.draw(4000, balanced, generator)
+        store.balanced = balanced
+        images, labels = store.draw(4000, generator)
         assert set(images.tolist()) == set(range(10))
         assert labels.float().mean().item() == pytest.approx(share, abs=0.03)
 
 
 def test_one_accepted_image_neither_fills_the_batch_nor_weighs_as_one():
-    store = LabelStore(40)
+    store = LabelStore(40, balanced=True)
     store.replace(Verdict(torch.ones(40, dtype=torch.long), torch.ones(40, 3), torch.arange(40) == 7))
-    images, labels = store.draw(4000, True, torch.Generator().manual_seed(0))
-    assert set(images[labels != UNKNOWN].tolist()) == {7}
+    images, labels = store.draw(4000, torch.Generator().manual_seed(0))
+    assert set(images[labels != UNSET].tolist()) == {7}
     assert set(images.tolist()) == set(range(40))
     assert known_cross_entropy(torch.zeros(4000, 2), labels).item() == pytest.approx(4 / 40 * math.log(2), rel=0.15)
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.heads import memory_bank
-from tcpl_plugin.heads.base import UNKNOWN, HeadOutput, Step
+from tcpl_plugin.heads.base import HeadOutput, Step
 from tcpl_plugin.heads.memory import MemoryHead, MemoryOptions
 
 CLASSES, WIDTH, RATE = 4, 5, 0.01
@@ -98,8 +99,8 @@ def test_reading_learning_ageing_and_replacement(seed, slots, neighbours, batch,
         plain.age(target)
         plain.write(source.features, labels, images)
 
-        assert head.bank.images.tolist() == [[slot.image if slot else UNKNOWN for slot in b] for b in plain.banks]
-        filled = head.bank.images != UNKNOWN
+        assert head.bank.images.tolist() == [[slot.image if slot else UNSET for slot in b] for b in plain.banks]
+        filled = head.bank.images != UNSET
         assert head.bank.ages[filled].tolist() == [slot.age for slot in plain.filled()]
         assert head.bank.values[filled].tolist() == pytest.approx([s.value.item() for s in plain.filled()], abs=1e-4)
         torch.testing.assert_close(head.bank.keys[filled], F.normalize(torch.stack([s.key for s in plain.filled()])))

@@ -20,8 +20,8 @@ from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.evaluation.validators import validate
 from tcpl_plugin.outputs import RECORD, Output
 from tcpl_plugin.report import charts, comparison
-from tcpl_plugin.workflows import demo, report_contents
 from tcpl_plugin.workflows.stored_run import StoredRun
+from tcpl_plugin.workflows.training import demo, report_contents
 
 STORED = Path(__file__).parent / "stored" / "format-1"
 STRANGERS = ["notes.txt", ".lock", "index-2024.html", "gallery-9.html", "999.jpg", "source-999.jpg", "mine/config.yaml"]

@@ -9,6 +9,7 @@ from synthetic import write_domain
 
 from tcpl_plugin import load
 from tcpl_plugin.heads import HEADS
+from tcpl_plugin.heads.evidence import EvidenceHead
 
 AWKWARD = ["<b>x<b>", "=1+1", '$x_$ & "y" {{ 7 }}']
 
@@ -49,7 +50,7 @@ def test_pages_open_from_a_moved_folder_and_show_names_as_text(visit, train, tmp
             csv.writer(stream).writerows((path, names[path.parent.name]) for path in folder.glob("*/*"))
     run = train(tmp_path / "run", source=lists[0], target=lists[1], head=head, report=True, steps=30)
     pages = ["report/index.html"]
-    if HEADS[head].unit_name:
+    if issubclass(HEADS[head], EvidenceHead):
         load(run).explain(lists[1], out=run / "why")
         pages += ["report/gallery.html", "why/index.html", "why/index-2.html"]
     moved = run.rename(tmp_path / "moved")

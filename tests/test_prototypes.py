@@ -7,7 +7,9 @@ import torch
 from synthetic import CLASSES, write_domain
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.base import DOMAINS, TARGET, UNKNOWN, HeadOutput
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.heads.base import HeadOutput
+from tcpl_plugin.heads.evidence import DOMAINS, TARGET
 from tcpl_plugin.heads.projection import assign_images
 from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
 from tcpl_plugin.workflows.stored_run import StoredRun
@@ -21,7 +23,7 @@ def patch_at(head, maps, size, row, column):
 def test_the_papers_head_equals_a_plain_loop():
     torch.manual_seed(0)
     paper = {"pool_sizes": (1, 2, 3), "pooling": "max", "batch_norm": False, "similarity": "dot", "scale": 1}
-    head = PrototypeHead(4, 3, PrototypeOptions(per_class=2, channels=5, learn_weights=True, guide=False, **paper))
+    head = PrototypeHead(4, 3, PrototypeOptions(per_class=2, channels=5, learn_weights=True, teacher=False, **paper))
     maps = torch.randn(1, 4, 7, 7)
     patches = [patch_at(head, maps[0], n, r, c) for n in (1, 2, 3) for r in range(8 - n) for c in range(8 - n)]
     activations = [sum(max(b @ p / p.norm() for b in patches) for p in own) for own in head.prototypes]
@@ -30,16 +32,16 @@ def test_the_papers_head_equals_a_plain_loop():
 
 
 @pytest.mark.parametrize("confidence", [0.34, 0.98])
-def test_the_guide_teaches_its_answer_as_firmly_as_it_holds_it_and_never_flattens_the_scores(confidence):
+def test_the_teacher_teaches_its_answer_as_firmly_as_it_holds_it_and_never_flattens_the_scores(confidence):
     head = PrototypeHead(4, 3, PrototypeOptions(per_class=1, scale=1, distillation_weight=2))
-    guide = torch.tensor([[(1 - confidence) / 2, confidence, (1 - confidence) / 2]]).log().requires_grad_()
+    teacher = torch.tensor([[(1 - confidence) / 2, confidence, (1 - confidence) / 2]]).log().requires_grad_()
     similarities = torch.tensor([0, math.log(2), 0], requires_grad=True)  # already right, with a probability of 1/2
-    output = HeadOutput(guide, torch.zeros(1, 4), similarities.view(1, 1, 3, 1).expand(1, 2, 3, 1))
+    output = HeadOutput(teacher, torch.zeros(1, 4), similarities.view(1, 1, 3, 1).expand(1, 2, 3, 1))
     loss = head.target_losses(output)["distillation"]
     loss.backward()
     assert loss.item() == pytest.approx(2 * confidence * math.log(2))
     torch.testing.assert_close(similarities.grad, 2 * confidence * torch.tensor([0.25, -0.5, 0.25]))
-    assert guide.grad is None
+    assert teacher.grad is None
 
 
 @pytest.mark.parametrize("changes", [{}, {"recipe": "tcpl-paper"}, {"freeze_backbone": True}], ids=str)
@@ -82,7 +84,7 @@ def test_a_class_with_few_images_uses_them_all():
 def test_a_class_with_fewer_patches_than_prototypes_uses_only_as_many(train, tmp_path):
     source = write_domain(tmp_path / "few", seed=3, counts=[1, 8, 8])
     run = train(source=source, image_size=8, pseudo_labels=False, **{"prototype.per_class": 6})
-    assert (StoredRun(run).classifier.head.origin_images != UNKNOWN).sum(1).tolist() == [4, 6, 6]
+    assert (StoredRun(run).classifier.head.origin_images != UNSET).sum(1).tolist() == [4, 6, 6]
 
 
 def test_the_backward_pass_keeps_no_batch_by_patches_by_prototypes_tensor():

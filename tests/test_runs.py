@@ -17,7 +17,7 @@ from tcpl_plugin import TcplError, load
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.engine.trainer import Trainer
 from tcpl_plugin.heads import HEADS
-from tcpl_plugin.methods import self_training
+from tcpl_plugin.losses import tsallis
 
 # Dropout, a reversal's counter, pseudo-labels and projections all have state that a resumed run must find again.
 STATEFUL = {"steps": 40, "alignment": "mdd", "committee.refreshes": 5, "memory.slots": 4, "holdout": 0.2}
@@ -175,7 +175,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, tmp_path, monkeypat
 
 def test_a_loss_that_is_not_finite_is_named_and_the_last_good_checkpoint_kept(train, tmp_path, monkeypatch):
     factors = iter([1, 1, 1, torch.nan])
-    monkeypatch.setattr(self_training, "tsallis_entropy", lambda logits, *_: logits.mean() * next(factors))
+    monkeypatch.setattr(tsallis, "tsallis_entropy", lambda logits, *_: logits.mean() * next(factors))
     with pytest.raises(TcplError, match="The 'tsallis' loss stopped being finite by step 4"):
         train(tmp_path)
     state = torch.load(tmp_path / "checkpoint.pt")["trainer"]

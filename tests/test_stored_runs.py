@@ -14,6 +14,7 @@ from synthetic import TINY, differing, read_json, write_domain
 import tcpl_plugin
 from tcpl_plugin import recipes
 from tcpl_plugin.engine.run_folder import FORMAT
+from tcpl_plugin.workflows.stored_run import StoredRun
 
 STORED = Path(__file__).parent / "stored"
 RUNS = sorted(model.parent for model in STORED.glob("*/*/model.safetensors"))
@@ -46,7 +47,7 @@ def test_its_checkpoint_and_recipe_are_read(run, tmp_path):
     (copy / "model.safetensors").unlink()
     metrics = tcpl_plugin.train(run.parent / "source", run.parent / "target", out=copy, resume=True)
     assert metrics["resumed_from_step"] == recipes.resolve(run / "config.yaml", {}).steps
-    assert [name for name in differing(copy, run) if name.startswith("head.")] == []
+    assert differing(*(StoredRun(folder, "cpu").classifier.head.state_dict() for folder in (copy, run))) == []
 
 
 def store_runs(folder):

@@ -11,23 +11,27 @@ from synthetic import TINY, flags
 
 from tcpl_plugin.cli import main
 from tcpl_plugin.engine import passes
-from tcpl_plugin.workflows import train as training
+from tcpl_plugin.engine.training import Callback
+from tcpl_plugin.workflows.training import train as training
 
 source, target, out, backend = sys.argv[1:]
 rank, run_to_end, vote, voted = int(os.environ["RANK"]), training.run_to_end, passes.vote, []
 passes.vote = lambda logits, *others: voted.append(len(logits)) or vote(logits, *others)
 
 
-def watch(trainer, folder, history, after_step):
-    def after(step):
-        after_step(step)
-        if folder.path.name == "stopped" and step == 5 and rank == 1:
+class StopOneRank(Callback):
+    def on_step(self, training):
+        if training.steps_done == 5 and rank == 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
+
+def watch(trainer, folder, history):
+    training = trainer.training
+    training.callbacks += [StopOneRank()] * (folder.path.name == "stopped")
     voted.clear()
-    run_to_end(trainer, folder, history, after)
-    state = trainer.method.state_dict() | trainer.upkeep.store.state_dict()
-    seen = {"voted": sum(voted), "images": trainer.next_batch().images.tolist()}
+    run_to_end(trainer, folder, history)
+    state = training.method.state_dict() | training.store.state_dict()
+    seen = {"voted": sum(voted), "images": training.batch().known["images"].tolist()}
     torch.save({"state": state, **seen}, Path(out, f"{folder.path.name}-{rank}.pt"))
 
 

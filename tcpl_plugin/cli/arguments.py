@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import yaml
 
-from tcpl_plugin.config import setting_fields
+from tcpl_plugin.config import RENAMED_KEYS, setting_fields
 from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATORS
+from tcpl_plugin.losses import LOSSES
 
 if TYPE_CHECKING:
     from tcpl_plugin.workflows.stored_run import StoredRun
@@ -46,12 +47,14 @@ def add_settings(
     for key, field in setting_fields():
         if not wanted(key):
             continue
-        section, flag = key.rpartition(".")[0] or "settings", f"--{key.replace('_', '-')}"
+        section, names = key.rpartition(".")[0] or "settings", [old for old, new in RENAMED_KEYS.items() if new == key]
         form: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation in (bool, bool | None):
             form = {"metavar": "on|off", "nargs": "?", "const": "on"}
         elif key == "source":
             form = {"metavar": "DATA", "nargs": "+", "action": "extend"}
+        elif key == "alignment":
+            form = {"metavar": "|".join(["none", *LOSSES]), "nargs": "+"}
         elif key.endswith("_column"):
             form = {"metavar": "NAME"}
         elif key.endswith("pixel_range"):
@@ -65,11 +68,18 @@ def add_settings(
         if section not in groups:
             groups[section] = parser.add_argument_group(section)
         help_text = f"{field.description}{default}".replace("%", "%%")
-        groups[section].add_argument(flag, dest=key, default=SUPPRESS, help=help_text, **form)
+        groups[section].add_argument(
+            *(f"--{name.replace('_', '-')}" for name in [key, *names]),
+            dest=key,
+            default=SUPPRESS,
+            help=help_text,
+            **form,
+        )
 
 
 def given_settings(arguments: Namespace) -> dict[str, Any]:
-    return {key: getattr(arguments, key) for key, _ in setting_fields() if key in arguments}
+    given = {key: getattr(arguments, key) for key, _ in setting_fields() if key in arguments}
+    return given | {key: given[key][0] for key in ["alignment"] if len(given.get(key, ())) == 1}
 
 
 def given_reading(arguments: Namespace) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from tcpl_plugin.cli.arguments import add_settings, add_validator, given_setting
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.host.compared import run_script_cell
 from tcpl_plugin.report.comparison import MARKDOWN, RESULTS
-from tcpl_plugin.workflows.compare import compare
-from tcpl_plugin.workflows.comparison_grid import plan
+from tcpl_plugin.workflows.comparing.compare import compare
+from tcpl_plugin.workflows.comparing.grid import plan
 
 METHODS_HELP = (
     "each is parts joined by +: a recipe or a tllib script, a head, an alignment, pl (pseudo-labels on) and KEY=VALUE, "

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tcpl_plugin.workflows.export import export
 from tcpl_plugin.workflows.stored_run import StoredRun
+from tcpl_plugin.workflows.using.export import export
 
 
 def add_arguments(parser: ArgumentParser) -> None:

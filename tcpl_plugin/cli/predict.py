@@ -6,7 +6,7 @@ from pathlib import Path
 from tcpl_plugin import signatures
 from tcpl_plugin.cli.arguments import add_run, open_run
 from tcpl_plugin.outputs import Output
-from tcpl_plugin.workflows.run import Run, write_predictions
+from tcpl_plugin.workflows.using.run import Run, write_predictions
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from tcpl_plugin.workflows.train import train  # which --help need not wait for
+    from tcpl_plugin.workflows.training.train import train  # which --help need not wait for
 
     metrics = train(
         out=arguments.out,

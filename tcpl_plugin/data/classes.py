@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.errors import TcplError, bulleted, suggestion
-from tcpl_plugin.heads.base import UNKNOWN
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Classes:
         return self.numbers[name] if self.numbers else self.names.index(name)
 
     def labels(self, domain: Domain) -> Tensor:
-        """Each image's position in `true_names`, or UNKNOWN."""
+        """Each image's position in `true_names`, or UNSET."""
         self._check_first_number(domain)
         index_of = {name: index for index, name in enumerate(self.names)}
         index_of = self._match_merged(domain) | index_of
@@ -74,14 +74,14 @@ class Classes:
                         "so its images count as unlabelled.",
                         *(domain.origin, found[0], self.names[0]),
                     )
-                return torch.full((len(domain),), UNKNOWN)
+                return torch.full((len(domain),), UNSET)
         else:
             self._warn_of_other_numbers(domain)
         self._check_unknown(domain, [name for name in found if name not in index_of])
-        return torch.tensor([UNKNOWN if name is None else index_of.get(name, len(self.names)) for name in domain.names])
+        return torch.tensor([UNSET if name is None else index_of.get(name, len(self.names)) for name in domain.names])
 
     def required_labels(self, domain: Domain) -> Tensor:
-        if (labels := self.labels(domain)).max() == UNKNOWN:
+        if (labels := self.labels(domain)).max() == UNSET:
             raise TcplError(f"No image in {domain.origin} has one of the run's classes. Use class folders or a list.")
         return labels
 

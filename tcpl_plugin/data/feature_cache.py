@@ -12,7 +12,6 @@ import torch
 from filelock import FileLock
 from torch import Generator, Tensor, nn
 
-from tcpl_plugin.backbones import fingerprint
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.views import ImageViews, batches
@@ -71,6 +70,7 @@ def cached_views(
     paths: Sequence[Path],
     digests: Sequence[str],
     backbone: nn.Module,
+    weights: str,
     preprocessing: Preprocessing,
     augment: AugmentOptions,
     strong_views: int,
@@ -79,7 +79,7 @@ def cached_views(
 ) -> CachedViews:
     """Open the maps that belong to these image contents, weights and transform, computing those that are missing."""
     images = ImageViews(paths, preprocessing, augment, device, memory_gib=0)
-    identity = [CACHE_FORMAT, list(digests), fingerprint(backbone), asdict(preprocessing), str(dtype)]
+    identity = [CACHE_FORMAT, list(digests), weights, asdict(preprocessing), str(dtype)]
 
     def encoder(inputs: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype) if dtype != torch.float32 else nullcontext():

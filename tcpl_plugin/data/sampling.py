@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+UNSET = -1
+"""In place of a label or an index that is not there."""
+
 
 def derive_seed(seed: int, purpose: str, number: int = 0) -> int:
     return int(np.random.SeedSequence([seed, number, *purpose.encode()]).generate_state(1)[0])

@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 from tcpl_plugin.data.augment import AugmentOptions, strong_view, weak_view
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.pixels import open_pixels
+from tcpl_plugin.features import Encoded
 from tcpl_plugin.progress import progress_bar
 
 MEMORY_GIB = 4
@@ -24,11 +25,11 @@ class Views(Protocol):
     def prefetch(self, indices: Tensor) -> None:
         """A hint that these will be asked for soon."""
 
-    def clean(self, indices: Tensor) -> Tensor: ...
+    def clean(self, indices: Tensor) -> Encoded: ...
 
-    def weak(self, indices: Tensor, generator: Generator) -> Tensor: ...
+    def weak(self, indices: Tensor, generator: Generator) -> Encoded: ...
 
-    def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Tensor:
+    def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Encoded:
         """`member` numbers the views of a committee, which must differ from each other."""
 
 

@@ -9,29 +9,28 @@ from tcpl_plugin.data.images import jpeg_bytes, open_image, thumbnail
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.engine.run_folder import RUN_OUTPUT
 from tcpl_plugin.errors import TcplError, damaged
-from tcpl_plugin.heads.base import DOMAINS, Origins
+from tcpl_plugin.heads import Head
+from tcpl_plugin.heads.evidence import DOMAINS, evidence_images
 
 
 class EvidenceStore:
     def __init__(self, folder: Path) -> None:
         self.folder, self._index_file = folder, folder / "paths.json"
 
-    def write(
-        self, origins: Origins, paths: Sequence[Sequence[Path]], scales: Sequence[Scale] = (NO_SCALE,) * 2
-    ) -> None:
-        """`paths` holds each domain's images, in the order that `origins` counts them."""
+    def write(self, head: Head, paths: Sequence[Sequence[Path]], scales: Sequence[Scale] = (NO_SCALE,) * 2) -> None:
+        """`paths` holds each domain's images, in the order that the head counts them."""
 
         def shrunk(domain: int, image: int) -> bytes:
             return jpeg_bytes(thumbnail(paths[domain][image], scales[domain]))
 
-        self._fill(origins, lambda domain, image: paths[domain][image], shrunk)
+        self._fill(head, lambda domain, image: paths[domain][image], shrunk)
 
-    def copy_from(self, other: "EvidenceStore", origins: Origins) -> None:
-        """Take over the pictures that `origins` still points to, and no others."""
-        self._fill(origins, other.original, lambda domain, image: other.picture(domain, image).read_bytes())
+    def copy_from(self, other: "EvidenceStore", head: Head) -> None:
+        """Take over the pictures that the head still points to, and no others."""
+        self._fill(head, other.original, lambda domain, image: other.picture(domain, image).read_bytes())
 
-    def check(self, origins: Origins) -> None:
-        for key in set(origins.in_use()):
+    def check(self, head: Head) -> None:
+        for key in set(evidence_images(head)):
             self.original(*key)
             try:
                 open_image(self.picture(*key))
@@ -45,11 +44,9 @@ class EvidenceStore:
         """Where the image lay when the run was trained."""
         return Path(self._index[self.picture(domain, image).name])
 
-    def _fill(
-        self, origins: Origins, original: Callable[[int, int], Path], content: Callable[[int, int], bytes]
-    ) -> None:
+    def _fill(self, head: Head, original: Callable[[int, int], Path], content: Callable[[int, int], bytes]) -> None:
         index = {}
-        for key in sorted(set(origins.in_use())):
+        for key in sorted(set(evidence_images(head))):
             RUN_OUTPUT.write_bytes(self.picture(*key), content(*key))
             index[self.picture(*key).name] = str(original(*key))
         RUN_OUTPUT.write_text(self._index_file, json.dumps(index, indent=0))

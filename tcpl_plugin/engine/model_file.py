@@ -13,10 +13,10 @@ from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.scaling import Scale
+from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.run_folder import FORMAT, RUN_OUTPUT, check_format
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads import HEADS
-from tcpl_plugin.methods.classifier import Classifier
 
 METADATA_KEY = "tcpl"
 
@@ -51,7 +51,7 @@ def load_model(file: Path, device: torch.device) -> tuple[Classifier, ModelCard]
         if card.head not in HEADS:
             raise TcplError(
                 f"{file} has the head '{card.head}', which is not registered here. "
-                "Import the code that adds it to `tcpl_plugin.heads.HEADS` before opening the run."
+                "Import the code that registers it before opening the run."
             )
         size, blueprint = card.preprocessing.size, card.blueprint or {}  # never None, which would download
         backbone = create_backbone(card.backbone, size, pretrained=False, blueprint=blueprint)

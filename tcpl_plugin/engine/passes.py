@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin import ranks
-from tcpl_plugin.data.sampling import generator_for
+from tcpl_plugin.data.sampling import UNSET, generator_for
 from tcpl_plugin.data.views import Views, batches
-from tcpl_plugin.devices import without_tf32
-from tcpl_plugin.heads.base import SOURCE, TARGET, UNKNOWN, Examples
-from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.devices import autocast, without_tf32
+from tcpl_plugin.engine.classifier import Classifier
+from tcpl_plugin.engine.training import Training
+from tcpl_plugin.features import Encoded, Features
+from tcpl_plugin.heads.evidence import SOURCE, TARGET, EvidenceHead, Examples
 from tcpl_plugin.pseudo_labels.committee import CommitteeOptions, Opinion, Verdict, vote
 
 
@@ -36,46 +38,48 @@ def collect(
     title: str,
     classifier: Classifier,
     views: Views,
-    measure: Callable[[Tensor], Sequence[Tensor]],
+    measure: Callable[[Features], Sequence[Tensor]],
     indices: Tensor | None = None,
 ) -> list[Tensor]:
-    """Apply `measure` to the feature maps of the clean images, by default of all."""
+    """Apply `measure` to the features of the clean images, by default of all."""
     with evaluating(classifier):
-        return joined([measure(classifier.backbone(views.clean(batch))) for batch in batches(title, views, indices)])
+        return joined([measure(classifier.encode(views.clean(batch))) for batch in batches(title, views, indices)])
 
 
 def consult_committee(classifier: Classifier, target: Views, options: CommitteeOptions, seed: int) -> Verdict:
-    def opinion(inputs: Tensor) -> Opinion:
-        output = classifier.head(classifier.backbone(inputs))
+    def opinion(inputs: Encoded) -> Opinion:
+        output = classifier.head(classifier.encode(inputs))
         return Opinion(output.logits, classifier.head.nearest_class(output))
 
     def verdict(indices: Tensor) -> Verdict:
         generator = generator_for(seed, "batch", int(indices[0]))  # the same views whichever rank makes them
         committee = [opinion(target.strong(indices, generator, member)) for member in range(options.views)]
-        return vote(classifier.head(classifier.backbone(target.clean(indices))).logits, committee, options)
+        return vote(classifier.head(classifier.encode(target.clean(indices))).logits, committee, options)
 
     with evaluating(classifier):
         return Verdict(*joined([found for _, found in ranks.shared_out(batches("labelling", target), verdict)]))
 
 
-def anchor_head(
-    classifier: Classifier, source: Views, labels: Tensor, target: Views | None, pseudo_labels: Tensor
-) -> None:
-    """Offer the head every source image and every pseudo-labelled target image to tie its evidence to."""
-    accepted = (pseudo_labels != UNKNOWN).nonzero()[:, 0]
+def project_head(classifier: Classifier, training: Training) -> None:
+    """Offer the head every labelled or pseudo-labelled image to tie its evidence to, in fp32, as in prediction."""
+    if not isinstance(classifier.head, EvidenceHead):
+        return
+    ranks.share_buffers(classifier)
+    source, labels, target, pseudo_labels = training.source, training.labels, training.target, training.store.labels
+    accepted = (pseudo_labels != UNSET).nonzero()[:, 0]
     images = torch.cat([torch.arange(len(source)), accepted])
     domains = torch.cat([torch.full((len(source),), SOURCE), torch.full_like(accepted, TARGET)])
 
-    def encode_domain(views: Views, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        done, to_encode = 0, batches("anchoring", views, images[rows])
-        for batch, (maps,) in ranks.shared_out(to_encode, lambda batch: [classifier.backbone(views.clean(batch))]):
-            yield rows[done : done + len(batch)], maps
+    def encode_domain(views: Views, rows: Tensor) -> Iterator[tuple[Tensor, Features]]:
+        done, to_encode = 0, batches("projecting", views, images[rows])
+        for batch, parts in ranks.shared_out(to_encode, lambda batch: classifier.encode(views.clean(batch))):
+            yield rows[done : done + len(batch)], Features(*parts)
             done += len(batch)
 
-    def encode(rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def encode(rows: Tensor) -> Iterator[tuple[Tensor, Features]]:
         yield from encode_domain(source, rows[domains[rows] == SOURCE])
         if target is not None:
             yield from encode_domain(target, rows[domains[rows] == TARGET])
 
-    with evaluating(classifier):
-        classifier.head.anchor(Examples(torch.cat([labels, pseudo_labels[accepted]]), domains, images, encode))
+    with evaluating(classifier), autocast(training.device, torch.float32):
+        classifier.head.project(Examples(torch.cat([labels, pseudo_labels[accepted]]), domains, images, encode))

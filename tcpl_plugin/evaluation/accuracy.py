@@ -1,21 +1,21 @@
-"""Accuracy overall, by class, and as the least certain answers are rejected. All figures are percentages."""
+"""Accuracy overall, by class, and as the least certain predictions are rejected. All figures are percentages."""
 
 import numpy as np
 
 REJECTION_RATES = [step / 20 for step in range(20)]
 
 
-def confusion_matrix(labels: np.ndarray, answers: np.ndarray, num_classes: int) -> np.ndarray:
+def confusion_matrix(labels: np.ndarray, predictions: np.ndarray, num_classes: int) -> np.ndarray:
     """Counts, with a row for each true class."""
-    return np.bincount(labels * num_classes + answers, minlength=num_classes**2).reshape(num_classes, num_classes)
+    return np.bincount(labels * num_classes + predictions, minlength=num_classes**2).reshape(num_classes, num_classes)
 
 
-def accuracies(labels: np.ndarray, answers: np.ndarray, names: list[str]) -> dict[str, object]:
+def accuracies(labels: np.ndarray, predictions: np.ndarray, names: list[str]) -> dict[str, object]:
     """`class_accuracy` is the mean over the classes that occur, as VisDA is reported."""
-    confusion = confusion_matrix(labels, answers, len(names))
+    confusion = confusion_matrix(labels, predictions, len(names))
     by_class = {name: 100 * int(confusion[c, c]) / int(n) for c, name in enumerate(names) if (n := confusion[c].sum())}
     return {
-        "accuracy": 100 * float((labels == answers).mean()),
+        "accuracy": 100 * float((labels == predictions).mean()),
         "class_accuracy": float(np.mean(list(by_class.values()))),
         "by_class": by_class,
     }

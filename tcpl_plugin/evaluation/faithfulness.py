@@ -9,8 +9,10 @@ from torch import Generator, Tensor
 from torchvision.transforms.v2 import functional as vision
 
 from tcpl_plugin.data.operations import GREY, box_masks
-from tcpl_plugin.heads.base import UNKNOWN, Evidence
-from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.engine.classifier import Classifier
+from tcpl_plugin.features import Features
+from tcpl_plugin.heads.evidence import Evidence, with_evidence
 
 SHOWN = 3
 """Pieces of evidence that a page shows for an answer."""
@@ -36,12 +38,12 @@ PERTURBATIONS: dict[str, Callable[[Tensor, Generator], Tensor]] = {
 
 
 def contributions(evidence: Evidence) -> Tensor:
-    return (evidence.similarity * evidence.weight).masked_fill(evidence.units == UNKNOWN, 0)
+    return (evidence.similarity * evidence.weight).masked_fill(evidence.units == UNSET, 0)
 
 
 def strongest(evidence: Evidence) -> Tensor:
     """(B, SHOWN or fewer): the positions of the largest contributions."""
-    ranked = contributions(evidence).masked_fill(evidence.units == UNKNOWN, -torch.inf)
+    ranked = contributions(evidence).masked_fill(evidence.units == UNSET, -torch.inf)
     return ranked.argsort(dim=1, descending=True, stable=True)[:, :SHOWN]
 
 
@@ -67,15 +69,15 @@ class Probe:
         self, classifier: Classifier, normalise: Callable[[Tensor], Tensor], pixels: Tensor, generator: Generator
     ) -> None:
         self.classifier, self.normalise, self.pixels, self.generator = classifier, normalise, pixels, generator
-        self.device = next(classifier.parameters()).device
-        self.maps, scores = self._look(pixels)
+        self.device, self.head = next(classifier.parameters()).device, with_evidence(classifier.head)
+        self.encoded, scores = self._look(pixels)
         self.score, self.classes = scores.max(1)
-        self.evidence = classifier.head.evidence(self.maps, self.classes)
+        self.evidence = self.head.evidence(self.encoded, self.classes)
         self.shown = strongest(self.evidence)
 
-    def _look(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        maps = self.classifier.backbone(self.normalise(pixels.to(self.device)))
-        return maps, self.classifier.head.scores(self.classifier.head(maps))
+    def _look(self, pixels: Tensor) -> tuple[Features, Tensor]:
+        encoded = self.classifier.encode(self.normalise(pixels.to(self.device)))
+        return encoded, self.head.scores(self.head(encoded))
 
     def shown_boxes(self, evidence: Evidence) -> Tensor:
         """(B, SHOWN, 4): where, in `evidence`, the units shown for the unchanged image match."""
@@ -101,21 +103,21 @@ class Probe:
         return [(score(shown[:, count]), score(random[:, count])) for count in range(shown.shape[1])]
 
     def _delete_slots(self) -> list[tuple[Tensor, Tensor]]:
-        head = self.classifier.head
-        in_use = head.origins().images[self.classes] != UNKNOWN
+        head = self.head
+        in_use = head.origins().images[self.classes] != UNSET
         shown = self.evidence.units.gather(1, self.shown)
         lottery = torch.rand(in_use.shape, generator=self.generator).to(self.device) + in_use
         random = lottery.topk(shown.shape[1]).indices
 
         def score(units: Tensor) -> Tensor:
             marked = (units[..., None] == torch.arange(in_use.shape[1], device=self.device)).any(1)
-            return head.scores_without(self.maps, self.classes, marked)
+            return head.scores_without(self.encoded, self.classes, marked)
 
         return [(score(shown[:, :count]), score(random[:, :count])) for count in range(1, shown.shape[1] + 1)]
 
     def stability(self, perturbation: str) -> dict[str, Tensor]:
-        maps, scores = self._look(PERTURBATIONS[perturbation](self.pixels, self.generator))
-        changed = self.classifier.head.evidence(maps, self.classes)
+        encoded, scores = self._look(PERTURBATIONS[perturbation](self.pixels, self.generator))
+        changed = self.head.evidence(encoded, self.classes)
         before, after = self.evidence.units.gather(1, self.shown), changed.units.gather(1, strongest(changed))
         figures = {
             "same_answer": (scores.argmax(1) == self.classes).float(),
@@ -129,8 +131,8 @@ class Probe:
         """What becomes of the main box when heavy noise covers all that lies outside it."""
         box = self.shown_boxes(self.evidence)[:, 0]
         inside = box_masks(box, self.pixels.shape[-1])[:, None]
-        maps, _ = self._look(torch.where(inside, self.pixels, _noisy(self.pixels, self.generator, 0.2)))
-        moved = self.shown_boxes(self.classifier.head.evidence(maps, self.classes))[:, 0]
+        encoded, _ = self._look(torch.where(inside, self.pixels, _noisy(self.pixels, self.generator, 0.2)))
+        moved = self.shown_boxes(self.head.evidence(encoded, self.classes))[:, 0]
         shift = (moved - box).view(-1, 2, 2).mean(1).norm(dim=1)
         return {"centre_shift": shift, "box_overlap": box_overlap(box, moved)}
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.data.views import Views, batches
+from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.passes import evaluating
-from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.heads.evidence import with_evidence
 
 NEIGHBOURS = 5
 SAME_IMAGE_COSINE = 0.9999
@@ -28,7 +29,7 @@ def nearest_images(classifier: Classifier, views: Views, count: int = NEIGHBOURS
     kept: list[Tensor] = []
     with evaluating(classifier):
         for indices in batches("matching", views):
-            similarity, cosine, boxes = classifier.head.matches(classifier.backbone(views.clean(indices)))
+            similarity, cosine, boxes = with_evidence(classifier.head).matches(classifier.encode(views.clean(indices)))
             images = indices.to(similarity.device)[:, None, None].expand_as(similarity)
             similarity = similarity.masked_fill(cosine > SAME_IMAGE_COSINE, -torch.inf)
             found = [images[..., None], similarity[..., None]] + ([] if boxes is None else [boxes])

@@ -8,8 +8,9 @@ from torch.nn import functional as F
 from torch.special import entr
 
 from tcpl_plugin.data.views import Views
+from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.passes import collect
-from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.features import Features
 
 SAMPLE = 4096
 SND_TEMPERATURE = 0.05
@@ -56,8 +57,8 @@ DEFAULT_VALIDATOR = "class_ami"
 def sample_outputs(classifier: Classifier, views: Views, count: int = SAMPLE) -> list[Tensor]:
     """Probabilities and features of up to `count` images, spread evenly over the domain."""
 
-    def measure(maps: Tensor) -> list[Tensor]:
-        output = classifier.head(maps)
+    def measure(encoded: Features) -> list[Tensor]:
+        output = classifier.head(encoded)
         return [classifier.head.probabilities(output), output.features]
 
     spread = torch.linspace(0, len(views) - 1, min(count, len(views)), dtype=torch.float64).round().long()

@@ -3,6 +3,7 @@
 from pydantic import Field
 from torch import Tensor, nn
 
+from tcpl_plugin.features import Encoded, Features
 from tcpl_plugin.heads.base import Head, HeadOutput, in_fp32
 from tcpl_plugin.options import Options
 
@@ -25,12 +26,13 @@ def two_layer_classifier(in_features: int, hidden: int, num_classes: int, dropou
 
 
 class LinearHead(Head):
-    """Average pooling, a bottleneck with batch norm, and a linear classifier."""
+    """The pooled vector, a bottleneck with batch norm, and a linear classifier."""
 
     options_type = LinearOptions
 
-    def __init__(self, in_features: int, num_classes: int, options: LinearOptions) -> None:
+    def __init__(self, in_features: int, num_classes: int, options: LinearOptions | None = None) -> None:
         super().__init__(in_features, num_classes, options)
+        options = self.options
         self.bottleneck = nn.Sequential(
             nn.Linear(in_features, options.width, bias=False),
             nn.BatchNorm1d(options.width),
@@ -44,12 +46,12 @@ class LinearHead(Head):
         )
 
     @in_fp32
-    def features(self, maps: Tensor) -> Tensor:
-        return self.bottleneck(maps.mean((2, 3)))
+    def features(self, encoded: Encoded) -> Tensor:
+        return self.bottleneck(Features.of(encoded).pooled)
 
     @in_fp32
-    def forward(self, maps: Tensor) -> HeadOutput:
-        features = self.features(maps)
+    def forward(self, encoded: Encoded) -> HeadOutput:
+        features = self.features(encoded)
         return HeadOutput(self.classifier(features), features)
 
     def linear_logits(self, output: HeadOutput) -> Tensor:

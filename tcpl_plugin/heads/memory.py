@@ -5,7 +5,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.base import SOURCE, UNKNOWN, Evidence, Examples, HeadOutput, Matches, Origins, Step
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.features import Encoded
+from tcpl_plugin.heads.base import HeadOutput, Step
+from tcpl_plugin.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Matches, Origins
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.heads.memory_bank import MemoryBank
 from tcpl_plugin.ranks import gathered
@@ -20,16 +23,16 @@ class MemoryOptions(LinearOptions):
     """Learning rate of the values' own Adam. At 0 the head is plain nearest neighbours."""
 
 
-class MemoryHead(LinearHead):
-    """A linear head that trains the features, and a memory of source images that gives the answer."""
+class MemoryHead(LinearHead, EvidenceHead):
+    """A linear head that trains the features, and a memory of source images that gives the prediction."""
 
     options_type = MemoryOptions
     unit_name = "source image"
     learns_values = True
 
-    def __init__(self, in_features: int, num_classes: int, options: MemoryOptions) -> None:
+    def __init__(self, in_features: int, num_classes: int, options: MemoryOptions | None = None) -> None:
         super().__init__(in_features, num_classes, options)
-        self.bank = MemoryBank(num_classes, options.slots, options.width, options.neighbours)
+        self.bank = MemoryBank(num_classes, self.options.slots, self.features_dim, self.options.neighbours)
 
     def scores(self, output: HeadOutput) -> Tensor:
         reading = self.bank.read(self.bank.similarities(output.features))
@@ -65,33 +68,33 @@ class MemoryHead(LinearHead):
         return {"memory": loss}
 
     @torch.no_grad()
-    def anchor(self, examples: Examples) -> None:
+    def project(self, examples: Examples) -> None:
         """Encode every key anew from its clean image, and fill empty slots with images that were never drawn."""
         device = self.bank.keys.device
-        for rows, maps in examples.encode((examples.domains == SOURCE).nonzero()[:, 0]):
+        for rows, encoded in examples.encode((examples.domains == SOURCE).nonzero()[:, 0]):
             labels, images = examples.labels[rows].to(device), examples.images[rows].to(device)
-            self.bank.write(self.features(maps), labels, images, evict=False)
+            self.bank.write(self.features(encoded), labels, images, evict=False)
 
-    def evidence(self, maps: Tensor, classes: Tensor) -> Evidence:
-        reading = self.bank.read(self._within(self.features(maps), classes))
-        slots = reading.slots.masked_fill(reading.share == 0, UNKNOWN)
+    def evidence(self, encoded: Encoded, classes: Tensor) -> Evidence:
+        reading = self.bank.read(self._within(self.features(encoded), classes))
+        slots = reading.slots.masked_fill(reading.share == 0, UNSET)
         return Evidence(slots, reading.similarity, self.bank.weights(reading, classes))
 
-    def weakest_evidence(self, maps: Tensor, classes: Tensor, count: int) -> Evidence:
-        similarity = self._within(self.features(maps), classes)
+    def weakest_evidence(self, encoded: Encoded, classes: Tensor, count: int) -> Evidence:
+        similarity = self._within(self.features(encoded), classes)
         weight = self.bank.values[classes] * self.bank.read(similarity).share[:, :1]
-        empty = self.bank.images[classes] == UNKNOWN
+        empty = self.bank.images[classes] == UNSET
         ranked = (similarity * weight).masked_fill(empty, torch.inf)
         slots = ranked.topk(min(count, self.options.slots), largest=False).indices
-        units = slots.masked_fill(empty.gather(1, slots), UNKNOWN)
+        units = slots.masked_fill(empty.gather(1, slots), UNSET)
         return Evidence(units, similarity.gather(1, slots), weight.gather(1, slots))
 
-    def scores_without(self, maps: Tensor, classes: Tensor, units: Tensor) -> Tensor:
-        remaining = self._within(self.features(maps), classes).masked_fill(units, -1)
+    def scores_without(self, encoded: Encoded, classes: Tensor, units: Tensor) -> Tensor:
+        remaining = self._within(self.features(encoded), classes).masked_fill(units, -1)
         return self.bank.scores(self.bank.read(remaining), classes)
 
-    def matches(self, maps: Tensor) -> Matches:
-        similarity = self.bank.similarities(self.features(maps))
+    def matches(self, encoded: Encoded) -> Matches:
+        similarity = self.bank.similarities(self.features(encoded))
         return Matches(similarity, 2 * similarity - 1)
 
     def origins(self) -> Origins:
@@ -105,7 +108,7 @@ class MemoryHead(LinearHead):
         return self.bank.values[labels, self._within(features, labels).argmax(1)]
 
     def remove(self, units: Tensor) -> None:
-        self.bank.images.masked_fill_(units, UNKNOWN)
+        self.bank.images.masked_fill_(units, UNSET)
         self.bank.keys.masked_fill_(units[..., None], 0)
 
     def _within(self, features: Tensor, classes: Tensor) -> Tensor:

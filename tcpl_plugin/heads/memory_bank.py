@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.base import UNKNOWN, in_fp32
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.heads.base import in_fp32
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
@@ -46,7 +47,7 @@ class MemoryBank(nn.Module):
         self.register_buffer("keys", torch.zeros(num_classes, slots, width))
         self.register_buffer("values", torch.ones(num_classes, slots))
         self.register_buffer("ages", torch.zeros(num_classes, slots, dtype=torch.long))
-        self.register_buffer("images", torch.full((num_classes, slots), UNKNOWN))
+        self.register_buffer("images", torch.full((num_classes, slots), UNSET))
         self.register_buffer("moments", torch.zeros(num_classes, slots, 2))
         self.register_buffer("updates", torch.zeros(num_classes, slots))
 
@@ -54,7 +55,7 @@ class MemoryBank(nn.Module):
     def similarities(self, queries: Tensor) -> Tensor:
         """(B, C, slots): (cosine + 1) / 2, and -1 at empty slots."""
         cosines = F.linear(F.normalize(queries, dim=1), self.keys.flatten(0, 1)).unflatten(1, self.values.shape)
-        return ((cosines + 1) / 2).masked_fill(self.images == UNKNOWN, -1)
+        return ((cosines + 1) / 2).masked_fill(self.images == UNSET, -1)
 
     @in_fp32
     def similarities_within(self, queries: Tensor, classes: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ class MemoryBank(nn.Module):
         if len(self.keys) <= FEW_CLASSES:
             return self.similarities(queries)[torch.arange(classes.shape[0], device=classes.device)[:, None], classes]
         cosines = (self.keys[classes] @ F.normalize(queries, dim=1)[:, None, :, None])[..., 0]
-        return ((cosines + 1) / 2).masked_fill(self.images[classes] == UNKNOWN, -1)
+        return ((cosines + 1) / 2).masked_fill(self.images[classes] == UNSET, -1)
 
     def read(self, similarities: Tensor) -> Reading:
         slots = _largest((similarities * RESOLUTION).long(), self.neighbours)
@@ -78,9 +79,9 @@ class MemoryBank(nn.Module):
         return (reading.similarity * self.weights(reading, classes)).sum(-1)
 
     def learn(self, reading: Reading, classes: Tensor, rate: float) -> Tensor:
-        """One Adam step on the logistic loss of the true class's lead. `classes` (B, 2) are it and its rival."""
-        true, rival = (SHARPNESS * self.scores(reading, classes)).unbind(1)
-        push = SHARPNESS * (rival - true).sigmoid()
+        """One Adam step on the logistic loss of the true class's lead. `classes` (B, 2) are it and the runner-up."""
+        true, runner_up = (SHARPNESS * self.scores(reading, classes)).unbind(1)
+        push = SHARPNESS * (runner_up - true).sigmoid()
         error = torch.stack([-push, push], 1)
         slopes = error[..., None] * reading.similarity * reading.share / len(error)
         gradient = self._total_by_slot(reading, classes, slopes)
@@ -90,7 +91,7 @@ class MemoryBank(nn.Module):
             self.moments[..., order] = beta * self.moments[..., order] + (1 - beta) * gradient ** (order + 1)
             corrected.append(self.moments[..., order] / (1 - beta**self.updates))
         self.values -= rate * corrected[0] / (corrected[1].sqrt() + ADAM_EPSILON)
-        return F.softplus(rival - true).mean()
+        return F.softplus(runner_up - true).mean()
 
     def grow_older(self) -> None:
         self.ages += 1
@@ -113,7 +114,7 @@ class MemoryBank(nn.Module):
         new = first & ~held
 
         in_use = torch.zeros_like(self.ages).index_add(0, labels, own_slot.long()) > 0
-        empty = self.images == UNKNOWN
+        empty = self.images == UNSET
         urgency = torch.where(empty, self.ages.max() + 1, self.ages).masked_fill(in_use if evict else ~empty, -1)
         queue = _largest(urgency[labels], min(size, slots))
         turn = (earlier & same_class & new).sum(1)

@@ -3,23 +3,14 @@
 from typing import Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import AliasChoices, Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.base import (
-    TARGET,
-    UNKNOWN,
-    Evidence,
-    Examples,
-    Head,
-    HeadOutput,
-    Matches,
-    Origins,
-    Step,
-    in_fp32,
-    known_cross_entropy,
-)
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.features import Encoded, Features
+from tcpl_plugin.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
+from tcpl_plugin.heads.evidence import TARGET, Evidence, EvidenceHead, Examples, Matches, Origins
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.heads.projection import assign_images, assign_patches
 from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
@@ -32,7 +23,7 @@ from tcpl_plugin.heads.windows import (
     window_boxes,
     window_places,
 )
-from tcpl_plugin.options import Repeats, count_of
+from tcpl_plugin.options import Repeats, accept_old_names, count_of
 
 OTHER_CLASS_WEIGHT = -0.5
 # Only a prototype's direction counts. Its length sets how fast that turns, and is kept through projections.
@@ -64,8 +55,8 @@ class PrototypeOptions(LinearOptions):
     """Weight of the decision disentangling loss (λ2). It acts only with learn_weights."""
     target_weight: float = Field(default=1, ge=0)
     """How much the target counts against the source, in that first loss and in projection (η)."""
-    guide: bool = True
-    """Train a linear classifier beside the prototypes and distil it into them. It has no part in an answer."""
+    teacher: bool = Field(default=True, validation_alias=AliasChoices("teacher", "guide"))
+    """Train a linear classifier beside the prototypes and distil it into them. It has no part in a prediction."""
     distillation_weight: float = Field(default=2, ge=0)
     """Weight of that distillation, on the target."""
     projection_start: float = Field(default=0.6, ge=0, le=1)
@@ -74,7 +65,7 @@ class PrototypeOptions(LinearOptions):
     """How many projections come before the one that ends the run, or 'epoch' for one a pass over the source."""
 
 
-class PrototypeHead(Head):
+class PrototypeHead(EvidenceHead):
     """A class's score is Σ weight × (the best similarity of any patch to a prototype).
 
     `HeadOutput.detail` is (B, 2, C, M): those best similarities, and the best cosines.
@@ -89,8 +80,10 @@ class PrototypeHead(Head):
     origin_places: Tensor
     origin_boxes: Tensor
 
-    def __init__(self, in_features: int, num_classes: int, options: PrototypeOptions) -> None:
+    def __init__(self, in_features: int, num_classes: int, options: PrototypeOptions | None = None) -> None:
         super().__init__(in_features, num_classes, options)
+        accept_old_names(self, guide="teacher")
+        options = self.options
         units = (num_classes, options.per_class)
         self.convolution = nn.Linear(in_features, options.channels, bias=not options.batch_norm)
         self.norm = nn.BatchNorm1d(options.channels) if options.batch_norm else nn.Identity()
@@ -99,106 +92,105 @@ class PrototypeHead(Head):
         if options.learn_weights:
             own_class = torch.eye(num_classes, dtype=torch.bool)[:, :, None].expand(-1, *units)
             self.weights = nn.Parameter(torch.where(own_class, 1, OTHER_CLASS_WEIGHT).contiguous())
-        self.guide = LinearHead(in_features, num_classes, options) if options.guide else None
-        self.features_dim = options.width if options.guide else options.channels
+        self.teacher = LinearHead(in_features, num_classes, options) if options.teacher else None
+        self.features_dim = options.width if options.teacher else options.channels
         self.register_buffer("in_use", torch.ones(units, dtype=torch.bool))
-        self.register_buffer("origin_images", torch.full(units, UNKNOWN))
-        self.register_buffer("origin_domains", torch.full(units, UNKNOWN))
+        self.register_buffer("origin_images", torch.full(units, UNSET))
+        self.register_buffer("origin_domains", torch.full(units, UNSET))
         self.register_buffer("origin_places", torch.zeros(*units, 3, dtype=torch.long))
         self.register_buffer("origin_boxes", torch.zeros(*units, 4))
 
     @in_fp32
-    def features(self, maps: Tensor) -> Tensor:
-        return self._embed(maps).mean((2, 3)) if self.guide is None else self.guide.features(maps)
+    def features(self, encoded: Encoded) -> Tensor:
+        return self._embed(encoded).mean((2, 3)) if self.teacher is None else self.teacher.features(encoded)
 
     @in_fp32
-    def forward(self, maps: Tensor) -> HeadOutput:
-        embedded = self._embed(maps)
+    def forward(self, encoded: Encoded) -> HeadOutput:
+        embedded = self._embed(encoded)
         patches = self._pool(embedded)
         # max, unlike amax, keeps only the winners' indices for the backward pass, not batch × patches × prototypes.
         cosines = self._compare(F.normalize(patches, dim=2)).max(1).values
         similarities = cosines if self.options.similarity == "cosine" else self._compare(patches).max(1).values
         detail = torch.stack([similarities, cosines.masked_fill(~self.in_use, -1)], 1)
-        if self.guide is None:
+        if self.teacher is None:
             return HeadOutput(self._weigh(similarities), embedded.mean((2, 3)), detail)
-        guide = self.guide(maps)
-        return HeadOutput(guide.logits, guide.features, detail)
+        teacher = self.teacher(encoded)
+        return HeadOutput(teacher.logits, teacher.features, detail)
 
     def scores(self, output: HeadOutput) -> Tensor:
         assert output.detail is not None
         return self._weigh(output.detail[:, 0])
 
     def linear_logits(self, output: HeadOutput) -> Tensor | None:
-        return None if self.guide is None else output.logits
+        return None if self.teacher is None else output.logits
 
     def nearest_class(self, output: HeadOutput) -> Tensor:
         assert output.detail is not None
         return output.detail[:, 0].masked_fill(~self.in_use, -torch.inf).amax(2).argmax(1)
 
     def losses(self, step: Step) -> dict[str, Tensor]:
-        assert step.source.detail is not None
         options, losses = self.options, {}
         if options.discrimination_weight:
-            strong = None if step.strong is None or step.strong.detail is None else step.strong.detail[:, 1]
+            strong = None if step.pseudo_labelled is None else step.pseudo_labelled.detail[:, 1]
             losses["discrimination"] = options.discrimination_weight * discrimination_loss(
                 step.source.detail[:, 1], step.labels, strong, step.pseudo_labels, options.target_weight
             )
         if self.weights is not None:
             losses["disentangling"] = options.disentangling_weight * disentangling_loss(self.weights)
-        if self.guide is not None:
+        if self.teacher is not None:
             loss = F.cross_entropy(self.scores(step.source), step.labels)
-            if step.strong is not None and step.pseudo_labels is not None:
-                loss = loss + known_cross_entropy(self.scores(step.strong), step.pseudo_labels)
+            if step.pseudo_labelled is not None:
+                loss = loss + known_cross_entropy(self.scores(step.pseudo_labelled), step.pseudo_labels)
             losses["prototypes"] = loss
         return losses if step.target is None else losses | self.target_losses(step.target)
 
     def target_losses(self, target: HeadOutput) -> dict[str, Tensor]:
-        if self.guide is None:
+        if self.teacher is None:
             return {}
-        # Its answers, not its probabilities: those of a guide that is still unsure would flatten the scores.
-        confidence, answers = target.logits.detach().softmax(1).max(1)
-        disagreement = F.cross_entropy(self.scores(target), answers, reduction="none")
+        # Its predictions, not its probabilities: those of a teacher that is still unsure would flatten the scores.
+        confidence, predictions = target.logits.detach().softmax(1).max(1)
+        disagreement = F.cross_entropy(self.scores(target), predictions, reduction="none")
         return {"distillation": self.options.distillation_weight * (confidence * disagreement).mean()}
 
-    def anchor_points(self, epochs: float) -> list[float]:
+    def projection_points(self, epochs: float) -> list[float]:
         start = self.options.projection_start
         count = count_of(self.options.projections, epochs * (1 - start))
         return [start + (1 - start) * turn / count for turn in range(count)]
 
     @torch.no_grad()
-    def anchor(self, examples: Examples) -> None:
+    def project(self, examples: Examples) -> None:
         """Projection: one pass finds each prototype's image, and a second, over those images alone, its patch."""
         best_match = torch.zeros(len(examples.labels), self.options.per_class)
-        for rows, maps in examples.encode(torch.arange(len(examples.labels))):
-            best_match[rows] = self._own_class_cosines(maps, examples.labels[rows])[1].amax(1).cpu()
+        for rows, encoded in examples.encode(torch.arange(len(examples.labels))):
+            best_match[rows] = self._own_class_cosines(encoded, examples.labels[rows])[1].amax(1).cpu()
         best_match[examples.domains == TARGET] *= self.options.target_weight
         assigned = assign_images(best_match, examples.labels)
         # A class with fewer patches than prototypes leaves some prototypes out of use.
-        self.origin_images.fill_(UNKNOWN)
-        for rows, maps in examples.encode(torch.tensor(sorted(assigned))):
-            places, boxes = self._windows(maps)
-            all_patches, all_cosines = self._own_class_cosines(maps, examples.labels[rows])
+        self.origin_images.fill_(UNSET)
+        for rows, encoded in examples.encode(torch.tensor(sorted(assigned))):
+            places, boxes = self._windows(encoded)
+            all_patches, all_cosines = self._own_class_cosines(encoded, examples.labels[rows])
             for row, patches, cosines in zip(rows.tolist(), all_patches, all_cosines, strict=True):
                 chosen, prototypes = assign_patches(cosines, assigned[row])
                 at = int(examples.labels[row]), prototypes
                 self.prototypes[at] = patches[chosen] * self.prototypes[at].norm(dim=1, keepdim=True)
                 self.origin_images[at], self.origin_domains[at] = int(examples.images[row]), int(examples.domains[row])
                 self.origin_places[at], self.origin_boxes[at] = places[chosen], boxes[chosen]
-        self.in_use.copy_(self.origin_images != UNKNOWN)
+        self.in_use.copy_(self.origin_images != UNSET)
 
-    def evidence(self, maps: Tensor, classes: Tensor) -> Evidence:
-        patches, (places, boxes) = self._comparable_patches(maps), self._windows(maps)
+    def evidence(self, encoded: Encoded, classes: Tensor) -> Evidence:
+        patches, (places, boxes) = self._comparable_patches(encoded), self._windows(encoded)
         by_patch = F.normalize(self.prototypes, dim=2)[classes] @ patches.transpose(1, 2)
         similarity, winners = by_patch.max(2)
-        units = torch.where(self.in_use[classes], torch.arange(self.options.per_class, device=maps.device), UNKNOWN)
-        spread = spread_over_cells(by_patch, places[:, 0][winners], places, *grid_shape(maps, self.options.grid))
+        units = torch.where(self.in_use[classes], torch.arange(self.options.per_class, device=classes.device), UNSET)
+        spread = spread_over_cells(by_patch, places[:, 0][winners], places, *self._grid(encoded))
         return Evidence(units, similarity, self.unit_weights()[classes], boxes[winners], spread)
 
-    def matches(self, maps: Tensor) -> Matches:
-        patches = self._comparable_patches(maps)
+    def matches(self, encoded: Encoded) -> Matches:
+        patches = self._comparable_patches(encoded)
         similarity, winners = self._compare(patches).max(1)
         cosine = self._compare(F.normalize(patches, dim=2)).amax(1)
-        return Matches(similarity, cosine, self._windows(maps)[1][winners])
+        return Matches(similarity, cosine, self._windows(encoded)[1][winners])
 
     def origins(self) -> Origins:
         return Origins(self.origin_images, self.origin_domains, self.origin_boxes)
@@ -208,7 +200,7 @@ class PrototypeHead(Head):
 
     def remove(self, units: Tensor) -> None:
         self.in_use &= ~units
-        self.origin_images.masked_fill_(units, UNKNOWN)
+        self.origin_images.masked_fill_(units, UNSET)
 
     def _shares(self) -> Tensor:
         """(C, M). A class's prototypes in use make up for those that are not, so that classes stay comparable."""
@@ -221,28 +213,31 @@ class PrototypeHead(Head):
         return terms.sum(2) if self.weights is None else F.linear(terms.flatten(1), self.weights.flatten(1))
 
     @in_fp32
-    def _embed(self, maps: Tensor) -> Tensor:
-        cells = self.convolution(coarsened(maps, self.options.grid).permute(0, 2, 3, 1))
+    def _embed(self, encoded: Encoded) -> Tensor:
+        cells = self.convolution(coarsened(Features.of(encoded).maps, self.options.grid).permute(0, 2, 3, 1))
         return self.norm(cells.flatten(0, 2)).view_as(cells).permute(0, 3, 1, 2)
 
-    def _windows(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+    def _grid(self, encoded: Encoded) -> tuple[int, int]:
+        return grid_shape(Features.of(encoded).maps, self.options.grid)
+
+    def _windows(self, encoded: Encoded) -> tuple[Tensor, Tensor]:
         """Each patch's place and box."""
-        height, width = grid_shape(maps, self.options.grid)
-        places = window_places(self.options.pool_sizes, height, width, maps.device)
+        height, width = self._grid(encoded)
+        places = window_places(self.options.pool_sizes, height, width, self.prototypes.device)
         return places, window_boxes(places, height, width)
 
     def _pool(self, embedded: Tensor) -> Tensor:
         return pool_windows(embedded, self.options.pool_sizes, self.options.pooling)
 
-    def _comparable_patches(self, maps: Tensor) -> Tensor:
-        patches = self._pool(self._embed(maps))
+    def _comparable_patches(self, encoded: Encoded) -> Tensor:
+        patches = self._pool(self._embed(encoded))
         return F.normalize(patches, dim=2) if self.options.similarity == "cosine" else patches
 
     def _compare(self, patches: Tensor) -> Tensor:
         """Patches (B, N, D) against every unit prototype: (B, N, C, M)."""
         return F.linear(patches, F.normalize(self.prototypes, dim=2).flatten(0, 1)).unflatten(2, self.in_use.shape)
 
-    def _own_class_cosines(self, maps: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _own_class_cosines(self, encoded: Encoded, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Unit patches (B, N, D), and their cosines (B, N, M) to the prototypes of each image's class."""
-        patches = F.normalize(self._pool(self._embed(maps)), dim=2)
-        return patches, patches @ F.normalize(self.prototypes[labels.to(maps.device)], dim=2).transpose(1, 2)
+        patches = F.normalize(self._pool(self._embed(encoded)), dim=2)
+        return patches, patches @ F.normalize(self.prototypes[labels.to(patches.device)], dim=2).transpose(1, 2)

@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.base import UNKNOWN
+from tcpl_plugin.data.sampling import UNSET
 
 
-def _rival_lead(cosines: Tensor, labels: Tensor) -> Tensor:
+def _runner_up_lead(cosines: Tensor, labels: Tensor) -> Tensor:
     """r̃ - r: over the labelled images, the mean best cosine to another class's prototypes less that to their own."""
     best = cosines.amax(2)
     own_class = labels[:, None] == torch.arange(best.shape[1], device=best.device)
     lead = best.masked_fill(own_class, -2).amax(1) - (best * own_class).sum(1)
-    known = labels != UNKNOWN
+    known = labels != UNSET
     return (lead * known).sum() / known.sum().clamp(min=1)
 
 
@@ -20,9 +20,9 @@ def discrimination_loss(
     source: Tensor, labels: Tensor, target: Tensor | None, pseudo_labels: Tensor | None, target_weight: float
 ) -> Tensor:
     """L_cdpd = exp(r̃ˢ + η·r̃ᵗ - rˢ - η·rᵗ) (equation 2), from each image's best cosine to each prototype (B, C, M)."""
-    lead = _rival_lead(source, labels)
+    lead = _runner_up_lead(source, labels)
     if target is not None and pseudo_labels is not None:
-        lead = lead + target_weight * _rival_lead(target, pseudo_labels)
+        lead = lead + target_weight * _runner_up_lead(target, pseudo_labels)
     return lead.exp()
 
 

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from tcpl_plugin.alignment.mdd import Mdd, MddOptions
 from tcpl_plugin.backbones import as_maps
 from tcpl_plugin.config import build_config, flattened
+from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.heads import HEADS, Head
 from tcpl_plugin.heads.base import HeadOutput
+from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.host.attachment import Attachment, ConsistencyPseudoLabeler
 from tcpl_plugin.host.source_batches import SourceBatches
 from tcpl_plugin.host.transforms import preprocessing_of
-from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.losses.mdd import Mdd, MddOptions
 
 
 class _CarryLoss(torch.autograd.Function):
@@ -116,7 +117,7 @@ class DropInClassifier(nn.Module):
     def train(self, mode: bool = True) -> Self:
         if not mode and self._attachment is not None:
             self._attachment.settle()
-        if not mode and self._trained_unattached and self.head.unit_name is not None:
+        if not mode and self._trained_unattached and isinstance(self.head, EvidenceHead):
             warnings.warn(
                 f"This classifier was trained without `attach`, so no {self.head.unit_name} is tied to a training "
                 "image: a memory stays empty and cannot answer, and prototypes are never projected.",
@@ -171,7 +172,7 @@ class DropInMddClassifier(DropInClassifier):
         self.adversary.reversal.step()
 
     def _second_output(self, output: HeadOutput) -> Tensor:
-        return self.adversary.rival_logits(output.features)
+        return self.adversary.adversarial_logits(output.features)
 
 
 class PrototypeClassifier(DropInClassifier):

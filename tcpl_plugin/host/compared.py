@@ -9,11 +9,11 @@ from typing import Any
 
 from tcpl_plugin import signatures
 from tcpl_plugin.config import READING_KEYS
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.host.hooks import is_launcher_setting
 from tcpl_plugin.outputs import Output
-from tcpl_plugin.workflows.comparison_grid import Cell
+from tcpl_plugin.workflows.comparing.grid import Cell
 from tcpl_plugin.workflows.task import read_task
 
 TLLIB_IMAGE_SIZE = 224
@@ -39,7 +39,7 @@ def run_script_cell(cell: Cell) -> dict[str, Any]:
     seconds, printed = time.monotonic() - started, output.read_text(errors="replace")
     if ended.returncode:
         raise TcplError(f"{''.join(printed.splitlines()[-1:])} (see {output})")
-    if (read_task(config).target_labels == UNKNOWN).any():  # the script would count them as wrong
+    if (read_task(config).target_labels == UNSET).any():  # the script would count them as wrong
         return {"seconds": seconds}
     # The last validation is the test of the `best` checkpoint.
     *epochs, _ = map(float, re.findall(r"\* Acc@1 ([\d.]+)", printed))

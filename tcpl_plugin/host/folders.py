@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch.utils.data import Dataset
 
-from tcpl_plugin.config import Config
+from tcpl_plugin.config import Config, build_config
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import open_image
@@ -47,7 +47,7 @@ class Folders(Dataset[tuple[Any, int]]):
     ) -> None:
         origin, key = Path(root, task), Path(root).resolve()
         if (prepared := self._prepared.get(origin)) is None:
-            domain = read_role(Config(), "target" if key in self._classes_under else "source", origin)
+            domain = read_role(build_config({}), "target" if key in self._classes_under else "source", origin)
             if key not in self._classes_under:
                 self._classes_under[key] = Classes.of_source(domain)
             prepared = _labelled(domain, self._classes_under[key])

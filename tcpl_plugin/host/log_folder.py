@@ -17,16 +17,16 @@ from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.lists import table_text
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import ImageViews
+from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.errors import TcplError, diverged
-from tcpl_plugin.heads.base import UNKNOWN
 from tcpl_plugin.host.classifiers import DropInClassifier
 from tcpl_plugin.host.folders import Folders, labels_of, parts_of, paths_of, scale_of
-from tcpl_plugin.methods.classifier import Classifier
-from tcpl_plugin.workflows.finish import Trained, finish
 from tcpl_plugin.workflows.task import Task
+from tcpl_plugin.workflows.training.finish import Trained, finish
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def write_run(
     seconds: float,
 ) -> None:
     attachment = classifier._attachment
-    if attachment is None or (upkeep := attachment.upkeep) is None:
+    if attachment is None or (training := attachment.training) is None:
         raise TcplError("The script took no training step with our classifier, so there is no run to write.")
     classifier.eval().load_state_dict(torch.load(folder.path / "checkpoints" / "latest.pth", weights_only=True))
     if not all(parameter.isfinite().all() for parameter in classifier.parameters()):
@@ -80,16 +80,16 @@ def write_run(
         {key: value for key, value in settings.items() if key not in ("path_column", "label_column", "data_root")}
         | flattened({classifier.head_name: head_options})
         | {"source": task.source.origin, "target": task.target.origin, "backbone": name}
-        | {"pretrained": not arguments.scratch, "steps": attachment.steps_done, "seed": arguments.seed or 0}
+        | {"pretrained": not arguments.scratch, "steps": training.steps_done, "seed": arguments.seed or 0}
         | {"image_size": preprocessing.size, "crop_fraction": preprocessing.size / preprocessing.resize}
     )
     recipes.save(config, folder.config)
     for domain in (task.source, task.target):
         RUN_OUTPUT.write_text(domain.origin, table_text(domain.paths, domain.names))
-    folder.write_log(attachment.records)
-    if upkeep.target is None:
+    folder.write_log(training.records)
+    if training.target is None:
         scaled = preprocessing.scaled(task.target.scale)
-        upkeep.target = ImageViews(task.target.paths, scaled, AugmentOptions(), next(head.parameters()).device)
+        training.target = ImageViews(task.target.paths, scaled, AugmentOptions(), next(head.parameters()).device)
     card = ModelCard(
         classes=task.classes,
         preprocessing=preprocessing,
@@ -100,7 +100,7 @@ def write_run(
     )
     metrics = {"steps": config.steps, "resumed_from_step": 0, "seconds": seconds}
     metrics["images_per_second"] = attachment.images_seen / seconds
-    accuracy = finish(Trained(config, task, Classifier(backbone, head), card, upkeep), folder, metrics)[
+    accuracy = finish(Trained(config, task, Classifier(backbone, head), card, training), folder, metrics)[
         "target_accuracy"
     ]
     print(f"tcpl: {folder.path} is now a run" + ("" if accuracy is None else f"; latest_acc1 = {accuracy:.1f}"))
@@ -114,10 +114,10 @@ def _task(data: ScriptData, folder: RunFolder) -> Task:
     by_folder = len(pairs) == len(dict(pairs)) == len({name for _, name in pairs}) == len(data.class_names)
     ours = isinstance(parts_of(data.source)[0], Folders)
     names = [name for _, name in pairs] if by_folder and not ours else data.class_names
-    target_labels = [label if 0 <= label < len(names) else UNKNOWN for label in labels_of(data.target)]
+    target_labels = [label if 0 <= label < len(names) else UNSET for label in labels_of(data.target)]
 
     def domain(role: str, paths: list[Path], labels: list[int]) -> Domain:
-        named = [None if n == UNKNOWN else names[n] for n in labels]
+        named = [None if n == UNSET else names[n] for n in labels]
         return Domain(_listing(folder, role), paths, named, scale=scale_of(getattr(data, role)))
 
     return Task(

@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor, nn
 
-from tcpl_plugin.heads.base import UNKNOWN
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.pseudo_labels.committee import CRITERIA, Verdict
 
 # How much more often than an image's share of the target it may be drawn. If the first few accepted images filled
@@ -18,30 +18,31 @@ class LabelStore(nn.Module):
     passed: Tensor
     accepted: Tensor
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, balanced: bool = False) -> None:
         super().__init__()
-        self.register_buffer("answers", torch.full((count,), UNKNOWN))
+        self.balanced = balanced
+        self.register_buffer("answers", torch.full((count,), UNSET))
         self.register_buffer("passed", torch.zeros(count, len(CRITERIA), dtype=torch.bool))
         self.register_buffer("accepted", torch.zeros(count, dtype=torch.bool))
 
     @property
     def labels(self) -> Tensor:
-        return self.answers.masked_fill(~self.accepted, UNKNOWN)
+        return self.answers.masked_fill(~self.accepted, UNSET)
 
     def replace(self, verdict: Verdict) -> None:
         self.answers.copy_(verdict.labels)
         self.passed.copy_(verdict.passed)
         self.accepted.copy_(verdict.accepted)
 
-    def draw(self, count: int, balanced: bool, generator: Generator) -> tuple[Tensor, Tensor]:
-        """Accepted images and their labels. While they are few, any images with UNKNOWN fill the batch's shape."""
+    def draw(self, count: int, generator: Generator) -> tuple[Tensor, Tensor]:
+        """Accepted images and their labels. While they are few, any images with UNSET fill the batch's shape."""
         pool, size = self.accepted.nonzero()[:, 0], len(self.answers)
         labels = self.answers[pool]
-        weights = 1 / labels.bincount()[labels] if balanced else torch.ones(len(pool))
+        weights = 1 / labels.bincount()[labels] if self.balanced else torch.ones(len(pool))
         chances = (weights / weights.sum()).clamp(max=MOST_OVERSAMPLING / size)
         filler = ((1 - chances.sum()).clamp(min=0) / size).expand(size)
         drawn = torch.multinomial(torch.cat([chances, filler]), count, replacement=True, generator=generator)
-        return torch.cat([pool, torch.arange(size)])[drawn], torch.cat([labels, torch.full((size,), UNKNOWN)])[drawn]
+        return torch.cat([pool, torch.arange(size)])[drawn], torch.cat([labels, torch.full((size,), UNSET)])[drawn]
 
     def shares(self) -> dict[str, float]:
         """The share of the target that was accepted, and that passed each criterion."""

@@ -6,17 +6,21 @@ from pathlib import Path
 import torch
 
 from tcpl_plugin.data.images import Preprocessing, in_pixels, open_image
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.evaluation.faithfulness import contributions
-from tcpl_plugin.heads.base import DOMAINS, UNKNOWN, Evidence, Head
+from tcpl_plugin.features import Features
+from tcpl_plugin.heads.evidence import DOMAINS, Evidence, EvidenceHead
 from tcpl_plugin.report.explanation import Explanation, Picture, Term
 
 WEAKEST_SHOWN = 2
 
 
 class Explainer:
-    def __init__(self, head: Head, names: list[str], preprocessing: Preprocessing, store: EvidenceStore) -> None:
+    def __init__(
+        self, head: EvidenceHead, names: list[str], preprocessing: Preprocessing, store: EvidenceStore
+    ) -> None:
         self.head, self.names, self.preprocessing, self.store = head, names, preprocessing, store
         self._origins = [None if part is None else part.cpu() for part in head.origins()]
 
@@ -30,15 +34,15 @@ class Explainer:
         return DOMAINS[key[0]], self.store.original(*key), Picture(self.store.picture(*key), region)
 
     @torch.no_grad()
-    def explain(self, paths: Sequence[Path], maps: torch.Tensor, scale: Scale = NO_SCALE) -> list[Explanation]:
-        scores = self.head.scores(self.head(maps))
+    def explain(self, paths: Sequence[Path], encoded: Features, scale: Scale = NO_SCALE) -> list[Explanation]:
+        scores = self.head.scores(self.head(encoded))
         winners = scores.argmax(1)
-        rivals = scores.scatter(1, winners[:, None], -torch.inf).argmax(1)
-        for_winner, for_rival = self.head.evidence(maps, winners), self.head.evidence(maps, rivals)
-        weakest = self.head.weakest_evidence(maps, winners, WEAKEST_SHOWN)
+        runners_up = scores.scatter(1, winners[:, None], -torch.inf).argmax(1)
+        for_winner, for_runner_up = self.head.evidence(encoded, winners), self.head.evidence(encoded, runners_up)
+        weakest = self.head.weakest_evidence(encoded, winners, WEAKEST_SHOWN)
         confidences = self.head.confidence(scores.cpu().double()).tolist()
         explanations = []
-        for row, (path, winner, rival) in enumerate(zip(paths, winners.tolist(), rivals.tolist(), strict=True)):
+        for row, (path, winner, runner_up) in enumerate(zip(paths, winners.tolist(), runners_up.tolist(), strict=True)):
             size = open_image(path, scale).size
             evidence, score = self._terms(for_winner, row, winner, size), float(scores[row, winner])
             explanations.append(
@@ -49,9 +53,9 @@ class Explainer:
                     confidence=confidences[row],
                     rest=score - sum(term.contribution for term in evidence),
                     evidence=evidence,
-                    runner_up=self.names[rival],
-                    runner_up_score=float(scores[row, rival]),
-                    runner_up_evidence=self._terms(for_rival, row, rival, size),
+                    runner_up=self.names[runner_up],
+                    runner_up_score=float(scores[row, runner_up]),
+                    runner_up_evidence=self._terms(for_runner_up, row, runner_up, size),
                     weakest=[] if weakest is None else self._terms(weakest, row, winner, size),
                     seen=self.preprocessing.in_whole_image((0, 0, 1, 1)),
                     scale=scale,
@@ -64,7 +68,7 @@ class Explainer:
         columns = (own.units, own.similarity, own.weight, contributions(own))
         terms = []
         for position, (unit, *numbers) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-            if unit != UNKNOWN:
+            if unit != UNSET:
                 region = None if own.boxes is None else self.preprocessing.in_whole_image(own.boxes[position].tolist())
                 box = None if region is None else in_pixels(region, *size)
                 spread = None if own.maps is None else own.maps[position].numpy()

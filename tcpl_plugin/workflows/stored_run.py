@@ -13,17 +13,18 @@ from tcpl_plugin.config import Config, build_config
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, read_domain
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import FIXED_SCALES, NO_SCALE, Scale
 from tcpl_plugin.data.views import ImageViews, Views, batches
 from tcpl_plugin.devices import choose_device, without_tf32
+from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import load_model
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.heads.base import UNKNOWN
-from tcpl_plugin.methods.classifier import Classifier
+from tcpl_plugin.heads.evidence import EvidenceHead, with_evidence
 from tcpl_plugin.report.explanation import Explanation
-from tcpl_plugin.workflows.assembly import frozen_views
+from tcpl_plugin.workflows.encoding import frozen_views
 from tcpl_plugin.workflows.explain import Explainer
 from tcpl_plugin.workflows.task import read_role
 
@@ -48,6 +49,11 @@ class StoredRun:
         self.classifier, self.card = load_model(self.folder.model, self.device)
         self.store = EvidenceStore(self.folder.evidence)
 
+    @property
+    def head(self) -> EvidenceHead:
+        """For the work that needs evidence."""
+        return with_evidence(self.classifier.head)
+
     def read(self, data: Data) -> Domain:
         """With the run's columns where a table has them, and on its target's scale unless this is its source."""
         config, given = self._config_if_whole(), self._reading
@@ -71,7 +77,7 @@ class StoredRun:
         """A model predicts without its config.yaml."""
         with suppress(TcplError):
             return self.config()
-        return Config()
+        return build_config({})
 
     def inputs(self) -> list[Path | None]:
         return self._config_if_whole().inputs
@@ -95,21 +101,22 @@ class StoredRun:
         return Classifier(nn.Identity(), head), frozen_views(config, domain, backbone, self.card.preprocessing)
 
     def units_in_use(self) -> torch.Tensor:
-        return self.classifier.head.origins().images.cpu() != UNKNOWN
+        return self.head.origins().images.cpu() != UNSET
 
     def unit_names(self, units: torch.Tensor) -> list[str]:
         """The units marked in a (C, U) mask, as `class:number`."""
         return [f"{self.card.classes.names[label]}:{unit}" for label, unit in units.nonzero().tolist()]
 
     def explainer(self) -> Explainer:
-        self.classifier.head.require_evidence()
-        self.store.check(self.classifier.head.origins())
-        return Explainer(self.classifier.head, self.card.classes.names, self.card.preprocessing, self.store)
+        self.store.check(self.head)
+        return Explainer(self.head, self.card.classes.names, self.card.preprocessing, self.store)
 
     @without_tf32()
     def explain(self, domain: Domain) -> list[Explanation]:
         explainer, views, explanations = self.explainer(), self.views(domain.paths, domain.scale), []
         for indices in batches("explaining", views):
-            maps = self.classifier.backbone(views.clean(indices))
-            explanations += explainer.explain([domain.paths[index] for index in indices.tolist()], maps, domain.scale)
+            encoded = self.classifier.encode(views.clean(indices))
+            explanations += explainer.explain(
+                [domain.paths[index] for index in indices.tolist()], encoded, domain.scale
+            )
         return explanations

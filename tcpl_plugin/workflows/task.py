@@ -11,10 +11,10 @@ from tcpl_plugin.config import Config
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, read_domain
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.files import digest_of
-from tcpl_plugin.heads.base import UNKNOWN
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Task:
 
     def class_counts(self) -> list[tuple[str, int, int]]:
         """Each class with its images in the source and in the target."""
-        names = dict(enumerate(self.classes.true_names)) | {UNKNOWN: "(no label)"}
+        names = dict(enumerate(self.classes.true_names)) | {UNSET: "(no label)"}
         counts = [
             (name, int((self.labels == c).sum()), int((self.target_labels == c).sum())) for c, name in names.items()
         ]

@@ -1,0 +1,68 @@
+"""A model's predictions on a whole domain, and their scores against labels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.data.views import Views
+from tcpl_plugin.engine.classifier import Classifier
+from tcpl_plugin.engine.passes import collect
+from tcpl_plugin.evaluation.accuracy import accuracies, rejection_curve
+from tcpl_plugin.features import Features
+
+
+@dataclass(frozen=True)
+class Predictions:
+    classes: np.ndarray
+    confidence: np.ndarray
+    certainty: np.ndarray
+    """Ranks as `confidence` does, but goes on telling images apart where that has reached 1."""
+    linear: tuple[np.ndarray, np.ndarray] | None
+    """The predictions and confidences of the head's linear classifier."""
+
+
+def predict(classifier: Classifier, views: Views) -> Predictions:
+    head = classifier.head
+
+    def measure(encoded: Features) -> list[Tensor]:
+        output = head(encoded)
+        scores, linear = head.scores(output).cpu().double(), head.linear_logits(output)
+        columns = [scores.argmax(1), head.confidence(scores), scores.amax(1)]
+        return columns if linear is None else [*columns, linear.argmax(1), linear.cpu().double().softmax(1).amax(1)]
+
+    classes, confidence, score, *linear = map(torch.Tensor.numpy, collect("predicting", classifier, views, measure))
+    certainty = np.unique(np.stack([confidence, score], 1), axis=0, return_inverse=True)[1].ravel()
+    return Predictions(classes, confidence, certainty, (linear[0], linear[1]) if linear else None)
+
+
+def score(
+    predictions: Predictions, labels: np.ndarray, names: list[str], calibration: list[list[float]] | None
+) -> dict[str, Any] | None:
+    """Accuracy and rejection on the images that have a label; None if none has."""
+    known = labels != UNSET
+    if not known.any():
+        return None
+    truth = labels[known]
+    result: dict[str, Any] = {
+        "images": len(truth),
+        **accuracies(truth, predictions.classes[known], names),
+        "rejection": rejection_curve(predictions.classes[known] == truth, predictions.certainty[known]),
+    }
+    if predictions.linear is not None:
+        classes, confidence = (column[known] for column in predictions.linear)
+        certainty = confidence if calibration is None else np.interp(confidence, calibration[0], calibration[1])
+        result["linear"] = {
+            "accuracy": 100 * float((classes == truth).mean()),
+            "calibration": "none" if calibration is None else "isotonic",
+            "rejection": rejection_curve(classes == truth, certainty),
+        }
+    return result
+
+
+def target_metrics(scores: dict[str, Any] | None, role: str = "target") -> dict[str, Any]:
+    """The part of `score`'s result that metrics.json keeps."""
+    return {f"{role}_{name}": scores and scores[name] for name in ("accuracy", "class_accuracy")}

@@ -1,0 +1,117 @@
+"""The second, optional interface of a head: scores that are sums of likenesses to training images."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
+
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.errors import TcplError
+from tcpl_plugin.features import Encoded, Features
+from tcpl_plugin.heads.base import Head
+
+DOMAINS = ("source", "target")
+SOURCE, TARGET = range(len(DOMAINS))
+
+
+class Evidence(NamedTuple):
+    """The K terms, similarity × weight, of one class's score for each of B images."""
+
+    units: Tensor
+    """(B, K). Which of the class's prototypes or slots; UNSET marks a term that does not exist."""
+    similarity: Tensor
+    weight: Tensor
+    boxes: Tensor | None = None
+    """(B, K, 4). Where each unit matched: left, top, right, bottom, as fractions of the input."""
+    maps: Tensor | None = None
+    """(B, K, H, W). Each unit's similarity across the image."""
+
+
+class Matches(NamedTuple):
+    """B images against every unit of every class: (B, C, U), and boxes (B, C, U, 4) as in `Evidence`."""
+
+    similarity: Tensor
+    cosine: Tensor
+    boxes: Tensor | None = None
+
+
+class Origins(NamedTuple):
+    """The training image behind each of the U units of each class. UNSET marks a unit that is not in use."""
+
+    images: Tensor
+    """(C, U). Index within its domain."""
+    domains: Tensor
+    """(C, U). SOURCE or TARGET."""
+    boxes: Tensor | None = None
+    """(C, U, 4), as in `Evidence`."""
+
+    def in_use(self) -> list[tuple[int, int]]:
+        """The domain and image of each unit in use, class by class."""
+        used = self.images != UNSET
+        return list(zip(self.domains[used].tolist(), self.images[used].tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Clean training images with a label or a pseudo-label, one a row. The tensors are on the host."""
+
+    labels: Tensor
+    domains: Tensor
+    images: Tensor
+    encode: Callable[[Tensor], Iterator[tuple[Tensor, Features]]]
+    """Given rows, yields them in batches of (rows, features)."""
+
+
+class EvidenceHead(Head):
+    """Each class has U *units*, prototypes or slots, each tied to a training image."""
+
+    unit_name: ClassVar[str]
+    learns_values: ClassVar[bool] = False
+    """Whether `source_values` can say how well each source image stands for its class."""
+
+    def projection_points(self, epochs: float) -> list[float]:
+        """Fractions of a run of `epochs` source epochs at which to `project`, besides its end."""
+        return []
+
+    def project(self, examples: Examples) -> None:
+        """Make every unit exactly what the present weights see in a clean training image."""
+        raise NotImplementedError
+
+    def evidence(self, encoded: Encoded, classes: Tensor) -> Evidence:
+        raise NotImplementedError
+
+    def weakest_evidence(self, encoded: Encoded, classes: Tensor, count: int) -> Evidence | None:
+        """The class's units that would contribute least, for a head whose evidence leaves some units out."""
+        return None
+
+    def scores_without(self, encoded: Encoded, classes: Tensor, units: Tensor) -> Tensor:
+        """(B,). Each class's score were the units marked in (B, U) gone, for a head whose evidence has no boxes."""
+        raise NotImplementedError
+
+    def matches(self, encoded: Encoded) -> Matches:
+        raise NotImplementedError
+
+    def origins(self) -> Origins:
+        raise NotImplementedError
+
+    def unit_weights(self) -> Tensor:
+        """(C, U). What each unit's similarity is multiplied by in its own class's score, up to a common factor."""
+        raise NotImplementedError
+
+    def source_values(self, features: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def remove(self, units: Tensor) -> None:
+        """Take the units marked in a (C, U) mask out of every score."""
+        raise NotImplementedError
+
+
+def with_evidence(head: Head) -> EvidenceHead:
+    if not isinstance(head, EvidenceHead):
+        raise TcplError("This run's head keeps no evidence. Train with --head prototype or --head memory.")
+    return head
+
+
+def evidence_images(head: Head) -> list[tuple[int, int]]:
+    return head.origins().in_use() if isinstance(head, EvidenceHead) else []

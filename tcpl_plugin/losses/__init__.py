@@ -1,0 +1,10 @@
+"""The terms of a step's loss. `LOSSES` holds those that `--alignment` can name."""
+
+from tcpl_plugin.losses.base import Loss
+from tcpl_plugin.losses.cdan import Cdan
+from tcpl_plugin.losses.dann import Dann
+from tcpl_plugin.losses.mcc import Mcc
+from tcpl_plugin.losses.mdd import Mdd
+from tcpl_plugin.registry import Registry
+
+LOSSES = Registry[type[Loss]](dann=Dann, cdan=Cdan, mdd=Mdd, mcc=Mcc)

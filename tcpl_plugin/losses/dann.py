@@ -1,0 +1,22 @@
+"""Domain-adversarial training (Ganin and Lempitsky, 2015)."""
+
+import torch
+from torch import Tensor
+
+from tcpl_plugin.heads.base import HeadOutput
+from tcpl_plugin.losses.adversary import DiscriminatorOptions, DomainAdversary
+from tcpl_plugin.losses.base import Loss
+
+
+class Dann(Loss):
+    """The discriminator sees the features."""
+
+    options_type = DiscriminatorOptions
+
+    def __init__(self, features_dim: int, num_classes: int, options: DiscriminatorOptions | None = None) -> None:
+        super().__init__(features_dim, num_classes, options)
+        self.adversary = DomainAdversary(features_dim, self.options)
+
+    def forward(self, source: HeadOutput, target: HeadOutput) -> Tensor:
+        probabilities = torch.cat([source.logits, target.logits]).float().softmax(1)
+        return self.adversary(torch.cat([source.features, target.features]), probabilities, len(source.logits))

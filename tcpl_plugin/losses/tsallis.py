@@ -1,0 +1,37 @@
+"""Tsallis entropy, as in Cycle Self-Training (Liu, Wang and Long, 2021)."""
+
+from pydantic import Field
+from torch import Tensor
+
+from tcpl_plugin.heads.base import HeadOutput
+from tcpl_plugin.losses.base import Loss, certainty_weights
+from tcpl_plugin.options import Options
+
+
+class TsallisOptions(Options):
+    weight: float = Field(default=3, ge=0)
+    """Weight of Tsallis entropy, in units of 1 / classes. It acts only beside the committee."""
+    alpha: float = Field(default=1.9, gt=1)
+    """The entropic index."""
+    temperature: float = Field(default=2.5, gt=0)
+    """Softens the predictions."""
+
+
+class Tsallis(Loss):
+    options_type = TsallisOptions
+
+    def forward(self, source: HeadOutput, target: HeadOutput) -> Tensor:
+        entropy = tsallis_entropy(target.logits, self.options.alpha, self.options.temperature)
+        return self.options.weight / target.logits.shape[1] * entropy
+
+
+def tsallis_entropy(logits: Tensor, alpha: float, temperature: float) -> Tensor:
+    """(C - Σ_c Σ_i w_i p_ic^α / S_c) / (α - 1) with S_c = Σ_i w_i p_ic, for logits (B, C).
+
+    It is 0 only when the predictions are sure and cover every class, so it sharpens without inviting collapse.
+    """
+    log_probabilities = (logits.float() / temperature).log_softmax(1)
+    weights = certainty_weights(log_probabilities.exp())
+    # w_i p_ic / S_c, in log space: a class that no image claims must not give 0 / 0.
+    members = (log_probabilities + weights.log()[:, None]).softmax(0)
+    return (logits.shape[1] - (members * ((alpha - 1) * log_probabilities).exp()).sum()) / (alpha - 1)

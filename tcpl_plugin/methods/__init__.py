@@ -1,1 +1,0 @@
-"""One training step, composed from a head, an alignment and self-training."""

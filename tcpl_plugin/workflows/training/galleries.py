@@ -1,0 +1,67 @@
+"""What a head has learned, class by class: its prototypes among both domains, or its best and worst source images."""
+
+import torch
+
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.engine.training import Training
+from tcpl_plugin.evaluation.neighbours import CONSISTENT_SHARE, nearest_images, own_class_share
+from tcpl_plugin.evaluation.predictions import Predictions
+from tcpl_plugin.heads.evidence import DOMAINS, TARGET
+from tcpl_plugin.report.explanation import Picture
+from tcpl_plugin.report.run_report import Gallery, Strip
+from tcpl_plugin.workflows.explain import Explainer
+from tcpl_plugin.workflows.task import Task
+
+NEIGHBOURS_SHOWN = 2
+IMAGES_SHOWN = 5
+
+
+def build_gallery(task: Task, training: Training, explainer: Explainer, predictions: Predictions) -> Gallery:
+    if explainer.head.origins().boxes is None:
+        return _images_by_value(explainer)
+    return _concepts(task, training, explainer, predictions)
+
+
+def _units_in_use(explainer: Explainer) -> list[list[int]]:
+    return [(row != UNSET).nonzero()[:, 0].tolist() for row in explainer.head.origins().images]
+
+
+def _concepts(task: Task, training: Training, explainer: Explainer, predictions: Predictions) -> Gallery:
+    paths = [task.source.paths, task.target.paths]
+    nearest = [nearest_images(training.classifier, views) for views in (training.source, training.views("target"))]
+    transferred = own_class_share(nearest[TARGET], torch.from_numpy(predictions.classes)) > CONSISTENT_SHARE
+
+    def strip(label: int, unit: int) -> Strip:
+        own_domain, _, own_picture = explainer.unit_picture(label, unit)
+        pictures = [(f"itself, {own_domain}", own_picture)]
+        for domain, (images, similarity, boxes) in enumerate(nearest):
+            assert boxes is not None
+            for rank in similarity[:NEIGHBOURS_SHOWN, label, unit].isfinite().nonzero()[:, 0]:
+                region = explainer.preprocessing.in_whole_image(boxes[rank, label, unit].tolist())
+                picture = Picture(paths[domain][images[rank, label, unit]], region)
+                pictures.append((f"{DOMAINS[domain]} {similarity[rank, label, unit]:.2f}", picture))
+        return Strip(f"Prototype {unit}", pictures, "" if transferred[label, unit] else "did not transfer")
+
+    return Gallery(
+        "Concept gallery",
+        "Each prototype's own patch, beside the patches most like it in the source and in the target.",
+        {explainer.names[c]: [strip(c, unit) for unit in units] for c, units in enumerate(_units_in_use(explainer))},
+    )
+
+
+def _images_by_value(explainer: Explainer) -> Gallery:
+    values = explainer.head.unit_weights().tolist()
+
+    def strips(label: int, units: list[int]) -> list[Strip]:
+        ranked = sorted(units, key=lambda unit: -values[label][unit])
+        ends = {"Most useful": ranked[:IMAGES_SHOWN], "Least useful": ranked[::-1][:IMAGES_SHOWN]}
+        return [
+            Strip(title, [(f"no. {u}: {values[label][u]:.2f}", explainer.unit_picture(label, u)[2]) for u in chosen])
+            for title, chosen in ends.items()
+        ]
+
+    return Gallery(
+        "The memory's source images",
+        "Each class's source images with the highest and the lowest learned value. A value starts at 1.",
+        {explainer.names[label]: strips(label, units) for label, units in enumerate(_units_in_use(explainer))},
+    )

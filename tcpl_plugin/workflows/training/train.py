@@ -1,0 +1,144 @@
+"""Training a run, from the beginning or from its checkpoint."""
+
+import hashlib
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tcpl_plugin import ranks, recipes
+from tcpl_plugin.config import DATA_KEYS, RENAMED_KEYS, Config, flattened
+from tcpl_plugin.data.domains import Data
+from tcpl_plugin.devices import choose_device, prepare_device
+from tcpl_plugin.engine.checkpoints import load_checkpoint
+from tcpl_plugin.engine.loop import History, run_to_end
+from tcpl_plugin.engine.passes import collect
+from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
+from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.evaluation.accuracy import fit_calibration
+from tcpl_plugin.features import Features
+from tcpl_plugin.workflows.task import Task, read_task
+from tcpl_plugin.workflows.training.assembly import Assembly, assemble
+from tcpl_plugin.workflows.training.finish import Trained, finish
+from tcpl_plugin.workflows.training.snapshots import Snapshots
+
+# A run may be resumed on another machine, where these differ. The data and the weights are compared by content.
+FREE_TO_CHANGE = {*DATA_KEYS, "weights", "device", "compile", "image_cache_gib", "report"}
+
+
+def train(
+    source: Data | None = None,
+    target: str | Path | None = None,
+    *,
+    out: str | Path,
+    recipe: str | Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Adapt a classifier from `source` to `target`, write the run to `out`, and return its metrics.
+
+    `settings` override the recipe, as flags do: `steps=500, optimizer={"lr": 0.01}`. With `resume` and no recipe,
+    the run's own config.yaml is the recipe. Under `torchrun`, only the first process gets metrics.
+    """
+    folder = RunFolder(Path(out).expanduser())
+    if resume and overwrite:
+        raise TcplError("--resume goes on with a run and --overwrite discards it. Give only one of them.")
+    if resume and folder.model.exists() and not folder.checkpoint.exists():
+        raise TcplError(f"{folder.path} is finished, and has no checkpoint to resume. Use it as it is, or --overwrite.")
+    resumes = resume and folder.checkpoint.exists()
+    if recipe is None and resumes:
+        recipes.stored(folder.config)
+    recipe = recipe or (folder.config if resumes else recipes.DEFAULT_RECIPE)
+    data = {name: value for name, value in {"source": source, "target": target}.items() if value is not None}
+    config = recipes.resolve(recipe, settings | data)
+    task, device = read_task(config), choose_device(config.device)
+    prepare_device(device)
+    keep = [folder.config] if resumes or _describes(folder.config, config) else []
+    keep += [folder.checkpoint] * resumes  # reading it tells best what is wrong with it
+    inputs = [Path(recipe).expanduser(), *config.inputs, *task.files]
+    holding = folder.writing(overwrite or resumes, inputs, keep, advice=", or add --resume or --overwrite")
+    try:
+        with ranks.together(device), holding if ranks.rank() == 0 else nullcontext():
+            return _train(config, task, device, folder, resumes, keep)
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch reports a failed allocation as a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise TcplError("Out of memory. Lower --batch-size, --image-size or --image-cache-gib.") from error
+        raise
+
+
+def _describes(file: Path, config: Config) -> bool:
+    with suppress(TcplError):
+        return recipes.stored(file) == config
+    return False
+
+
+def _train(
+    config: Config, task: Task, device: torch.device, folder: RunFolder, resumes: bool, keep: list[Path]
+) -> dict[str, Any]:
+    history = History(identity(config, task) | {"the number of processes": ranks.count()})
+    state = load_checkpoint(folder.checkpoint) if resumes else None
+    if state is not None:
+        check_unchanged(state["history"]["identity"], history.identity, folder.path)
+    assembly = assemble(config, task, device)
+    trainer = assembly.trainer
+    if state is not None:
+        trainer.load_state_dict(state["trainer"])
+        history = History(**state["history"])
+    if ranks.rank() == 0:
+        if state is None:
+            folder.clear(keep)
+        else:
+            folder.reopen()
+        # A config.yaml that is the recipe, or that its user has edited, stays as it is.
+        if not folder.config.exists() or (resumes and RUN_OUTPUT.may_replace(folder.config)):
+            recipes.save(config, folder.config)
+    training = trainer.training
+    trained, resumed_from = Trained(config, task, assembly.classifier, assembly.card, training), training.steps_done
+    training.callbacks = [*training.callbacks, Snapshots(trained, folder)]
+    run_to_end(trainer, folder, history)
+    if ranks.rank() > 0:
+        return {}
+    metrics = {
+        "steps": config.steps,
+        "resumed_from_step": resumed_from,
+        "seconds": history.seconds,
+        "images_per_second": config.steps * trainer.images_per_step / history.seconds,
+    }
+    card = assembly.card.model_copy(update={"calibration": _calibrate(assembly)})
+    return finish(replace(trained, card=card), folder, metrics)
+
+
+def _calibrate(assembly: Assembly) -> list[list[float]] | None:
+    training, head, held_out = assembly.trainer.training, assembly.classifier.head, assembly.held_out.nonzero()[:, 0]
+
+    def opinion(encoded: Features) -> list[torch.Tensor]:
+        logits = head.linear_logits(head(encoded))
+        return [] if logits is None else list(logits.cpu().double().softmax(1).max(1))
+
+    if not (opinions := collect("calibrating", training.classifier, training.source, opinion, held_out)):
+        return None
+    confidence, answers = opinions
+    return fit_calibration(confidence.numpy(), (answers == training.labels[held_out]).numpy())
+
+
+def identity(config: Config, task: Task) -> dict[str, Any]:
+    """All that decides what a run's weights will be."""
+    settings = flattened(config.model_dump(mode="json", exclude=FREE_TO_CHANGE))
+    return settings | task.identity() | {"the weights file": config.weights and _digest(config.weights)}
+
+
+def _digest(file: Path) -> str | None:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:8] if file.is_file() else None
+
+
+def check_unchanged(before: dict[str, Any], now: dict[str, Any], run: Path) -> None:
+    before = {RENAMED_KEYS.get(key, key): value for key, value in before.items()}
+    shared = before.keys() & now.keys()  # a later version may have more settings
+    if changes := sorted(
+        f"{key} was {before[key]}, and is now {now[key]}" for key in shared if before[key] != now[key]
+    ):
+        raise TcplError(f"{run} cannot be resumed with changes. Undo them, or choose another --out:{bulleted(changes)}")

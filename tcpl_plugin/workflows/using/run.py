@@ -1,0 +1,88 @@
+"""A finished run, opened for use."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tcpl_plugin.data.domains import Data
+from tcpl_plugin.errors import TcplError
+from tcpl_plugin.evaluation.accuracy import rejected
+from tcpl_plugin.evaluation.predictions import predict, score
+from tcpl_plugin.outputs import Output
+from tcpl_plugin.report.explanation import Explanation
+from tcpl_plugin.report.explanation_pages import checked_output, write_explanations
+from tcpl_plugin.workflows.stored_run import StoredRun
+
+
+@dataclass(frozen=True)
+class Prediction:
+    path: Path
+    label: str
+    confidence: float
+    rejected: bool
+
+
+class Run:
+    """A trained model. `data` is a folder, an image list, one image, or a sequence of these."""
+
+    def __init__(self, stored: StoredRun) -> None:
+        self._stored = stored
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._stored.card.classes.names)
+
+    def predict(
+        self, data: Data, *, reject_below: float | None = None, reject_rate: float | None = None
+    ) -> list[Prediction]:
+        """Mark as rejected those whose confidence is under `reject_below`, or the least certain `reject_rate`."""
+        if reject_below is not None and reject_rate is not None:
+            raise TcplError("Reject by a threshold or by a rate, not both.")
+        if not 0 <= (reject_below or reject_rate or 0) <= 1:
+            raise TcplError("A rejection threshold or rate lies between 0 and 1, such as 0.2.")
+        domain, names = self._stored.read(data), self.classes
+        predictions = predict(self._stored.classifier, self._stored.views(domain.paths, domain.scale))
+        marks = rejected(predictions.certainty, reject_rate or 0) | (predictions.confidence < (reject_below or 0))
+        rows = zip(
+            domain.paths, predictions.classes.tolist(), predictions.confidence.tolist(), marks.tolist(), strict=True
+        )
+        return [Prediction(path, names[label], confidence, mark) for path, label, confidence, mark in rows]
+
+    def evaluate(self, data: Data) -> dict[str, Any]:
+        """Accuracy and the accuracy-rejection curve, in percent, on the images that have a label."""
+        stored, domain = self._stored, self._stored.read(data)
+        card, labels = stored.card, stored.card.classes.required_labels(domain).numpy()
+        predictions = predict(stored.classifier, stored.views(domain.paths, domain.scale))
+        result = score(predictions, labels, card.classes.true_names, card.calibration)
+        assert result is not None
+        return result
+
+    def explain(self, data: Data, *, out: str | Path | None = None) -> list[Explanation]:
+        """With `out`, also write index.html and explanations.json in that folder."""
+        domain = self._stored.read(data)
+        if out is None:
+            return self._stored.explain(domain)
+        output = checked_output(Path(out), len(domain), [domain.origin, *domain.paths, *self._stored.inputs()])
+        explanations = self._stored.explain(domain)
+        write_explanations(explanations, Path(out), output)
+        return explanations
+
+
+def load(
+    run: str | Path,
+    *,
+    device: str = "auto",
+    data_root: str | Path | None = None,
+    skip_bad: bool = False,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    pixel_range: tuple[float, float] | None = None,
+) -> Run:
+    """Open a run's folder. It needs neither the training data nor a download, and no code in it is executed."""
+    reading = {"path_column": path_column, "label_column": label_column, "pixel_range": pixel_range}
+    return Run(StoredRun(run, device, data_root, skip_bad, **reading))
+
+
+def write_predictions(predictions: list[Prediction], file: Path, output: Output) -> None:
+    rows = [(str(item.path), item.label, round(item.confidence, 6), str(item.rejected).lower()) for item in predictions]
+    output.write_csv(file, ["path", "label", "confidence", "rejected"], rows)
