@@ -105,7 +105,8 @@ class Config(TrainingOptions):
 
     @property
     def task_name(self) -> str:
-        return f"{'+'.join(source.stem for source in self.sources)}→{self.target and self.target.stem}"
+        sources = "+".join(source.stem for source in self.sources)
+        return f"{sources or 'source'}→{self.target.stem if self.target else 'target'}"
 
     def section(self, name: str) -> Any:
         """The options of a head or a loss."""

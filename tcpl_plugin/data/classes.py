@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.errors import TcplError, bulleted, suggestion
 
@@ -39,6 +40,9 @@ class Classes:
     @classmethod
     def of_source(cls, source: Domain) -> "Classes":
         unlabelled = [str(path) for path, name in zip(source.paths, source.names, strict=True) if name is None]
+        is_dataset = isinstance(source.paths[0], Item)
+        if unlabelled and is_dataset:
+            raise TcplError(f"Every source item must be an (image, label) pair. These are not:{bulleted(unlabelled)}")
         if unlabelled:
             raise TcplError(
                 "Every source image needs a class: put it in its class's folder, or give it one in a list. If a table "
@@ -46,6 +50,8 @@ class Classes:
                 f"{bulleted(sorted(unlabelled))}"
             )
         names = sorted({name for name in source.names if name is not None})
+        if is_dataset and source.numbers:  # so that the model's outputs come in the order of the dataset's labels
+            names.sort(key=source.numbers.__getitem__)
         if len(names) < 2:
             raise TcplError(f"The source needs two classes or more, but {source.origin} has only '{names[0]}'.")
         return cls(names, source.numbers, source.aliases)
@@ -124,6 +130,8 @@ class Classes:
             )
 
     def _match_by_number(self, domain: Domain) -> dict[str, int]:
+        if not self.numbers and isinstance(domain.paths[0], Item):  # bare labels count the classes as ImageFolder does
+            return {name: n for name, n in domain.numbers.items() if name == str(n) and n < len(self.names)}
         if not self._shares_only_numbers(domain):
             return {}
         index_of = {number: self.names.index(name) for name, number in self.numbers.items()}

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLESPERPIXEL, TiffImageFile
 
+from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.scaling import strips
 from tcpl_plugin.errors import TcplError
 
@@ -77,6 +78,9 @@ _budget = _Budget()
 @contextmanager
 def stored_pixels(path: Path, draft: bool = False) -> Iterator[Image.Image | np.ndarray]:
     """Upright. Other threads' large images wait until the block ends. A `draft` may be smaller, and comes sooner."""
+    if isinstance(path, Item):
+        yield path.read()[0]
+        return
     if in_another_format(path) and path.exists():
         raise UnreadableImageError(path, "is in a format that is not read; convert it to JPEG, PNG or TIFF")
     try:

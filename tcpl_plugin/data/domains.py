@@ -1,4 +1,4 @@
-"""Finding a domain's images and their class names: in a folder, in a list, or one image alone."""
+"""Finding a domain's images and their class names: in a folder, in a list, one image alone, or in memory."""
 
 import logging
 import os
@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tcpl_plugin.data.columns import NO_CHOICE, Columns, names_an_image
+from tcpl_plugin.data.datasets import is_path, pieces, read_dataset
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, MISSING
 from tcpl_plugin.data.folders import check_not_splits, read_folder
-from tcpl_plugin.data.inspection import inspect_files
+from tcpl_plugin.data.inspection import Inspection, inspect_files
 from tcpl_plugin.data.list_classes import classes_of
 from tcpl_plugin.data.lists import Row, read_rows
 from tcpl_plugin.data.locating import locate
@@ -20,18 +22,21 @@ from tcpl_plugin.errors import TcplError, bulleted
 logger = logging.getLogger(__name__)
 
 Data = str | Path | Sequence[str | Path]
+Images = Any
+"""`Data`; or a PIL image, an array or a tensor, a batch, a Dataset, or a list of any of these."""
 
 
 @dataclass(frozen=True)
 class Domain:
     origin: Path
     paths: list[Path]
+    """Files, or the `Item`s of a dataset."""
     names: list[str | None]
     """Each image's class name, or None."""
     numbers: dict[str, int] = field(default_factory=dict)
     """The number that an image list gives each class."""
     digests: list[str] = field(default_factory=list)
-    """Each file's SHA-256."""
+    """The SHA-256 of each file, or of an item's pixels."""
     aliases: dict[str, list[str]] = field(default_factory=dict)
     """For a class that a list's number gives, the other folders that the number covers."""
     scale: Scale = NO_SCALE
@@ -61,7 +66,7 @@ class Domain:
 
 
 def read_domain(
-    data: Data,
+    data: Images,
     root: Path | None = None,
     skip_bad: bool = False,
     columns: Columns = NO_CHOICE,
@@ -69,22 +74,41 @@ def read_domain(
     known_scales: Sequence[Scale] = (),
     *,
     is_source: bool = False,
+    name: str = "images",
 ) -> Domain:
-    """One domain, or several joined. `root` is where a list's files now lie, if not where the list says."""
-    parts, levels = [], dict[str, Levels]()
-    for origin in [data] if isinstance(data, str | Path) else data:
-        part, conflicts, lines = _find(Path(os.path.abspath(Path(origin).expanduser())), root, columns)
-        if is_source and part.origin.is_dir():
-            check_not_splits(part.origin, part.paths, part.names)
-        digests, faults, found = inspect_files(part.paths)
-        faults = {path: f"{fault} (line {lines[path]})" if lines else fault for path, fault in faults.items()}
-        parts.append(_without(replace(part, digests=digests), conflicts | faults, skip_bad))
-        levels |= found
+    """One domain, or several joined. `root` is where a list's files now lie, if not where the list says.
+
+    Images in memory are called <`name`>/0, <`name`>/1 and so on.
+    """
+    parts, levels, count = [], dict[str, Levels](), 0
+    for piece in pieces(data):
+        if is_path(piece):
+            part, found = _from_disk(Path(os.path.abspath(Path(piece).expanduser())), root, columns, is_source)
+        else:
+            part, found = _from_memory(piece, Path(f"<{name}>"), count)
+        parts.append(_without(replace(part, digests=found.digests), found.faults, skip_bad))
+        levels, count = levels | found.levels, count + len(part)
     if not parts:
         raise TcplError("No images were given.")
     domain = _joined(parts)
     _warn_of_copies(domain)
     return _scaled(domain, levels, pixel_range, known_scales)
+
+
+def _from_disk(origin: Path, root: Path | None, columns: Columns, is_source: bool) -> tuple[Domain, Inspection]:
+    domain, conflicts, lines = _find(origin, root, columns)
+    if is_source and origin.is_dir():
+        check_not_splits(origin, domain.paths, domain.names)
+    found = inspect_files(domain.paths)
+    faults = {path: f"{fault} (line {lines[path]})" if lines else fault for path, fault in found.faults.items()}
+    return domain, found._replace(faults=conflicts | faults)
+
+
+def _from_memory(dataset: Any, origin: Path, start: int) -> tuple[Domain, Inspection]:
+    paths, names, numbers, found = read_dataset(dataset, origin, start)
+    if not paths:
+        raise TcplError(f"{origin} is an empty {type(dataset).__name__}.")
+    return Domain(origin, paths, names, numbers), found
 
 
 def _find(origin: Path, root: Path | None, columns: Columns) -> tuple[Domain, dict[Path, str], dict[Path, int]]:

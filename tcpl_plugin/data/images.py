@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from tcpl_plugin.data.decoding import stored_pixels
+from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.scaling import NO_SCALE, Scale, strips, to_picture
 
 THUMBNAIL_SIDE = 224
@@ -78,6 +79,12 @@ class Preprocessing:
 
     def scaled(self, scale: Scale) -> "Preprocessing":
         return replace(self, scale=scale)
+
+    def __call__(self, image: Any) -> Tensor:
+        """The model's input (3, size, size), from a PIL image, an array, a tensor or a file's path."""
+        path = Path(image) if isinstance(image, str | Path) else Item.of([image], 0, "The image")
+        pixels = torch.from_numpy(decode(path, self)).permute(2, 0, 1)
+        return self.normalise(self.centre(pixels[None]))[0].contiguous()
 
     @property
     def margin(self) -> int:

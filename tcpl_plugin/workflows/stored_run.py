@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from tcpl_plugin import recipes
 from tcpl_plugin.config import Config, build_config
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.columns import Columns
-from tcpl_plugin.data.domains import Data, Domain, read_domain
+from tcpl_plugin.data.domains import Data, Domain, Images, read_domain
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import FIXED_SCALES, NO_SCALE, Scale
 from tcpl_plugin.data.views import ImageViews, Views, batches
@@ -54,9 +55,9 @@ class StoredRun:
         """For the work that needs evidence."""
         return with_evidence(self.classifier.head)
 
-    def read(self, data: Data) -> Domain:
+    def read(self, data: Images) -> Domain:
         """With the run's columns where a table has them, and on its target's scale unless this is its source."""
-        config, given = self._config_if_whole(), self._reading
+        config, given = self._config_if_whole, self._reading
         path, label = (given.get(key, getattr(config, key)) for key in ("path_column", "label_column"))
         columns = Columns(path, label, required=bool(given.keys() & {"path_column", "label_column"}))
         in_source = isinstance(data, str | Path) and any(map(Path(data).absolute().is_relative_to, config.sources))
@@ -73,6 +74,7 @@ class StoredRun:
     def config(self) -> Config:
         return recipes.stored(self.folder.config)
 
+    @cached_property
     def _config_if_whole(self) -> Config:
         """A model predicts without its config.yaml."""
         with suppress(TcplError):
@@ -80,12 +82,14 @@ class StoredRun:
         return build_config({})
 
     def inputs(self) -> list[Path | None]:
-        return self._config_if_whole().inputs
+        return self._config_if_whole.inputs
 
     def training_domain(self, role: str, moved_to: Data | None = None) -> Domain:
         """The run's "source" or "target", in content order."""
         config = self.config()
         if moved_to is None:
+            if getattr(config, role) is None:
+                raise TcplError(f"The run's {role} was a Python object. Give its images as files, with --{role}.")
             for origin in config.sources if role == "source" else filter(None, [config.target]):
                 if not origin.exists():
                     raise TcplError(f"The run's {role}, {origin}, is no longer there. Say where it is with --{role}.")

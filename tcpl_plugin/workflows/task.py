@@ -10,13 +10,15 @@ from torch import Tensor
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.columns import Columns
-from tcpl_plugin.data.domains import Data, Domain, read_domain
+from tcpl_plugin.data.domains import Domain, Images, read_domain
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.files import digest_of
 
 logger = logging.getLogger(__name__)
+
+ROLES = ("source", "target", "test")
 
 
 @dataclass(frozen=True)
@@ -56,23 +58,25 @@ class Task:
         return [row for row in counts if any(row[1:])]
 
 
-def read_role(config: Config, role: str, data: Data | None = None, known_scales: Sequence[Scale] = ()) -> Domain:
+def read_role(config: Config, role: str, data: Images = None, known_scales: Sequence[Scale] = ()) -> Domain:
     """The "source", "target" or "test" of a configuration, or `data` in its place."""
     is_source = role == "source"
     # The flags serve both domains, and a target's table often has no labels.
     columns = Columns(config.path_column, config.label_column, required=is_source)
     pixel_range = config.pixel_range if is_source else config.target_pixel_range or config.pixel_range
-    data, root = data or getattr(config, role), config.data_root
-    return read_domain(data, root, config.skip_bad, columns, pixel_range, known_scales, is_source=is_source)
+    data, root = getattr(config, role) if data is None else data, config.data_root
+    return read_domain(data, root, config.skip_bad, columns, pixel_range, known_scales, is_source=is_source, name=role)
 
 
-def read_task(config: Config) -> Task:
-    if config.source is None or config.target is None:
+def read_task(config: Config, **objects: Images) -> Task:
+    """`objects` are the source, target or test where they are in memory, which a configuration cannot hold."""
+    data = {role: objects.get(role, getattr(config, role)) for role in ROLES}
+    if data["source"] is None or data["target"] is None:
         raise TcplError("Give the labelled images with --source and the images to adapt to with --target.")
-    source, target = (read_role(config, role).in_content_order() for role in ("source", "target"))
+    source, target = (read_role(config, role, data[role]).in_content_order() for role in ("source", "target"))
     classes, target, test = Classes.of_source(source), _apart_from(source, target, config.skip_bad), None
-    if config.test is not None:
-        domain = read_role(config, "test", known_scales=[target.scale])
+    if data["test"] is not None:
+        domain = read_role(config, "test", data["test"], [target.scale])
         test = domain, classes.required_labels(domain)
     return Task(classes, source, target, classes.labels(source), classes.labels(target), test)
 

@@ -10,7 +10,8 @@ import torch
 
 from tcpl_plugin import ranks, recipes
 from tcpl_plugin.config import DATA_KEYS, RENAMED_KEYS, Config, flattened
-from tcpl_plugin.data.domains import Data
+from tcpl_plugin.data.datasets import in_memory
+from tcpl_plugin.data.domains import Images
 from tcpl_plugin.devices import choose_device, prepare_device
 from tcpl_plugin.engine.checkpoints import load_checkpoint
 from tcpl_plugin.engine.loop import History, run_to_end
@@ -19,7 +20,7 @@ from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.evaluation.accuracy import fit_calibration
 from tcpl_plugin.features import Features
-from tcpl_plugin.workflows.task import Task, read_task
+from tcpl_plugin.workflows.task import ROLES, Task, read_task
 from tcpl_plugin.workflows.training.assembly import Assembly, assemble
 from tcpl_plugin.workflows.training.finish import Trained, finish
 from tcpl_plugin.workflows.training.snapshots import Snapshots
@@ -29,8 +30,8 @@ FREE_TO_CHANGE = {*DATA_KEYS, "weights", "device", "compile", "image_cache_gib",
 
 
 def train(
-    source: Data | None = None,
-    target: str | Path | None = None,
+    source: Images = None,
+    target: Images = None,
     *,
     out: str | Path,
     recipe: str | Path | None = None,
@@ -53,8 +54,9 @@ def train(
         recipes.stored(folder.config)
     recipe = recipe or (folder.config if resumes else recipes.DEFAULT_RECIPE)
     data = {name: value for name, value in {"source": source, "target": target}.items() if value is not None}
-    config = recipes.resolve(recipe, settings | data)
-    task, device = read_task(config), choose_device(config.device)
+    objects = {role: given for role in ROLES if in_memory(given := (settings | data).get(role))}
+    config = recipes.resolve(recipe, settings | data | dict.fromkeys(objects))
+    task, device = read_task(config, **objects), choose_device(config.device)
     prepare_device(device)
     keep = [folder.config] if resumes or _describes(folder.config, config) else []
     keep += [folder.checkpoint] * resumes  # reading it tells best what is wrong with it

@@ -1,10 +1,14 @@
 """A finished run, opened for use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tcpl_plugin.data.domains import Data
+from torch import Tensor, nn
+
+from tcpl_plugin.data.domains import Images
+from tcpl_plugin.data.scaling import FIXED_SCALES
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation.accuracy import rejected
 from tcpl_plugin.evaluation.predictions import predict, score
@@ -23,7 +27,7 @@ class Prediction:
 
 
 class Run:
-    """A trained model. `data` is a folder, an image list, one image, or a sequence of these."""
+    """A trained model. `data` is a path, a PIL image, an array, a tensor, a Dataset, or a list of these."""
 
     def __init__(self, stored: StoredRun) -> None:
         self._stored = stored
@@ -32,8 +36,19 @@ class Run:
     def classes(self) -> list[str]:
         return list(self._stored.card.classes.names)
 
+    @property
+    def model(self) -> nn.Module:
+        """In eval mode, on the run's device: inputs (B, 3, S, S) to scores (B, C), in the order of `classes`."""
+        return self._stored.classifier
+
+    @property
+    def transform(self) -> Callable[[Any], Tensor]:
+        """From a PIL image, an array, a tensor or a file's path to one input (3, S, S) of `model`, on the CPU."""
+        card = self._stored.card
+        return card.preprocessing.scaled(FIXED_SCALES[0] if card.scales is None else card.scales["target"])
+
     def predict(
-        self, data: Data, *, reject_below: float | None = None, reject_rate: float | None = None
+        self, data: Images, *, reject_below: float | None = None, reject_rate: float | None = None
     ) -> list[Prediction]:
         """Mark as rejected those whose confidence is under `reject_below`, or the least certain `reject_rate`."""
         if reject_below is not None and reject_rate is not None:
@@ -46,9 +61,9 @@ class Run:
         rows = zip(
             domain.paths, predictions.classes.tolist(), predictions.confidence.tolist(), marks.tolist(), strict=True
         )
-        return [Prediction(path, names[label], confidence, mark) for path, label, confidence, mark in rows]
+        return [Prediction(Path(path), names[label], confidence, mark) for path, label, confidence, mark in rows]
 
-    def evaluate(self, data: Data) -> dict[str, Any]:
+    def evaluate(self, data: Images) -> dict[str, Any]:
         """Accuracy and the accuracy-rejection curve, in percent, on the images that have a label."""
         stored, domain = self._stored, self._stored.read(data)
         card, labels = stored.card, stored.card.classes.required_labels(domain).numpy()
@@ -57,7 +72,7 @@ class Run:
         assert result is not None
         return result
 
-    def explain(self, data: Data, *, out: str | Path | None = None) -> list[Explanation]:
+    def explain(self, data: Images, *, out: str | Path | None = None) -> list[Explanation]:
         """With `out`, also write index.html and explanations.json in that folder."""
         domain = self._stored.read(data)
         if out is None:
