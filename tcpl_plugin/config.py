@@ -108,6 +108,11 @@ class Config(TrainingOptions):
         sources = "+".join(source.stem for source in self.sources)
         return f"{sources or 'source'}→{self.target.stem if self.target else 'target'}"
 
+    @property
+    def unused_parts(self) -> set[str]:
+        """Users' parts that are registered here, and that this run must not need elsewhere."""
+        return {*HEADS, *LOSSES} - {*HEADS.built_in, *LOSSES.built_in, self.head, *self.alignments}
+
     def section(self, name: str) -> Any:
         """The options of a head or a loss."""
         return getattr(self, name)
@@ -146,8 +151,28 @@ def flattened(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _listed(names: Any) -> list[Any]:
+    return list(names) if isinstance(names, list | tuple) else [names]
+
+
+def unregistered_parts(settings: dict[str, Any]) -> list[str]:
+    named = [settings.get("head"), *_listed(settings.get("alignment"))]
+    return [name for name in named if isinstance(name, str) and name not in ("none", *HEADS, *LOSSES)]
+
+
+def without_unregistered_losses(settings: dict[str, Any]) -> dict[str, Any]:
+    """A finished run needs none of the losses that trained it."""
+    if not (absent := unregistered_parts({"alignment": settings.get("alignment")})):
+        return settings
+    kept = {key: value for key, value in settings.items() if key.partition(".")[0] not in absent}
+    return kept | {"alignment": [name for name in _listed(settings["alignment"]) if name not in absent]}
+
+
 def check_keys(settings: dict[str, Any], where: str) -> None:
     known = [key for key, _ in setting_fields()]
+    for name in unregistered_parts(settings):
+        if any(key.startswith(f"{name}.") for key in settings):
+            raise TcplError(f"'{name}', in {where}, is not registered here. Import the code that registers it first.")
     if unknown := [f"'{key}'.{suggestion(key, known)}" for key in settings if key not in known]:
         raise TcplError(f"Unknown settings in {where}; `tcpl train --help` lists them all:{bulleted(unknown)}")
 

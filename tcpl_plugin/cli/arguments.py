@@ -67,7 +67,7 @@ def add_settings(
         default = "" if value is None else f" [{yaml.safe_dump([value], default_flow_style=True)[1:-2]}]"
         if section not in groups:
             groups[section] = parser.add_argument_group(section)
-        help_text = f"{field.description}{default}".replace("%", "%%")
+        help_text = f"{field.description or ''}{default}".replace("%", "%%")
         groups[section].add_argument(
             *(f"--{name.replace('_', '-')}" for name in [key, *names]),
             dest=key,

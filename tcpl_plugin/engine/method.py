@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tcpl_plugin.engine.classifier import Classifier
+from tcpl_plugin.errors import TcplError
 from tcpl_plugin.features import Encoded
 from tcpl_plugin.heads.base import HeadOutput, Step
 from tcpl_plugin.losses import Loss
@@ -36,5 +37,7 @@ class Method(nn.Module):
         parts = zip(batch.sizes.items(), accumulate(batch.sizes.values()), strict=True)
         step = Step(**{name: output.rows(end - size, end) for (name, size), end in parts}, **batch.known)
         terms: Any = self.terms.items()
-        losses = {name: term.weight * term.loss(step) for name, term in terms} | head.losses(step)
-        return output, losses, head.observe(step)
+        losses, own = {name: term.weight * term.loss(step) for name, term in terms}, head.losses(step)
+        if shared := [name for name in own if name in losses]:
+            raise TcplError(f"A loss and one of the head's own are both called '{shared[0]}'. Rename one.")
+        return output, losses | own, head.observe(step)

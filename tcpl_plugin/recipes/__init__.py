@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from tcpl_plugin.backbones.weights import weights_file
-from tcpl_plugin.config import Config, build_config, check_keys, flattened
+from tcpl_plugin.config import Config, build_config, check_keys, flattened, without_unregistered_losses
 from tcpl_plugin.engine.run_folder import FORMAT, RUN_OUTPUT, check_format
 from tcpl_plugin.errors import TcplError, damaged, suggestion
 from tcpl_plugin.recipes.public_datasets import PublicDataset
@@ -23,11 +23,11 @@ def recipe_names() -> list[str]:
     return sorted(file.stem for file in _FOLDER.glob("[!_]*.yaml"))
 
 
-def resolve(recipe: str | Path, overrides: dict[str, Any]) -> Config:
+def resolve(recipe: str | Path, overrides: dict[str, Any], finished: bool = False) -> Config:
     """From weakest to strongest: shipped recipe, dataset, frozen schedule, the user's file, `overrides`."""
     own: dict[str, Any] = {}
     if recipe not in recipe_names() and Path(recipe).expanduser().is_file():
-        own = _read(Path(recipe).expanduser())
+        own = _read(Path(recipe).expanduser(), finished)
         recipe = str(own.pop("extends", DEFAULT_RECIPE))
     if recipe not in recipe_names():
         raise TcplError(
@@ -46,16 +46,16 @@ def resolve(recipe: str | Path, overrides: dict[str, Any]) -> Config:
 
 def stored(file: Path) -> Config:
     """A run's own settings. A file that was cut short may still be a valid recipe, but of another run."""
-    if not file.is_file() or not file.read_bytes().endswith(b"\n") or not _read(file).keys() >= _IN_EVERY_RUN:
+    if not file.is_file() or not file.read_bytes().endswith(b"\n") or not _read(file, True).keys() >= _IN_EVERY_RUN:
         raise damaged(file)
     try:
-        return resolve(file, {})
+        return resolve(file, {}, finished=True)
     except TcplError as error:
         raise TcplError(f"{file} cannot be used. {error}") from error
 
 
 def save(config: Config, file: Path) -> None:
-    settings = {"format": FORMAT, **config.model_dump(mode="json")}
+    settings = {"format": FORMAT, **config.model_dump(mode="json", exclude=config.unused_parts)}
     RUN_OUTPUT.write_text(file, f"{CONFIG_HEADING}\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}")
 
 
@@ -92,7 +92,7 @@ class _RecipeLoader(yaml.SafeLoader):
         raise yaml.MarkedYAMLError(problem="aliases are not read; write the value out", problem_mark=self.get_mark())
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read(file: Path, finished: bool = False) -> dict[str, Any]:
     if file.stat().st_size > LARGEST_RECIPE_BYTES:
         raise TcplError(f"{file} is larger than {LARGEST_RECIPE_BYTES // 1024} KiB, so it cannot be a recipe.")
     try:
@@ -104,5 +104,6 @@ def _read(file: Path) -> dict[str, Any]:
         raise TcplError(f"{file} must hold `key: value` lines, such as `steps: 1000`.")
     check_format(document.pop("format", FORMAT), file)
     settings = flattened(document)
+    settings = without_unregistered_losses(settings) if finished else settings
     check_keys({key: value for key, value in settings.items() if key != "extends"}, str(file))
     return settings

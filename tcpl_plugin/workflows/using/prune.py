@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tcpl_plugin import recipes
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import save_model
 from tcpl_plugin.engine.passes import collect
-from tcpl_plugin.engine.run_folder import RunFolder
+from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.evaluation.faithfulness import contributions
 from tcpl_plugin.evaluation.predictions import predict, score, target_metrics
@@ -66,7 +65,7 @@ def prune(
         }
         metrics |= after[1] | {"validators": validate(*run.encoded(domain))}
         folder.clear()
-        recipes.save(run.config(), folder.config)
+        RUN_OUTPUT.write_bytes(folder.config, run.folder.config.read_bytes())
         EvidenceStore(folder.evidence).copy_from(run.store, head)
         folder.write_log(log)
         folder.write_metrics(metrics | {"pruned": {"from": str(run.folder.path), **change}})
