@@ -6,7 +6,7 @@ Importing this file adds the head, so it must come before anything that reads th
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.heads import HEADS
+from tcpl_plugin import register_head
 from tcpl_plugin.heads.base import HeadOutput, Step
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 
@@ -34,4 +34,4 @@ class CaseBasedHead(LinearHead):
         return {"cases": REGULARISER_WEIGHT * (distances.amin(0).mean() + distances.amin(1).mean())}
 
 
-HEADS.add("cases", CaseBasedHead)
+register_head("cases", CaseBasedHead)

@@ -1,0 +1,62 @@
+"""Adding a user's own losses and heads to those that settings can name."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from tcpl_plugin.config import Config
+from tcpl_plugin.errors import TcplError
+from tcpl_plugin.heads import HEADS, Head
+from tcpl_plugin.losses import LOSSES, Loss
+from tcpl_plugin.options import Options
+from tcpl_plugin.recipes import recipe_names
+from tcpl_plugin.registry import Registry
+
+# What has a meaning wherever a part's name can stand: in a recipe, a method of `compare`, or a call of `train`.
+RESERVED = {"none", "format", "extends", "default", "pl", "out", "recipe", "resume", "overwrite", "callbacks"}
+RESERVED |= {"pseudo_label"}  # the one term of ours that is not named after a setting
+
+
+def register_loss(name: str, cls: type[Loss]) -> None:
+    """Let `--alignment` name a loss of your own. Each of its options becomes a flag and a recipe key.
+
+    Args:
+        name: Lower-case letters, digits and underscores. No other part, setting or recipe may have it.
+        cls: A subclass of `Loss`.
+
+    Example:
+        tcpl_plugin.register_loss("entropy", Entropy)
+        tcpl_plugin.train("photos", "sketches", out="run", alignment="entropy", entropy={"trade_off": 0.1})
+    """
+    _register(name, cls, Loss, LOSSES, HEADS)
+
+
+def register_head(name: str, cls: type[Head]) -> None:
+    """Let `--head` name a head of your own. It must be registered wherever its runs are opened, too.
+
+    Args:
+        name: Lower-case letters, digits and underscores. No other part, setting or recipe may have it.
+        cls: A subclass of `Head`.
+
+    Example:
+        tcpl_plugin.register_head("plain", Plain)
+        tcpl_plugin.train("photos", "sketches", out="run", head="plain")
+    """
+    _register(name, cls, Head, HEADS, LOSSES)
+
+
+def _register(name: str, cls: Any, base: type, registry: Registry[Any], other: Registry[Any]) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, base)):
+        raise TcplError(f"Register a subclass of tcpl_plugin.{base.__name__} as '{name}', not {cls!r}.")
+    options: Any = getattr(cls, "options_type", None)
+    is_options = isinstance(options, type) and issubclass(options, Options)
+    if not is_options or any(field.is_required() for field in options.model_fields.values()):
+        raise TcplError(f"{cls.__name__}.options_type must subclass tcpl_plugin.Options and give each field a default.")
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise TcplError(f"'{name}' cannot name a part. Use lower-case letters, digits and underscores.")
+    # A part is an attribute of the configuration, and a key of the method's ModuleDict.
+    taken = {*RESERVED, *recipe_names(), *Config.model_fields, *dir(Config), *dir(nn.ModuleDict())}
+    if name in taken or other.holds(name):
+        raise TcplError(f"The name '{name}' is taken. Register your {base.__name__.lower()} under another.")
+    registry.add(name, cls)
