@@ -69,6 +69,8 @@ class Config(TrainingOptions):
     """A checkpoint that holds the backbone's weights, or a run, in place of a download."""
     pretrained: bool = True
     """Off: start the backbone from random weights, unless a weights file is given."""
+    pooled_output: bool = True
+    """Use a transformer's own class token or attention pool. Off: the mean of its patches."""
     freeze_backbone: bool = False
     """Train only the head, on cached feature maps, with the short schedule that all recipes share."""
     image_size: int = Field(default=224, ge=8, le=2048)

@@ -77,6 +77,17 @@ def without_tf32() -> Iterator[None]:
         torch.backends.cudnn.allow_tf32 = allowed
 
 
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """cuDNN otherwise picks its kernels by timing them, so that two processes may round differently."""
+    timed, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        with without_tf32():
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = timed
+
+
 def seed_device(device: torch.device, seed: int) -> None:
     if device.type == "mps":
         torch.mps.manual_seed(seed)

@@ -23,10 +23,13 @@ def digest_of(contents: object) -> str:
     return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("TCPL_CACHE") or Path.home() / ".cache" / "tcpl-plugin")
+
+
 def cache_file(key: object, suffix: str) -> Path:
     """Where to keep something that can be made again. `key` is all that it depends on."""
-    folder = Path(os.environ.get("TCPL_CACHE") or Path.home() / ".cache" / "tcpl-plugin")
-    return folder / (digest_of(key)[:32] + suffix)
+    return cache_folder() / (digest_of(key)[:32] + suffix)
 
 
 @contextmanager

@@ -36,6 +36,26 @@ def test_timm_models(name, size, side):
     # timm's own way to a last feature map, which also leaves out class and register tokens.
     (expected,) = backbone.network.forward_intermediates(images, 1, norm=True, intermediates_only=True)
     torch.testing.assert_close(maps, expected)
+    torch.testing.assert_close(backbone.encode(images), (maps, backbone.network(images)))
+
+
+def test_an_attention_pool_is_used_only_if_its_weights_are_there(tmp_path, caplog):
+    state, images = timm.create_model("test_vit3", img_size=32).state_dict(), torch.randn(2, 3, 32, 32)
+    save_file(state, tmp_path / "whole.safetensors")
+    save_file({key: state[key] for key in state if "attn_pool" not in key}, tmp_path / "body.safetensors")
+    whole = create_backbone("test_vit3", 32, weights=tmp_path / "whole.safetensors").eval()
+    torch.testing.assert_close(whole.encode(images).pooled, whole.network(images))
+    body = create_backbone("test_vit3", 32, weights=tmp_path / "body.safetensors").eval()
+    assert "lacks the pooling layers" in caplog.text
+    torch.testing.assert_close(body.encode(images).pooled, whole(images).mean((2, 3)))
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_a_run_keeps_the_pooling_that_it_was_trained_with(train, own):
+    run = StoredRun(train(backbone="test_vit", image_size=32, head="linear", steps=1, pooled_output=own), "cpu")
+    backbone, images = run.classifier.backbone, torch.randn(2, 3, 32, 32)
+    expected = backbone.network(images) if own else backbone(images).mean((2, 3))
+    torch.testing.assert_close(run.classifier.encode(images).pooled, expected)
 
 
 @pytest.mark.parametrize("head", ["prototype", "memory"])
@@ -60,6 +80,8 @@ def test_hugging_face_models(train, target, tmp_path, kind):
     assert list(run.card.preprocessing.mean) == [0.4] * 3
     expected = model(images, **{"interpolate_pos_encoding": True} if kind == "vit" else {}).last_hidden_state
     torch.testing.assert_close(maps[:, :, -1, -1], expected[:, :, -1, -1] if kind == "resnet" else expected[:, -1])
+    pooled = maps.mean((2, 3)) if kind in ("swin", "resnet") else expected[:, 0]
+    torch.testing.assert_close(run.classifier.encode(images).pooled, pooled)
     assert len(load(out).explain(target / "mug")) == 8
 
 

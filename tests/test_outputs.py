@@ -15,7 +15,7 @@ from synthetic import TINY, contents, flags, read_json, write_domain
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.cli import main
-from tcpl_plugin.data import digits, feature_cache
+from tcpl_plugin.data import digits, row_store
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.evaluation.validators import validate
 from tcpl_plugin.outputs import RECORD, Output
@@ -231,7 +231,7 @@ def test_a_damaged_run_can_be_overwritten(train):
 
 def test_a_whole_cache_is_read_without_writing_to_it(train, monkeypatch):
     first = read_json(train(freeze_backbone=True) / "metrics.json")
-    monkeypatch.setattr(feature_cache, "FileLock", None)
+    monkeypatch.setattr(row_store, "FileLock", None)
     assert read_json(train(freeze_backbone=True) / "metrics.json")["validators"] == first["validators"]
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tcpl_plugin.backbones.layout import as_maps, with_pooled
 from tcpl_plugin.errors import TcplError
+from tcpl_plugin.features import Features
 
 
 class HuggingFaceNetwork(nn.Module):
@@ -41,9 +43,18 @@ class HuggingFaceNetwork(nn.Module):
         self._arguments = {"interpolate_pos_encoding": True} if resizable else {}
 
     def forward_features(self, images: Tensor) -> Tensor:
-        output = self.model(pixel_values=images, **self._arguments).last_hidden_state
-        if output.ndim != 3:
-            return output
+        return self._outputs(images)[0]
+
+    def own_features(self, images: Tensor) -> Features:
+        return with_pooled(*self._outputs(images))
+
+    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        output = self.model(pixel_values=images, **self._arguments)
+        tokens, pooled = output.last_hidden_state, output.get("pooler_output")
+        if tokens.ndim != 3:
+            return tokens, None
         # Class and register tokens come first. A Swin has neither, and fewer tokens than its patch size suggests.
-        side = min(images.shape[-1] // self.model.config.patch_size, math.isqrt(output.shape[1]))
-        return output[:, -side * side :]
+        side = min(images.shape[-1] // self.model.config.patch_size, math.isqrt(tokens.shape[1]))
+        if pooled is None and tokens.shape[1] > side * side:
+            pooled = tokens[:, 0]
+        return as_maps(tokens[:, -side * side :], self), pooled

@@ -41,8 +41,8 @@ def weights_file(path: Path) -> Path:
     return path / "model.safetensors" if path.is_dir() else path
 
 
-def load_weights(path: Path, name: str, build: Callable[[Tensors | None], nn.Module]) -> nn.Module:
-    """The network, with every tensor that its feature maps depend on taken from the file.
+def load_weights(path: Path, name: str, build: Callable[[Tensors | None], nn.Module]) -> tuple[nn.Module, bool]:
+    """The network, with every tensor that its maps depend on taken from the file; and whether its pooling is too.
 
     `build(None)` makes it with random weights. `build(tensors)` has its library convert another layout or input size.
     """
@@ -53,15 +53,16 @@ def load_weights(path: Path, name: str, build: Callable[[Tensors | None], nn.Mod
     prefix = _prefix(tensors, own)
     found = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
     fitting = {key: tensor for key, tensor in found.items() if key in own and tensor.shape == own[key].shape}
-    missing, spare = needed - fitting.keys(), found.keys() - own.keys()
+    absent, spare = own.keys() - fitting.keys(), found.keys() - own.keys()
     network.load_state_dict(fitting, strict=False)
-    if missing:
+    if needed & absent:
         torch.set_rng_state(random_state)
         # A converter raises whatever it likes at tensors that are not for it.
         with suppress(Exception), _watching_loads() as loads:
             network = build(found)
             if not (needed & set(loads[-1].missing_keys)):
-                missing, spare = set(), set(loads[-1].unexpected_keys)
+                absent, spare = set(loads[-1].missing_keys), set(loads[-1].unexpected_keys)
+    missing = needed & absent
     # A deeper network of the same family has all our tensors, and more layers between them.
     parts = {key.partition(".")[0] for key in needed}
     extra = [key for key in spare if key.partition(".")[0] in parts and key.endswith(("weight", "bias", "gamma"))]
@@ -72,7 +73,8 @@ def load_weights(path: Path, name: str, build: Callable[[Tensors | None], nn.Mod
             f"tensors match, and {fault}. Give {flag('--backbone')} {_backbone_of(file)}."
         )
     announce(f"Loaded {len(needed)} of {len(needed)} tensors from {file}" + f", under '{prefix}'" * bool(prefix))
-    return network
+    # A normalisation that was left as it starts does no harm. A random matrix does.
+    return network, all(own[key].ndim < 2 for key in absent & own.keys())
 
 
 def _read(file: Path) -> Tensors:

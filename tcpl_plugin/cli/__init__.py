@@ -27,6 +27,7 @@ COMMANDS = {
     "compare": "train several methods on the same data, weights and steps, and tabulate them",
     "rank": "order runs and their snapshots by promise, without labels",
     "export": "write the model, with its evidence, as ONNX",
+    "cache": "show how much room the cached features take, or remove them",
     "tllib": "run one of tllib's scripts, unmodified, with our heads and pseudo-labeler",
 }
 

@@ -1,132 +1,195 @@
-"""A frozen backbone's feature maps for one domain, computed once and kept on disk."""
+"""A frozen backbone's features, computed once for each image and kept on disk.
 
-import zlib
+What is stored for an image depends on no other image, so a run is the same whichever sets filled the cache.
+"""
+
+import logging
+import os
+import random
+import shutil
+import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import asdict
-from pathlib import Path
-from tokenize import TokenError
+from dataclasses import asdict, dataclass
 
-import numpy as np
 import torch
-from filelock import FileLock
-from torch import Generator, Tensor, nn
+from torch import Tensor
 
-from tcpl_plugin.data.augment import AugmentOptions
-from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.data.views import ImageViews, batches
-from tcpl_plugin.devices import without_tf32
-from tcpl_plugin.files import cache_file, replacing
+from tcpl_plugin import ranks
+from tcpl_plugin.data.cache_folder import size_in_words
+from tcpl_plugin.data.row_store import Column, RowStore
+from tcpl_plugin.data.sampling import generator_for
+from tcpl_plugin.data.views import ImageViews
+from tcpl_plugin.devices import autocast, repeatable
+from tcpl_plugin.errors import TcplError
+from tcpl_plugin.features import Features
+from tcpl_plugin.files import FullDiskError, cache_folder
+from tcpl_plugin.progress import announce, progress_bar
+
+logger = logging.getLogger(__name__)
 
 # Part of every key: raise it when decoding or an augmentation changes what a view looks like.
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
+# Images that are written together, and so the most that an interruption loses.
 ENCODING_BATCH = 16
+SECONDS_BEFORE_A_FORECAST = 3
 
-Transform = Callable[[Tensor], Tensor]
+
+@dataclass(frozen=True)
+class Encoder:
+    encode: Callable[[Tensor], Features]
+    weights: str
+    """A digest of all that `encode` depends on."""
+    shape: tuple[int, int, int]
+    """(D, H, W) of its maps."""
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    pooled_output: bool = True
+    """Off, the mean of the maps is read in place of the pooled vector. Both are stored."""
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        width, *grid = self.shape
+        vector = Column((width,), torch.float32)
+        return {"maps": Column((*grid, width), torch.float16), "pooled": vector, "mean": vector}
+
+    @torch.no_grad()
+    @repeatable()
+    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+        """Kernels round differently at each batch size, so there is only one. A CPU gains little from a larger."""
+        size = 1 if self.device.type == "cpu" else ENCODING_BATCH
+        padded = torch.cat([images, *[images[:1]] * (-len(images) % size)])
+        with autocast(self.device, self.dtype):
+            parts = [self.encode(part.clone(memory_format=torch.channels_last)) for part in padded.split(size)]
+        maps, pooled = (torch.cat(column)[: len(images)] for column in zip(*parts, strict=True))
+        return stored_rows(maps.permute(0, 2, 3, 1).half().contiguous().cpu(), pooled.cpu())
 
 
-class CachedViews:
-    """Views that are already feature maps. Each view of a domain is one fp16 array (N, H, W, D), mapped from disk.
+def stored_rows(maps: Tensor, pooled: Tensor) -> dict[str, Tensor]:
+    return {"maps": maps, "pooled": pooled, "mean": torch.stack([one.float().mean((0, 1)) for one in maps])}
 
-    The weak view is the clean one. Strong views are drawn from a fixed seed, so that all runs share them.
-    """
 
-    def __init__(self, clean: np.ndarray, strong: Sequence[np.ndarray], device: torch.device) -> None:
-        self._clean, self._strong, self.device = clean, strong, device
+class EncodedView:
+    """The clean view of each image, or its strong view number `member`."""
+
+    def __init__(self, images: ImageViews, digests: Sequence[str], encoder: Encoder, member: int | None = None) -> None:
+        self.images, self.digests, self._encoder, self._member = images, digests, encoder, member
+        view = None if member is None else [images.augment.model_dump(), member]
+        self.key = [
+            CACHE_FORMAT,
+            encoder.weights,
+            encoder.shape,
+            str(encoder.dtype),
+            asdict(images.preprocessing),
+            view,
+        ]
+        self.store = RowStore(self.key, encoder.columns)
+        self._found_damage = False
 
     def __len__(self) -> int:
-        return len(self._clean)
+        return len(self.digests)
 
-    def pooled(self) -> "CachedViews":
-        """The same views as maps of one cell, held in memory: all that a head which only averages needs."""
+    def maps(self, indices: Tensor) -> Tensor:
+        return self._read("maps", indices.tolist())
 
-        def averaged(maps: np.ndarray) -> np.ndarray:
-            starts = range(0, len(maps), ENCODING_BATCH)
-            parts = (torch.tensor(maps[start : start + ENCODING_BATCH]).float() for start in starts)
-            return np.concatenate([part.mean((1, 2), keepdim=True).numpy() for part in parts])
+    def pooled(self, indices: Tensor) -> Tensor:
+        return self._read("pooled" if self._encoder.pooled_output else "mean", indices.tolist())
 
-        return CachedViews(averaged(self._clean), [averaged(maps) for maps in self._strong], self.device)
+    def missing(self, indices: Sequence[int]) -> list[int]:
+        self.store.refresh()
+        return [index for index in indices if self.digests[index] not in self.store]
 
-    def prefetch(self, indices: Tensor) -> None:
-        """The operating system keeps the mapped files in memory as far as they fit."""
+    def encode(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        """Compute these images' rows, and store them."""
+        self.images.prefetch(torch.tensor(indices))
+        rows = self._encoder(torch.cat([self._input(index) for index in indices]))
+        self.store.write([self.digests[index] for index in indices], rows)
+        return rows
 
-    def clean(self, indices: Tensor) -> Tensor:
-        return self._to_maps(self._clean[indices.numpy()])
+    def _input(self, index: int) -> Tensor:
+        if self._member is None:
+            return self.images.clean(torch.tensor([index]))
+        generator = generator_for(self._member, self.digests[index])
+        return self.images.strong(torch.tensor([index]), generator)
 
-    def weak(self, indices: Tensor, generator: Generator) -> Tensor:
-        return self.clean(indices)
-
-    def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Tensor:
-        if member is not None:
-            return self._to_maps(self._strong[member][indices.numpy()])
-        members = torch.randint(len(self._strong), indices.shape, generator=generator).tolist()
-        return self._to_maps(np.stack([self._strong[m][i] for m, i in zip(members, indices.tolist(), strict=True)]))
-
-    def _to_maps(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(rows).to(self.device, non_blocking=True).float().permute(0, 3, 1, 2)
-
-
-def cached_views(
-    paths: Sequence[Path],
-    digests: Sequence[str],
-    backbone: nn.Module,
-    weights: str,
-    preprocessing: Preprocessing,
-    augment: AugmentOptions,
-    strong_views: int,
-    device: torch.device,
-    dtype: torch.dtype = torch.float32,
-) -> CachedViews:
-    """Open the maps that belong to these image contents, weights and transform, computing those that are missing."""
-    images = ImageViews(paths, preprocessing, augment, device, memory_gib=0)
-    identity = [CACHE_FORMAT, list(digests), weights, asdict(preprocessing), str(dtype)]
-
-    def encoder(inputs: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype) if dtype != torch.float32 else nullcontext():
-            return backbone.eval()(inputs)
-
-    def maps(title: str, key: list[object], view: Transform) -> np.ndarray:
-        file = cache_file(key, ".npy")
-        if not _is_whole(file):  # a whole file needs no lock, so the cache may be read-only
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(file.with_suffix(".lock")):
-                if not _is_whole(file):
-                    _encode(title, images, view, encoder, file)
-        return np.load(file, mmap_mode="r")
-
-    def strong_maps(member: int) -> np.ndarray:
-        generator = Generator().manual_seed(member)
-        key = [*identity, augment.model_dump(), member]
-        return maps(f"caching strong view {member + 1}", key, lambda indices: images.strong(indices, generator))
-
-    clean = maps("caching clean view", identity, images.clean)
-    return CachedViews(clean, [strong_maps(member) for member in range(strong_views)], device)
+    def _read(self, column: str, indices: list[int]) -> Tensor:
+        digests = [self.digests[index] for index in indices]
+        rows, unsound = self.store.read(
+            column, digests, pinned=self._encoder.device.type == "cuda" and column == "maps"
+        )
+        if unsound and not self._found_damage:
+            self._found_damage = True
+            _check_room(len(unsound), 0)
+            logger.warning("Some features in %s are damaged or gone, and are computed again.", cache_folder())
+        for positions in _in_batches(unsound):
+            rows[positions] = self.encode([indices[position] for position in positions])[column]
+        return rows
 
 
-def _is_whole(file: Path) -> bool:
-    """The array is followed by its CRC-32."""
-    try:
-        maps = np.load(file, mmap_mode="r")
-    except (FileNotFoundError, ValueError, EOFError, TokenError):
-        return False
-    with file.open("rb") as stream:
-        stream.seek(maps.offset)
-        checksum = 0
-        for row in maps:
-            checksum = zlib.crc32(stream.read(row.nbytes), checksum)
-        return stream.read() == checksum.to_bytes(4)
+def fill(views: Sequence[EncodedView]) -> None:
+    """Encode the images that these views lack. Other processes may be doing the same."""
+    work, planned, size = [], set[tuple[str, str]](), 0
+    for view in views:
+        key = str(view.key)
+        new = {view.digests[index]: index for index in view.missing(range(len(view)))}
+        indices = [index for digest, index in new.items() if (key, digest) not in planned]
+        planned |= {(key, digest) for digest in new}
+        size += len(indices) * view.store.row_bytes
+        work += [(view, batch) for batch in _in_batches(indices)]
+    if not work:
+        return
+    _check_room(len(planned), size)
+    random.Random().shuffle(work)  # so that processes share the work without agreeing on it
+    forecast = _Forecast(len(planned), size)
+    with progress_bar("encoding", len(planned)) as advance:
+        for number, (view, batch) in enumerate(work):
+            for coming, its_batch in work[number : number + 2]:
+                coming.images.prefetch(torch.tensor(coming.missing(its_batch), dtype=torch.long))
+            if indices := view.missing(batch):
+                view.encode(indices)
+            advance(len(batch))
+            forecast.advance(len(batch))
+    for view in views:
+        view.store.refresh()
 
 
-@torch.no_grad()
-@without_tf32()
-def _encode(title: str, images: ImageViews, view: Transform, encoder: Transform, file: Path) -> None:
-    checksum = 0
-    with replacing(file) as partial, partial.open("wb") as stream:
-        for indices in batches(title, images, size=ENCODING_BATCH):
-            rows = encoder(view(indices)).permute(0, 2, 3, 1).half().contiguous().cpu().numpy()
-            if stream.tell() == 0:
-                header = {"descr": rows.dtype.str, "fortran_order": False, "shape": (len(images), *rows.shape[1:])}
-                np.lib.format.write_array_header_1_0(stream, header)
-            stream.write(rows.data)
-            checksum = zlib.crc32(rows.data, checksum)
-        stream.write(checksum.to_bytes(4))
+def _in_batches(indices: list[int]) -> list[list[int]]:
+    return [indices[start : start + ENCODING_BATCH] for start in range(0, len(indices), ENCODING_BATCH)]
+
+
+def _check_room(count: int, size: int) -> None:
+    folder = cache_folder()
+    existing = next(path for path in [folder, *folder.absolute().parents] if path.exists())
+    if not os.access(existing, os.W_OK):
+        raise TcplError(
+            f"The cache {folder} lacks {count:,} views of these images, and cannot be written to. "
+            "Set TCPL_CACHE to a folder that can."
+        )
+    if size > (free := shutil.disk_usage(existing).free):
+        raise FullDiskError(
+            f"Caching {count:,} views of these images needs {size_in_words(size)} in {folder}, which has "
+            f"{size_in_words(free)} free. Make room (`tcpl cache --clear` empties the cache), set TCPL_CACHE to a "
+            "folder on a larger disk, or lower --image-size."
+        )
+
+
+class _Forecast:
+    """Says once how long the rest will take. The first batch is not timed, since it warms the device up."""
+
+    def __init__(self, count: int, size: int) -> None:
+        self._count, self._size, self._left, self._timed = count, size, count, 0
+        self._start: float | None = None
+        self._silent = ranks.local_rank() > 0
+
+    def advance(self, count: int) -> None:
+        self._left -= count
+        if self._start is None:
+            self._start = time.monotonic()
+            return
+        self._timed += count
+        if (seconds := time.monotonic() - self._start) >= SECONDS_BEFORE_A_FORECAST and self._left and not self._silent:
+            self._silent, rest = True, seconds * self._left / self._timed
+            announce(
+                f"Encoding {self._count:,} views of images ({size_in_words(self._size)}) will take about "
+                f"{f'{rest:.0f} s' if rest < 120 else f'{rest / 60:.0f} min'} more. "
+                "If it is stopped, the same command goes on from there."
+            )

@@ -30,6 +30,8 @@ class ModelCard(BaseModel):
     head_options: dict[str, Any]
     blueprint: dict[str, Any] | None = None
     """The architecture of a Hugging Face backbone."""
+    pooled_output: bool = False
+    """Whether the head was trained on the backbone's own pooled output. In format 1 it read the mean of the maps."""
     calibration: list[list[float]] | None = None
     """The linear classifier's isotonic calibration, if source images were held out for it."""
     scales: dict[str, Scale] | None = None
@@ -54,7 +56,9 @@ def load_model(file: Path, device: torch.device) -> tuple[Classifier, ModelCard]
                 "Import the code that registers it before opening the run."
             )
         size, blueprint = card.preprocessing.size, card.blueprint or {}  # never None, which would download
-        backbone = create_backbone(card.backbone, size, pretrained=False, blueprint=blueprint)
+        backbone = create_backbone(
+            card.backbone, size, pretrained=False, blueprint=blueprint, pooled_output=card.pooled_output
+        )
         head_type = HEADS[card.head]
         head = head_type(backbone.out_features, len(card.classes.names), head_type.options_type(**card.head_options))
         classifier = Classifier(backbone, head)

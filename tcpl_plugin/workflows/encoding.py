@@ -1,38 +1,55 @@
 """The backbone that a run starts from, and its cached features."""
 
+from collections.abc import Sequence
+
 import torch
-from torch import nn
 
 from tcpl_plugin.backbones import Backbone, create_backbone, fingerprint
 from tcpl_plugin.config import Config
+from tcpl_plugin.data.cached_views import CachedViews
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.feature_cache import CachedViews, cached_views
+from tcpl_plugin.data.feature_cache import EncodedView, Encoder, fill
 from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.devices import choose_dtype
+from tcpl_plugin.engine.passes import evaluating
 
 
 def starting_backbone(config: Config, device: torch.device) -> Backbone:
     """Seeds torch, so that whatever is built next starts from the run's seed too."""
     torch.manual_seed(config.seed)
-    backbone = create_backbone(config.backbone, config.image_size, pretrained=config.pretrained, weights=config.weights)
+    backbone = create_backbone(
+        config.backbone,
+        config.image_size,
+        pretrained=config.pretrained,
+        weights=config.weights,
+        pooled_output=config.pooled_output,
+    )
     return backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def frozen_views(
-    config: Config, domain: Domain, backbone: nn.Module, preprocessing: Preprocessing, strong_views: int = 0
+    config: Config, domain: Domain, backbone: Backbone, preprocessing: Preprocessing, strong_views: int = 0
 ) -> CachedViews:
+    return frozen_domains(config, [(domain, strong_views)], backbone, preprocessing)[0]
+
+
+def frozen_domains(
+    config: Config, domains: Sequence[tuple[Domain, int]], backbone: Backbone, preprocessing: Preprocessing
+) -> list[CachedViews]:
+    """Each domain with that many strong views. They share one check of the disk, and one forecast of the time."""
+    encoder, views = _encoder(config, backbone.eval(), preprocessing.size), []
+    for domain, strong_views in domains:
+        images = ImageViews(domain.paths, preprocessing.scaled(domain.scale), config.augment, encoder.device, 0)
+        views.append([EncodedView(images, domain.digests, encoder, member) for member in [None, *range(strong_views)]])
+    fill([view for of_domain in views for view in of_domain])
+    return [CachedViews(clean, strong, encoder.device) for clean, *strong in views]
+
+
+def _encoder(config: Config, backbone: Backbone, size: int) -> Encoder:
     """Evidence is tied to these maps, so they are made in fp32, as in prediction, unless told otherwise."""
     device = next(backbone.parameters()).device
     dtype = torch.float32 if config.precision == "auto" else choose_dtype(config.precision, device)
-    preprocessing = preprocessing.scaled(domain.scale)
-    return cached_views(
-        domain.paths,
-        domain.digests,
-        backbone,
-        fingerprint(backbone),
-        preprocessing,
-        config.augment,
-        strong_views,
-        device,
-        dtype,
-    )
+    with evaluating(backbone):
+        shape = backbone(torch.zeros(1, 3, size, size, device=device)).shape[1:]
+    return Encoder(backbone.own_features, fingerprint(backbone), shape, device, dtype, backbone.pooled_output)

@@ -97,7 +97,7 @@ class StoredRun:
         changes |= self._reading | ({"target_pixel_range": None} if "pixel_range" in self._reading else {})
         return read_role(config.model_copy(update=changes), role, moved_to, self._scales(role)).in_content_order()
 
-    def encoded(self, domain: Domain, backbone: nn.Module | None = None) -> tuple[Classifier, Views]:
+    def encoded(self, domain: Domain, backbone: Any = None) -> tuple[Classifier, Views]:
         """A classifier and clean views that fit it: for a frozen run, the head alone and the cached feature maps."""
         backbone, head, config = backbone or self.classifier.backbone, self.classifier.head, self.config()
         if not config.freeze_backbone:

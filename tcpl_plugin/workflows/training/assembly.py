@@ -22,7 +22,7 @@ from tcpl_plugin.heads import HEADS
 from tcpl_plugin.losses.cross_entropy import SourceCrossEntropy
 from tcpl_plugin.parts import alignment_terms, own_callbacks, self_training_terms
 from tcpl_plugin.pseudo_labels.store import LabelStore
-from tcpl_plugin.workflows.encoding import frozen_views, starting_backbone
+from tcpl_plugin.workflows.encoding import frozen_domains, starting_backbone
 from tcpl_plugin.workflows.task import Task
 
 logger = logging.getLogger(__name__)
@@ -44,23 +44,25 @@ def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
     if _count_cells(backbone, config, device) == 1 and HEADS[config.head].needs_patches:
         logger.warning("'%s' gives one cell an image at this size, so every box is the whole image.", config.backbone)
 
-    def views(domain: Domain, strong: bool) -> Views:
+    def views(*domains: tuple[Domain, bool]) -> list[Views]:
         if not config.freeze_backbone:
-            scaled = preprocessing.scaled(domain.scale)
-            return ImageViews(domain.paths, scaled, config.augment, device, config.image_cache_gib)
-        maps = frozen_views(config, domain, backbone, preprocessing, config.committee.views if strong else 0)
-        return maps if head.needs_patches else maps.pooled()
+            how = config.augment, device, config.image_cache_gib
+            return [ImageViews(domain.paths, preprocessing.scaled(domain.scale), *how) for domain, _ in domains]
+        wanted = [(domain, config.committee.views * strong) for domain, strong in domains]
+        cached = frozen_domains(config, wanted, backbone, preprocessing)
+        return [features if head.needs_patches else features.pooled() for features in cached]
 
     class_count = len(task.classes.names)
     head = HEADS[config.head](backbone.out_features, class_count, config.section(config.head))
     terms = {"source": SourceCrossEntropy(head.features_dim, class_count), **alignment_terms(config, head)}
     classifier = Classifier(nn.Identity() if config.freeze_backbone else backbone, head)
     held_out = hold_out(task.labels, config.holdout)
+    source, target = views((task.source, config.source_view == "strong"), (task.target, config.pseudo_labels))
     training = Training(
         Method(classifier, terms | self_training_terms(config, head)).to(device),
-        views(task.source, strong=config.source_view == "strong"),
+        source,
         task.labels,
-        views(task.target, strong=config.pseudo_labels),
+        target,
         LabelStore(len(task.target), config.committee.balanced),
         config.steps,
         config.batch_size,
@@ -77,6 +79,7 @@ def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
         scales=task.scales,
         backbone=config.backbone,
         blueprint=backbone.blueprint,
+        pooled_output=backbone.pooled_output,
         head=config.head,
         head_options=head.options.model_dump(mode="json"),
     )
