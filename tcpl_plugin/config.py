@@ -19,9 +19,10 @@ from tcpl_plugin.losses.tsallis import TsallisOptions
 from tcpl_plugin.options import Options
 from tcpl_plugin.pseudo_labels.committee import CommitteeOptions
 
-RENAMED_KEYS = {"prototype.guide": "prototype.teacher"}
+RENAMED_KEYS = {"prototype.guide": "prototype.teacher", "from": "from_run"}
+EITHER_LABELER = ("committee.refreshes", "committee.weight")
 READING_KEYS = ("data_root", "skip_bad", "path_column", "label_column", "pixel_range", "target_pixel_range")
-DATA_KEYS = ("source", "target", "test", "dataset", *READING_KEYS)
+DATA_KEYS = ("source", "target", "labels", "from_run", "test", "dataset", *READING_KEYS)
 
 
 def _rising(limits: Range) -> Range:
@@ -34,13 +35,21 @@ PixelRange = Annotated[Range, AfterValidator(_rising)]
 ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
+def several(paths: Path | tuple[Path, ...] | None) -> tuple[Path, ...]:
+    return (paths,) if isinstance(paths, Path) else paths or ()
+
+
 class Config(TrainingOptions):
     """`build_config` makes a subclass that has a section for each registered head and loss."""
 
     source: Path | tuple[Path, ...] | None = None
     """Labelled images: a folder of class folders, an image list or a CSV file; or several such domains."""
-    target: Path | None = None
-    """Images to adapt to. Any labels only score the finished run."""
+    target: Path | tuple[Path, ...] | None = None
+    """Images to adapt to, in one place or several. Any labels only score the finished run."""
+    labels: Path | tuple[Path, ...] | None = None
+    """Labelled images of the target's domain to train on, such as the filled-in files of `tcpl suggest`."""
+    from_run: Path | None = None
+    """A run to go on from, with its settings unless flags change them. The source is then optional."""
     test: Path | None = None
     """Other labelled images of the target's domain, on which the finished run is scored too."""
     dataset: str | None = None
@@ -62,7 +71,15 @@ class Config(TrainingOptions):
     alignment: str | tuple[str, ...] = "none"
     """Losses that draw the domains together."""
     pseudo_labels: bool = True
-    """Self-training: the committee's pseudo-labels and Tsallis entropy."""
+    """Train on the labels that the labeler gives the target."""
+    labeler: Literal["consensus", "committee"] = "consensus"
+    """committee is TCPL's, with Tsallis entropy, for targets with even classes. Any of its settings chooses it too."""
+    pseudo_label_view: Literal["auto", "weak", "strong"] = "auto"
+    """auto is strong, except for the consensus on a frozen backbone, which so encodes each image only once."""
+    unknown: bool = False
+    """The target may hold images of other classes. They are predicted as (unknown), and not trained on."""
+    calibrate: bool = True
+    """Take confidence from the consensus on the target. Off, it is the head's own, which adapting inflates."""
     backbone: str = "resnet50.a1_in1k"
     """A timm model's name, or a Hugging Face model's (with a slash)."""
     weights: Path | None = None
@@ -85,13 +102,23 @@ class Config(TrainingOptions):
     """Models from along the way to keep, each as a run in RUN/snapshots, for `tcpl rank` to choose among."""
     report: bool = True
     """Write report/index.html at the end."""
+    tensorboard: bool = False
+    """Write the log to RUN/tensorboard too."""
     augment: AugmentOptions = AugmentOptions()
     committee: CommitteeOptions = CommitteeOptions()
     tsallis: TsallisOptions = TsallisOptions()
 
     @property
     def sources(self) -> tuple[Path, ...]:
-        return (self.source,) if isinstance(self.source, Path) else self.source or ()
+        return several(self.source)
+
+    @property
+    def starts_trained(self) -> bool:
+        return self.pretrained or self.weights is not None or self.from_run is not None
+
+    @property
+    def uses_committee(self) -> bool:
+        return self.pseudo_labels and self.labeler == "committee"
 
     @property
     def alignments(self) -> list[str]:
@@ -103,12 +130,12 @@ class Config(TrainingOptions):
 
     @property
     def inputs(self) -> list[Path | None]:
-        return [*self.sources, self.target, self.test, self.weights]
+        return [*self.sources, *several(self.target), *several(self.labels), self.test, self.weights]
 
     @property
     def task_name(self) -> str:
-        sources = "+".join(source.stem for source in self.sources)
-        return f"{sources or 'source'}→{self.target.stem if self.target else 'target'}"
+        sides = {"source": self.sources or several(self.from_run), "target": several(self.target)}
+        return "→".join("+".join(path.stem for path in side) or role for role, side in sides.items())
 
     @property
     def unused_parts(self) -> set[str]:
@@ -183,6 +210,8 @@ def build_config(settings: dict[str, Any]) -> Config:
     """A checked configuration from dotted keys."""
     check_keys(settings, "the arguments")
     nested: dict[str, Any] = {}
+    if any(key.startswith(("committee.", "tsallis.")) and key not in EITHER_LABELER for key in settings):
+        nested["labeler"] = "committee"  # unless the settings name one
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value

@@ -120,11 +120,15 @@ class Output:
             self.check(file)
             self._note(file, _digest(partial), *([_digest(file)] if file.exists() else []))
 
+    def mark_growing(self, file: Path) -> None:
+        """Claim a file whatever it comes to hold."""
+        self.check(file)
+        self._note(file, GROWING)
+
     @contextmanager
     def growing(self, file: Path) -> Iterator[None]:
         """For a file that is written in place, such as a log."""
-        self.check(file)
-        self._note(file, GROWING)
+        self.mark_growing(file)
         try:
             yield
         finally:

@@ -1,13 +1,16 @@
-"""From a configuration to the loss terms and the callbacks that it names, for every door."""
+"""From a configuration to the loss terms, the callbacks and the label store that it names, for every door."""
 
 from tcpl_plugin.config import Config
-from tcpl_plugin.engine.callbacks import Committee, Projection
+from tcpl_plugin.engine.callbacks import Projection
+from tcpl_plugin.engine.labelling import Committee, Consensus, Knowledge
 from tcpl_plugin.engine.training import Callback
 from tcpl_plugin.heads import Head
 from tcpl_plugin.losses import LOSSES, Loss
 from tcpl_plugin.losses.base import LossOptions
 from tcpl_plugin.losses.cross_entropy import PseudoLabelCrossEntropy
 from tcpl_plugin.losses.tsallis import Tsallis
+from tcpl_plugin.pseudo_labels.committee import CRITERIA
+from tcpl_plugin.pseudo_labels.store import LabelStore
 
 
 def alignment_terms(config: Config, head: Head) -> dict[str, Loss]:
@@ -22,8 +25,21 @@ def self_training_terms(config: Config, head: Head) -> dict[str, Loss]:
     if not config.pseudo_labels:
         return {}
     shape, weight = (head.features_dim, head.num_classes), LossOptions(trade_off=config.committee.weight)
-    return {"pseudo_label": PseudoLabelCrossEntropy(*shape, weight), "tsallis": Tsallis(*shape, config.tsallis)}
+    terms: dict[str, Loss] = {"pseudo_label": PseudoLabelCrossEntropy(*shape, weight)}
+    return terms | ({"tsallis": Tsallis(*shape, config.tsallis)} if config.uses_committee else {})
 
 
-def own_callbacks(config: Config) -> list[Callback]:
-    return [*[Committee(config.committee)] * config.pseudo_labels, Projection()]
+def label_store(config: Config, target_size: int, num_classes: int) -> LabelStore:
+    by_committee = config.uses_committee
+    return LabelStore(target_size, num_classes, by_committee and config.committee.balanced, CRITERIA * by_committee)
+
+
+def own_callbacks(config: Config, knowledge: Knowledge | None = None) -> list[Callback]:
+    consensus = Consensus(
+        knowledge := knowledge or Knowledge(),
+        teaches=config.pseudo_labels and not config.uses_committee,
+        refreshes=None if config.freeze_backbone or knowledge.is_stored else config.committee.refreshes,
+        pretrained=config.starts_trained or config.freeze_backbone,
+        unknown=config.unknown,
+    )
+    return [consensus, *[Committee(config.committee)] * config.uses_committee, Projection()]

@@ -53,6 +53,17 @@ def together(device: torch.device) -> Iterator[None]:
             distributed.destroy_process_group()
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """For work that only the first rank does."""
+    global _count
+    count, _count = _count, 1
+    try:
+        yield
+    finally:
+        _count = count
+
+
 def replicated(module: nn.Module) -> nn.Module:
     """The module with its gradients averaged over the ranks. Buffers are left to `share_buffers`: a bank is large."""
     if _count == 1:
@@ -78,6 +89,13 @@ def gathered(rows: Tensor) -> Tensor:
     everyone = [torch.empty_like(rows, memory_format=torch.contiguous_format) for _ in range(_count)]
     distributed.all_gather(everyone, rows.detach().contiguous())
     return torch.cat(everyone)
+
+
+def from_first(values: Tensor) -> Tensor:
+    """The first rank's, since another machine may have rounded otherwise."""
+    if _count > 1:
+        distributed.broadcast(values := values.contiguous(), 0)
+    return values
 
 
 def highest(number: int) -> int:

@@ -62,7 +62,9 @@ def pages(folder: Path) -> set[Path]:
 
 def evidence(folder: Path) -> set[Path]:
     index = unrecorded(folder / "paths.json", rb'\A\{(\}|\n"(source|target)-\d+\.jpg": )')
-    return index | _named_in(index, r"(?:source|target)-\d+\.jpg")
+    index |= unrecorded(folder / "target.json", rb'\A\{"format": \d+, "source_only"')
+    features = unrecorded(folder / "source-features.safetensors", rb'\A[\s\S]{8}\{"__metadata__":\{"format"')
+    return index | features | _named_in(index, r"(?:source|target)-\d+\.jpg")
 
 
 def run(folder: Path) -> set[Path]:

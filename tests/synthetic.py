@@ -19,13 +19,13 @@ TINY = {
     "device": "cpu",
     "report": False,
     "committee.refreshes": 2,
-    "committee.threshold": 0.3,
-    "prototype.per_class": 4,
     "prototype.channels": 16,
     "memory.slots": 16,
     **{f"{head}.width": 16 for head in ("linear", "prototype", "memory")},
     **{f"{alignment}.hidden": 16 for alignment in ("dann", "cdan", "mdd")},
 }
+
+COMMITTEE = {"committee.threshold": 0.3}
 
 
 def flags(settings):

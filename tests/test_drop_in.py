@@ -72,7 +72,7 @@ def loop(classifier, source, target, steps=40, weight=1.0, optimise=True):
 def test_one_added_line_gives_a_model_that_is_tied_to_its_images(kind, source, target):
     classifier = build(kind, finetune=False)
     assert loop(classifier, source, target) >= 0.9
-    assert ((classifier.head.origins().images >= 0).sum(1) >= 8).all()
+    assert ((classifier.head.origins().images >= 0).sum(1) >= 3).all()
 
 
 def test_our_losses_keep_their_weight_whatever_the_loop_multiplies_its_own_by(source, target):

@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import f1_score
 from synthetic import CLASSES
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,8 +24,16 @@ from tcpl_plugin.workflows.using.select import MEASURES
 
 
 def test_class_accuracy_is_the_mean_over_the_classes_that_occur():
-    result = accuracies(np.array([0, 0, 0, 2]), np.array([0, 0, 0, 1]), ["a", "b", "c"])
-    assert result == {"accuracy": 75, "class_accuracy": 50, "by_class": {"a": 100, "c": 0}}
+    result = accuracies(np.array([0, 0, 0, 2]), np.array([0, 0, 0, 1]), ["a", "b", "c", "other"])
+    assert result.pop("accuracy_interval") == pytest.approx([30.06, 95.44], abs=0.01)
+    assert result == {"accuracy": 75, "class_accuracy": 50, "macro_f1": 50, "by_class": {"a": 100, "c": 0}}
+
+
+def test_the_h_score_and_macro_f1():
+    labels, predicted = np.array([0, 0, 0, 0, 1, 2, 2, 2, 2]), np.array([0, 0, 1, 2, 1, 2, 0, 0, 1])
+    result = accuracies(labels, predicted, ["a", "b", "other"])
+    assert result["h_score"] == pytest.approx(2 * 75 * 25 / (75 + 25))
+    assert result["macro_f1"] == pytest.approx(100 * f1_score(labels, predicted, average="macro"))
 
 
 def test_the_rejection_curve_and_its_area():

@@ -11,10 +11,13 @@ from torch import nn
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.evidence_store import EvidenceStore
+from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.evaluation import faithfulness
 from tcpl_plugin.evaluation.neighbours import Neighbours, own_class_share
 from tcpl_plugin.heads import HEADS
@@ -33,15 +36,22 @@ def test_the_evidence_adds_up_to_the_score_that_predict_used(tcpl, trained, trai
     assert tcpl("explain", run, target, "--out", tmp_path).status == 0
     explained, predicted, stored = read_json(tmp_path / "explanations.json"), load(run).predict(target), StoredRun(run)
     assert [(item["path"], item["label"]) for item in explained] == [(str(p.path), p.label) for p in predicted]
-    scores = stored.classifier(stored.views([p.path for p in predicted]).clean(torch.arange(24)))
-    for item, score in zip(explained, scores.amax(1).tolist(), strict=True):
+    images, count = stored.views([p.path for p in predicted]).clean(torch.arange(24)), 3 if head in HEADS else 10
+    (scores, winners), others = stored.classifier(images).max(1), torch.zeros(24)
+    if head not in HEADS:
+        crossing = stored.head.weights[winners] * (torch.arange(3) != winners[:, None])[..., None]
+        others = (crossing * stored.head.matches(stored.classifier.encode(images)).similarity).sum((1, 2))
+    for item, score, from_other_classes in zip(explained, scores.tolist(), others.tolist(), strict=True):
         assert item["score"] == pytest.approx(score, abs=1e-4)
-        assert sum(term["contribution"] for term in item["evidence"]) + item["rest"] == pytest.approx(score, abs=1e-4)
-        assert (abs(item["rest"]) < 1e-4) == (head in HEADS)
-        assert len(item["evidence"]) == 4
+        assert sum(term["similarity"] * term["weight"] for term in item["evidence"]) == pytest.approx(
+            score - from_other_classes, abs=1e-4
+        )
+        assert item["rest"] == pytest.approx(from_other_classes, abs=1e-4)
+        assert len(item["evidence"]) == count
+        assert all(term["labelled"] == (term["domain"] == "source") for term in item["evidence"])
         assert all((tmp_path / term["image"]).is_file() for term in item["evidence"])
     if head != "memory":
-        assert np.load(tmp_path / "maps.npz")["23"].shape == (4, 4, 4)
+        assert np.load(tmp_path / "maps.npz")["23"].shape == (count, 4, 4)
 
 
 def test_the_memory_shows_source_images_of_the_class_and_its_two_weakest(trained, target):
@@ -77,18 +87,20 @@ class Planted:
             pixels[top:bottom, left:right] = (255, 0, 0)
         self.path = folder / "planted.png"
         Image.fromarray(pixels).save(self.path)
-        options = PrototypeOptions(per_class=1, channels=3, pool_sizes=(size,), batch_norm=False, guide=False)
+        options = PrototypeOptions(per_class=1, channels=3, pool_sizes=(size,), batch_norm=False, teacher=False)
         head = PrototypeHead(3, 2, options).requires_grad_(False)
         head.convolution.load_state_dict({"weight": torch.eye(3), "bias": torch.zeros(3)})
         head.prototypes.copy_(torch.eye(3)[[0, 2], None])
         head.origin_images.zero_(), head.origin_domains.zero_()
         self.classifier, self.store = Classifier(nn.AvgPool2d(stride), head).eval(), EvidenceStore(folder)
-        self.store.write(head, [[self.path]])
+        self.store.write(head, [[(self.path, NO_SCALE)]])
         self.views = ImageViews([self.path], self.preprocessing, AugmentOptions(), torch.device("cpu"))
 
     def term(self):
-        explainer = Explainer(self.classifier.head, ["red", "blue"], self.preprocessing, self.store)
-        maps = self.classifier.backbone(self.views.clean(torch.tensor([0])))
+        classes = Classes(["red", "blue"], {})
+        card = ModelCard(classes=classes, preprocessing=self.preprocessing, backbone="", head="", head_options={})
+        explainer = Explainer(self.classifier, card, self.store)
+        maps = self.classifier.encode(self.views.clean(torch.tensor([0])))
         return explainer.explain([self.path], maps)[0].evidence[0]
 
 
@@ -137,7 +149,7 @@ def test_audit(tcpl, trained, target, head):
     assert found["deletion"]["shown"][-1] > found["deletion"]["random"][-1]
     assert list(found["stability"]) == ["noise", "blur", "colour_shift", "jpeg"]
     assert found["class_purity"] > 0.8 < found["cross_domain_consistency"]["share"]
-    assert found["evidence_for_90_percent"] == 4
+    assert found["evidence_for_90_percent"] == 3
     assert found["median_box_area"] == (0.25 if head == "prototype" else None)
 
 

@@ -78,7 +78,7 @@ def test_each_criterion_needs_a_majority_and_can_be_switched_off(views, nearest,
 
 
 def test_draws_are_of_accepted_images_and_can_be_balanced():
-    store, generator = LabelStore(11), torch.Generator().manual_seed(0)
+    store, generator = LabelStore(11, 3), torch.Generator().manual_seed(0)
     assert store.draw(4, generator)[1].tolist() == [UNSET] * 4
     store.replace(Verdict(torch.tensor([0] * 8 + [1, 1, 2]), torch.ones(11, 3), torch.arange(11) < 10))
     for balanced, share in [(True, 0.5), (False, 0.2)]:
@@ -89,7 +89,7 @@ def test_draws_are_of_accepted_images_and_can_be_balanced():
 
 
 def test_one_accepted_image_neither_fills_the_batch_nor_weighs_as_one():
-    store = LabelStore(40, balanced=True)
+    store = LabelStore(40, 3, balanced=True)
     store.replace(Verdict(torch.ones(40, dtype=torch.long), torch.ones(40, 3), torch.arange(40) == 7))
     images, labels = store.draw(4000, torch.Generator().manual_seed(0))
     assert set(images[labels != UNSET].tolist()) == {7}

@@ -168,7 +168,7 @@ def test_a_run_of_datasets_is_whole_without_them(train, refused, source, target,
         known = term.domain == "source"
         original = np.array(Image.open(term.origin)) if known else data["target"][int(term.origin.name)][0]
         assert np.abs(shown - original).mean() < 12
-    assert "source was a Python object" in refused("select", out, "--fraction", 0.5, "--out", tmp_path / "list.txt")
+    assert "source is not on record" in refused("select", out, "--fraction", 0.5, "--out", tmp_path / "list.txt")
 
 
 def test_resuming_takes_the_same_images_in_any_order_and_target_labels_do_not_count(

@@ -179,7 +179,12 @@ def test_overwriting_a_run_of_format_1_leaves_only_what_is_not_its_own(train, tm
     run = shutil.copytree(STORED / "prototype", tmp_path / "run")
     shutil.copy(run / "evidence" / "source-0.jpg", run / "evidence" / "source-2.jpg")
     train(run, head="linear", overwrite=True)
-    assert sorted(file.name for file in run.glob("evidence/[!.]*")) == ["paths.json", "source-2.jpg"]
+    assert sorted(file.name for file in run.glob("evidence/[!.]*")) == [
+        "paths.json",
+        "source-2.jpg",
+        "source-features.safetensors",
+        "target.json",
+    ]
     assert (run / "expected.json").exists()
 
 

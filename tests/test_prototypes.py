@@ -1,15 +1,16 @@
 """The prototype head's scores, and what projection promises."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
-from synthetic import CLASSES, write_domain
+from synthetic import CLASSES, COMMITTEE, write_domain
 from torch.nn import functional as F
 
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.heads.evidence import DOMAINS, TARGET
+from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET
 from tcpl_plugin.heads.projection import assign_images
 from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
 from tcpl_plugin.workflows.stored_run import StoredRun
@@ -23,6 +24,7 @@ def patch_at(head, maps, size, row, column):
 def test_the_papers_head_equals_a_plain_loop():
     torch.manual_seed(0)
     paper = {"pool_sizes": (1, 2, 3), "pooling": "max", "batch_norm": False, "similarity": "dot", "scale": 1}
+    paper["max_overlap"] = 1
     head = PrototypeHead(4, 3, PrototypeOptions(per_class=2, channels=5, learn_weights=True, teacher=False, **paper))
     maps = torch.randn(1, 4, 7, 7)
     patches = [patch_at(head, maps[0], n, r, c) for n in (1, 2, 3) for r in range(8 - n) for c in range(8 - n)]
@@ -65,10 +67,32 @@ def test_each_prototype_is_a_distinct_recorded_patch_of_its_own_class(train, cha
     assert len(places) == head.in_use.numel()
 
 
-def test_projection_takes_patches_from_both_domains_unless_the_target_has_no_weight(trained, train):
-    assert set(StoredRun(trained("prototype")).classifier.head.origin_domains.flatten().tolist()) == {0, 1}
-    source_only = train(steps=30, **{"prototype.target_weight": 0})
-    assert StoredRun(source_only).classifier.head.origin_domains.max() == 0
+def test_only_on_request_are_prototypes_patches_of_the_target(trained, train):
+    assert StoredRun(trained("prototype")).head.origin_domains.unique().tolist() == [SOURCE]
+    guessing = train(steps=60, recipe="tcpl-balanced", **COMMITTEE, **{"optimizer.lr": 5e-3})
+    assert StoredRun(guessing).head.origin_domains.unique().tolist() == [SOURCE, TARGET]
+
+
+def test_a_classs_prototypes_take_their_best_places_that_are_still_free():
+    torch.manual_seed(0)
+    head, maps = PrototypeHead(4, 2, PrototypeOptions(teacher=False, batch_norm=False)), torch.randn(1, 4, 7, 7)
+    head.prototypes.data[:] = head.prototypes.data[:, :1]  # so that all three want one place
+    windows = {
+        (n, r, c): set(product(range(r, r + n), range(c, c + n)))
+        for n in (2, 3)
+        for r, c in product(range(8 - n), repeat=2)
+    }
+    found, taken = head.evidence(maps, torch.tensor([1])), []
+    for unit in range(3):
+        free = [at for at, cells in windows.items() if all(len(cells & t) <= 0.25 * len(cells | t) for t in taken)]
+        cosines = {
+            at: F.cosine_similarity(patch_at(head, maps[0], *at), head.prototypes[1, unit], dim=0) for at in free
+        }
+        size, row, column = best = max(cosines, key=cosines.get)
+        taken.append(windows[best])
+        torch.testing.assert_close(found.similarity[0, unit], cosines[best])
+        torch.testing.assert_close(found.boxes[0, unit], torch.tensor([column, row, column + size, row + size]) / 7)
+    torch.testing.assert_close(head.scores(head(maps))[0, 1], (found.similarity * found.weight).sum())
 
 
 def test_two_prototypes_that_want_one_image_get_the_best_pair():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from processes import run_apart
-from synthetic import CLASSES, TINY, contents, differing, flags, read_json
+from synthetic import CLASSES, COMMITTEE, TINY, contents, differing, flags, read_json, write_domain
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.engine.run_folder import RunFolder
@@ -177,7 +177,7 @@ def test_a_loss_that_is_not_finite_is_named_and_the_last_good_checkpoint_kept(tr
     factors = iter([1, 1, 1, torch.nan])
     monkeypatch.setattr(tsallis, "tsallis_entropy", lambda logits, *_: logits.mean() * next(factors))
     with pytest.raises(TcplError, match="The 'tsallis' loss stopped being finite by step 4"):
-        train(tmp_path)
+        train(tmp_path, **COMMITTEE)
     state = torch.load(tmp_path / "checkpoint.pt")["trainer"]
     assert state["step"] == 3
     assert all(tensor.isfinite().all() for tensor in state["method"].values())
@@ -189,10 +189,17 @@ def test_out_of_memory_names_the_setting(train, monkeypatch):
         train()
 
 
-def test_collapse_and_an_idle_committee_give_advice(train, target, caplog):
-    unadapted = {"committee.threshold": 0.9999999, "tsallis.weight": 0, "prototype.distillation_weight": 0}
-    train(target=target / "mug", steps=30, **unadapted)
-    assert "8 of 8 target images are answered 'mug'" in caplog.text
+def test_collapse_gives_advice(train, tmp_path, caplog):
+    nearly_alike = write_domain(tmp_path / "alike", seed=5, classes=["x"], counts=20)
+    train(target=nearly_alike, steps=40, head="linear", **{"optimizer.lr": 5e-3})
+    assert "20 of 20 target images are answered 'back_pack'" in caplog.text
+    caplog.clear()
+    train(steps=40, head="linear", **{"optimizer.lr": 5e-3})
+    assert "collapsed" not in caplog.text
+
+
+def test_an_idle_committee_gives_advice(train, caplog):
+    train(**{"committee.threshold": 0.9999999})
     assert "lower --committee.threshold" in caplog.text
 
 
@@ -221,7 +228,7 @@ def test_a_checkpoint_that_cannot_be_trusted_gets_a_clear_error(train, tmp_path,
     [
         (lambda stored: stored[:-100], "is damaged"),
         (lambda stored: b"", "is damaged"),
-        (lambda stored: stored.replace(rb"\"format\":1", rb"\"format\":9"), "has format 9"),
+        (lambda stored: stored.replace(rb"\"format\":2", rb"\"format\":9"), "has format 9"),
     ],
 )
 def test_a_model_file_that_cannot_be_read_gets_a_clear_error(trained, tmp_path, damage, message):

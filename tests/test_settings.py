@@ -143,4 +143,4 @@ def test_the_launchers_help_gives_its_own_defaults(tcpl, capsys):
         tcpl("tllib", "--help")
     text = " ".join(capsys.readouterr().out.split())
     assert "[prototype]" not in text
-    assert "Tsallis entropy. [false]" in text
+    assert "gives the target. [false]" in text

@@ -13,7 +13,7 @@ from synthetic import TINY, differing, read_json, write_domain
 
 import tcpl_plugin
 from tcpl_plugin import recipes
-from tcpl_plugin.engine.run_folder import FORMAT
+from tcpl_plugin.formats import FORMAT
 from tcpl_plugin.workflows.stored_run import StoredRun
 
 STORED = Path(__file__).parent / "stored"

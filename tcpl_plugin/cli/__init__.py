@@ -21,6 +21,7 @@ COMMANDS = {
     "predict": "write each image's class to a CSV file",
     "evaluate": "print accuracy and the rejection curve as JSON",
     "explain": "write pages that show why each image got its class",
+    "suggest": "list the target images most worth a label, with a page for labelling them",
     "audit": "print measures of how far the explanations can be trusted, as JSON",
     "prune": "make a new run without some prototypes or remembered images",
     "select": "list the source images that matter most for the target",

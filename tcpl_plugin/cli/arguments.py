@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 import yaml
 
 from tcpl_plugin.config import RENAMED_KEYS, setting_fields
-from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATORS
+from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATOR_NAMES
 from tcpl_plugin.losses import LOSSES
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def add_run(parser: ArgumentParser, with_data: bool = True) -> None:
 
 
 def add_validator(parser: ArgumentParser) -> None:
-    parser.add_argument("--validator", choices=VALIDATORS, default=DEFAULT_VALIDATOR, help="ranks without labels")
+    parser.add_argument("--validator", choices=VALIDATOR_NAMES, default=DEFAULT_VALIDATOR, help="ranks without labels")
 
 
 def add_machine(parser: ArgumentParser) -> None:
@@ -51,8 +51,10 @@ def add_settings(
         form: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation in (bool, bool | None):
             form = {"metavar": "on|off", "nargs": "?", "const": "on"}
-        elif key == "source":
-            form = {"metavar": "DATA", "nargs": "+", "action": "extend"}
+        elif key in ("source", "target", "labels"):
+            form = {"metavar": "DATA", "nargs": "+", "action": "store" if key == "target" else "extend"}
+        elif key == "from_run":
+            form = {"metavar": "RUN"}
         elif key == "alignment":
             form = {"metavar": "|".join(["none", *LOSSES]), "nargs": "+"}
         elif key.endswith("_column"):

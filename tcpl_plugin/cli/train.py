@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_settings, given_settings
+from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.recipes import DEFAULT_RECIPE, recipe_names
 
 
@@ -34,3 +35,4 @@ def run(arguments: Namespace) -> None:
             )
     if metrics:
         print(f"Run: {arguments.out}")
+        print(in_words(metrics))

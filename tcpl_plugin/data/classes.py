@@ -2,7 +2,9 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from tcpl_plugin.errors import TcplError, bulleted, suggestion
 
 logger = logging.getLogger(__name__)
 
+UNKNOWN = "(unknown)"
 # Above that of any two words which merely share an ending, such as eosinophil and basophil.
 TYPO_CLOSENESS = 0.85
 
@@ -61,6 +64,25 @@ class Classes:
         """`names`, then one name for all the classes that the source lacks."""
         return [*self.names, "(another class)"]
 
+    @property
+    def predicted_names(self) -> list[str]:
+        return [*self.names, UNKNOWN]
+
+    def with_new(self, names: Iterable[str | None], origin: Path) -> "Classes":
+        """These classes, and after them any others among `names`."""
+        new = sorted(set(filter(None, names)) - {*self.names, UNKNOWN})
+        spelt = {_letters(name): name for name in self.names}
+        if misspelt := [
+            f"'{name}'. Did you mean '{spelt[_letters(name)]}'?" for name in new if _letters(name) in spelt
+        ]:
+            raise TcplError(f"{origin} spells some classes otherwise. Rename them:{bulleted(misspelt)}")
+        if new:
+            logger.warning(
+                "%s adds these classes:%s", origin, bulleted([f"'{n}'.{_typo_of(n, self.names)}" for n in new])
+            )
+        following = {name: max(self.numbers.values(), default=0) + 1 + n for n, name in enumerate(new)}
+        return Classes([*self.names, *new], self.numbers and self.numbers | following, self.aliases)
+
     def number(self, name: str) -> int:
         """What a tllib list calls the class."""
         return self.numbers[name] if self.numbers else self.names.index(name)
@@ -101,7 +123,7 @@ class Classes:
             raise TcplError(f"{domain.origin} has classes that the source lacks. Rename them:{bulleted(misspelt)}")
         if unknown:
             logger.warning(
-                "%s has classes that the source lacks. Their images count as wrong answers:%s",
+                "%s has classes that the source lacks. Their images count as wrong unless --unknown on finds them:%s",
                 domain.origin,
                 bulleted([f"'{name}'.{_typo_of(name, absent)}" for name in unknown]),
             )

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+FEWEST_OF_A_CLASS = 32
 UNSET = -1
 """In place of a label or an index that is not there."""
 
@@ -32,6 +33,13 @@ def batch_at(step: int, batch_size: int, count: int, seed: int, domain: str) -> 
             for epoch in range(start // count, (stop - 1) // count + 1)
         ]
     )
+
+
+def sample_by_class(labels: Tensor, count: int) -> Tensor:
+    """The first `count` images, which content order makes random, and more of any class that has too few among them."""
+    (ordered, order), positions = labels.sort(stable=True), torch.arange(len(labels))
+    rank = order.scatter(0, order, positions - torch.searchsorted(ordered, ordered))
+    return ((positions < count) | (rank < FEWEST_OF_A_CLASS)).nonzero()[:, 0]
 
 
 def hold_out(labels: Tensor, share: float) -> Tensor:

@@ -25,6 +25,9 @@ class Views(Protocol):
     def prefetch(self, indices: Tensor) -> None:
         """A hint that these will be asked for soon."""
 
+    def pooled(self) -> "Views":
+        """These views, or quicker ones, for a reader of the pooled vector alone."""
+
     def clean(self, indices: Tensor) -> Encoded: ...
 
     def weak(self, indices: Tensor, generator: Generator) -> Encoded: ...
@@ -52,6 +55,9 @@ class ImageViews:
 
     def prefetch(self, indices: Tensor) -> None:
         self.pixels.prefetch(indices)
+
+    def pooled(self) -> "ImageViews":
+        return self
 
     def clean(self, indices: Tensor) -> Tensor:
         return self.preprocessing.normalise(self.preprocessing.centre(self.pixels[indices]))

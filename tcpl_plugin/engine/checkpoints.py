@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from tcpl_plugin.engine.run_folder import FORMAT, RUN_OUTPUT, check_format
+from tcpl_plugin.engine.run_folder import RUN_OUTPUT
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.files import FullDiskError
+from tcpl_plugin.formats import FORMAT, check_format
 
 
 def save_checkpoint(file: Path, state: dict[str, Any]) -> None:

@@ -1,12 +1,12 @@
 """A run's own copies of the training images that its evidence points to, so that it explains without the data."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from tcpl_plugin.data.images import jpeg_bytes, open_image, thumbnail
-from tcpl_plugin.data.scaling import NO_SCALE, Scale
+from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.engine.run_folder import RUN_OUTPUT
 from tcpl_plugin.errors import TcplError, damaged
 from tcpl_plugin.heads import Head
@@ -17,13 +17,17 @@ class EvidenceStore:
     def __init__(self, folder: Path) -> None:
         self.folder, self._index_file = folder, folder / "paths.json"
 
-    def write(self, head: Head, paths: Sequence[Sequence[Path]], scales: Sequence[Scale] = (NO_SCALE,) * 2) -> None:
-        """`paths` holds each domain's images, in the order that the head counts them."""
+    def write(
+        self, head: Head, images: Sequence[Sequence[tuple[Path, Scale]]], originals: Mapping[Path, Path] | None = None
+    ) -> None:
+        """`images` are each domain's, as the head counts them. Those in `originals` are copies already."""
+        copies = originals or {}
 
         def shrunk(domain: int, image: int) -> bytes:
-            return jpeg_bytes(thumbnail(paths[domain][image], scales[domain]))
+            path, scale = images[domain][image]
+            return path.read_bytes() if path in copies else jpeg_bytes(thumbnail(path, scale))
 
-        self._fill(head, lambda domain, image: paths[domain][image], shrunk)
+        self._fill(head, lambda domain, image: copies.get(path := images[domain][image][0], path), shrunk)
 
     def copy_from(self, other: "EvidenceStore", head: Head) -> None:
         """Take over the pictures that the head still points to, and no others."""

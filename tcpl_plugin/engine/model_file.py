@@ -13,9 +13,11 @@ from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.scaling import Scale
+from tcpl_plugin.engine.calibration import Calibration
 from tcpl_plugin.engine.classifier import Classifier
-from tcpl_plugin.engine.run_folder import FORMAT, RUN_OUTPUT, check_format
+from tcpl_plugin.engine.run_folder import RUN_OUTPUT
 from tcpl_plugin.errors import TcplError
+from tcpl_plugin.formats import FORMAT, check_format, format_1_options
 from tcpl_plugin.heads import HEADS
 
 METADATA_KEY = "tcpl"
@@ -34,6 +36,10 @@ class ModelCard(BaseModel):
     """Whether the head was trained on the backbone's own pooled output. In format 1 it read the mean of the maps."""
     calibration: list[list[float]] | None = None
     """The linear classifier's isotonic calibration, if source images were held out for it."""
+    unknown: bool = False
+    """Whether it predicts that an image is of none of its classes."""
+    labelled_target: list[int] = []
+    """The images among the evidence's "source" that are labelled images of the target."""
     scales: dict[str, Scale] | None = None
     """Those of the "source" and the "target". A run without them was trained with `FIXED_SCALES`."""
 
@@ -50,6 +56,8 @@ def load_model(file: Path, device: torch.device) -> tuple[Classifier, ModelCard]
             description = json.loads((stored.metadata() or {}).get(METADATA_KEY, "{}"))
         check_format(description.get("format"), file)
         card = ModelCard.model_validate(description)
+        if card.format == 1:
+            card.format, card.head_options = FORMAT, format_1_options(card.head) | card.head_options
         if card.head not in HEADS:
             raise TcplError(
                 f"{file} has the head '{card.head}', which is not registered here. "
@@ -61,11 +69,13 @@ def load_model(file: Path, device: torch.device) -> tuple[Classifier, ModelCard]
         )
         head_type = HEADS[card.head]
         head = head_type(backbone.out_features, len(card.classes.names), head_type.options_type(**card.head_options))
-        classifier = Classifier(backbone, head)
-        classifier.load_state_dict(load_file(file))
+        tensors = load_file(file)
+        parts = {name.partition(".")[2]: part for name, part in tensors.items() if name.startswith("calibration.")}
+        classifier = Classifier(backbone, head, Calibration(**parts) if parts else None, card.unknown)
+        classifier.load_state_dict(tensors)
     except TcplError:
         raise
-    except (SafetensorError, ValueError, KeyError, RuntimeError) as error:
+    except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise TcplError(f"{file} is damaged. Restore it from a copy. ({str(error)[:200]})") from error
     classifier.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return classifier.to(device).eval().requires_grad_(False), card

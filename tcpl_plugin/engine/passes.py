@@ -46,6 +46,18 @@ def collect(
         return joined([measure(classifier.encode(views.clean(batch))) for batch in batches(title, views, indices)])
 
 
+def pooled_features(classifier: Classifier, views: Views, indices: Tensor | None = None) -> Tensor:
+    """(N, D), on the host. The ranks share the work."""
+
+    def pooled(rows: Tensor) -> list[Tensor]:
+        return [classifier.encode(views.clean(rows)).pooled]
+
+    views = views.pooled()
+    with evaluating(classifier):
+        found = ranks.shared_out(batches("encoding", views, indices), pooled)
+        return torch.cat([part.cpu() for _, (part,) in found] or [torch.empty(0)])
+
+
 def consult_committee(classifier: Classifier, target: Views, options: CommitteeOptions, seed: int) -> Verdict:
     def opinion(inputs: Encoded) -> Opinion:
         output = classifier.head(classifier.encode(inputs))

@@ -12,19 +12,12 @@ from filelock import FileLock, Timeout
 from tcpl_plugin import signatures
 from tcpl_plugin.errors import TcplError, damaged, flag
 from tcpl_plugin.files import naming_a_full_disk
+from tcpl_plugin.formats import FORMAT
 from tcpl_plugin.outputs import PAGE_PICTURES, Output
 
-FORMAT = 1
 LOCK_NAME = ".tcpl-lock"
 RUN_OUTPUT = Output("run")
 """Writes a run's files, within `RunFolder.writing` and after `clear` or `reopen`."""
-
-
-def check_format(found: object, file: Path) -> None:
-    if not isinstance(found, int) or found < 1:
-        raise TcplError(f"{file} is damaged, or was not written by tcpl: it has no format version.")
-    if found > FORMAT:
-        raise TcplError(f"{file} has format {found}, and this version reads up to {FORMAT}. Upgrade tcpl-plugin.")
 
 
 @dataclass(frozen=True)
@@ -54,6 +47,18 @@ class RunFolder:
     @property
     def evidence(self) -> Path:
         return self.path / "evidence"
+
+    @property
+    def source_features(self) -> Path:
+        return self.evidence / "source-features.safetensors"
+
+    @property
+    def target_record(self) -> Path:
+        return self.evidence / "target.json"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
 
     @property
     def report(self) -> Path:
@@ -130,7 +135,8 @@ class RunFolder:
                 raise TcplError(
                     f"{taken[0]} is not part of a tcpl run, and is in its way. Choose another {flag('--out')}."
                 )
-        files += [self.report, self.evidence / "paths.json", *output.files_in(*self._folders())]
+        files += [self.report, self.evidence / "paths.json", self.source_features, self.target_record]
+        files += output.files_in(*self._folders())
         output.check(*(file for file in dict.fromkeys(files) if file not in keep))
 
     def _with_snapshots(self) -> list["RunFolder"]:
@@ -139,6 +145,7 @@ class RunFolder:
     def _folders(self) -> list[Path]:
         """All in which a run has files, each before those inside it."""
         folders = [self.path, self.report.parent, self.report.parent / PAGE_PICTURES, self.snapshot(0).path.parent]
+        folders.append(self.tensorboard)
         return list(
             dict.fromkeys(folders + [path for run in self._with_snapshots() for path in (run.path, run.evidence)])
         )

@@ -90,6 +90,7 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.training.steps_done = state["step"]
+        state = state | {"store": self.training.store.state_dict() | state["store"]}  # format 1 has no votes
         for name, part in self._stateful_parts().items():
             if state[name]:  # the scaler has no state where the device needed none
                 part.load_state_dict(state[name])

@@ -52,6 +52,7 @@ class Training:
     callbacks: Sequence[Callback] = ()
     training_indices: Tensor | None = None
     source_view: str = "weak"
+    pseudo_label_view: str = "strong"
     dtype: torch.dtype = torch.float32
     steps_done: int = 0
     records: list[dict[str, Any]] = field(default_factory=list)
@@ -97,7 +98,7 @@ class Training:
         for name, (images, labels) in ((name, part) for name, part in drawn.items() if name not in parts):
             views = self.views(name)
             if name == "pseudo_labelled":
-                parts[name] = views.strong(images, generator_for(self.seed, "strong", turn))
+                parts[name] = getattr(views, self.pseudo_label_view)(images, generator_for(self.seed, "strong", turn))
                 known |= {"pseudo_labels": labels}  # type: ignore[dict-item]
             else:
                 parts[name] = getattr(views, self.source_view if name == "source" else "weak")(images, generator)

@@ -1,5 +1,7 @@
 """Accuracy overall, by class, and as the least certain predictions are rejected. All figures are percentages."""
 
+from statistics import harmonic_mean
+
 import numpy as np
 
 REJECTION_RATES = [step / 20 for step in range(20)]
@@ -11,14 +13,27 @@ def confusion_matrix(labels: np.ndarray, predictions: np.ndarray, num_classes: i
 
 
 def accuracies(labels: np.ndarray, predictions: np.ndarray, names: list[str]) -> dict[str, object]:
-    """`class_accuracy` is the mean over the classes that occur, as VisDA is reported."""
+    """Means are over the classes that occur, as VisDA is reported. The last of `names` is for all other classes."""
     confusion = confusion_matrix(labels, predictions, len(names))
     by_class = {name: 100 * int(confusion[c, c]) / int(n) for c, name in enumerate(names) if (n := confusion[c].sum())}
-    return {
+    occurs, hits = confusion.sum(1) > 0, confusion.diagonal()
+    result: dict[str, object] = {
         "accuracy": 100 * float((labels == predictions).mean()),
+        "accuracy_interval": wilson_interval(int(hits.sum()), len(labels)),
         "class_accuracy": float(np.mean(list(by_class.values()))),
+        "macro_f1": 100 * float((2 * hits[occurs] / (confusion.sum(0) + confusion.sum(1))[occurs]).mean()),
         "by_class": by_class,
     }
+    if occurs[-1] and occurs[:-1].any():
+        *known, recall = by_class.values()
+        result["h_score"] = float(harmonic_mean([float(np.mean(known)), recall]))
+    return result
+
+
+def wilson_interval(right: int, count: int, z: float = 1.96) -> list[float]:
+    """Where the true accuracy lies, with 95% confidence, if the images were drawn at random."""
+    centre, reach = right + z**2 / 2, z * (right * (count - right) / count + z**2 / 4) ** 0.5
+    return [100 * max(0, centre - reach) / (count + z**2), min(100, 100 * (centre + reach) / (count + z**2))]
 
 
 def rejection_curve(correct: np.ndarray, certainty: np.ndarray) -> dict[str, object]:

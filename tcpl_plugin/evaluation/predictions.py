@@ -18,7 +18,9 @@ from tcpl_plugin.features import Features
 @dataclass(frozen=True)
 class Predictions:
     classes: np.ndarray
+    """The number of classes stands for an image of none."""
     confidence: np.ndarray
+    probabilities: np.ndarray
     certainty: np.ndarray
     """Ranks as `confidence` does, but goes on telling images apart where that has reached 1."""
     linear: tuple[np.ndarray, np.ndarray] | None
@@ -29,14 +31,23 @@ def predict(classifier: Classifier, views: Views) -> Predictions:
     head = classifier.head
 
     def measure(encoded: Features) -> list[Tensor]:
-        output = head(encoded)
-        scores, linear = head.scores(output).cpu().double(), head.linear_logits(output)
-        columns = [scores.argmax(1), head.confidence(scores), scores.amax(1)]
+        decision, linear = classifier.decide(encoded, output := head(encoded)), head.linear_logits(output)
+        scores = decision.scores.cpu().double()
+        confidence = head.confidence(scores) if classifier.calibration is None else decision.confidence
+        columns = [decision.labels, confidence, decision.probabilities, scores.amax(1)]
         return columns if linear is None else [*columns, linear.argmax(1), linear.cpu().double().softmax(1).amax(1)]
 
-    classes, confidence, score, *linear = map(torch.Tensor.numpy, collect("predicting", classifier, views, measure))
+    found = map(torch.Tensor.numpy, collect("predicting", classifier, views, measure))
+    classes, confidence, probabilities, score, *linear = found
     certainty = np.unique(np.stack([confidence, score], 1), axis=0, return_inverse=True)[1].ravel()
-    return Predictions(classes, confidence, certainty, (linear[0], linear[1]) if linear else None)
+    return Predictions(classes, confidence, probabilities, certainty, (linear[0], linear[1]) if linear else None)
+
+
+def chances_of(classifier: Classifier, views: Views) -> Tensor:
+    """(N, C + 1): what the run's consensus makes of these images, whatever its head says."""
+    calibration = classifier.calibration
+    assert calibration is not None
+    return collect("judging", classifier, views.pooled(), lambda encoded: [calibration(encoded.pooled)])[0]
 
 
 def score(
@@ -65,4 +76,5 @@ def score(
 
 def target_metrics(scores: dict[str, Any] | None, role: str = "target") -> dict[str, Any]:
     """The part of `score`'s result that metrics.json keeps."""
-    return {f"{role}_{name}": scores and scores[name] for name in ("accuracy", "class_accuracy")}
+    names = "accuracy", "class_accuracy", "macro_f1", "h_score", "accuracy_interval", "images"
+    return {f"{role}_{name}": scores and scores.get(name) for name in names}

@@ -51,7 +51,12 @@ VALIDATORS: dict[str, Callable[[Tensor, Tensor], float]] = {
     "snd": soft_neighbourhood_density,
     "class_ami": class_ami,
 }
-DEFAULT_VALIDATOR = "class_ami"
+CONSENSUS = "consensus"
+"""The accuracy that the consensus expects of a model's predictions. It needs a run, not only outputs."""
+DEFAULT_VALIDATOR = CONSENSUS
+VALIDATOR_NAMES = (*VALIDATORS, CONSENSUS)
+TOO_CLOSE = 0.03
+"""A lead of less than this, by any validator, says little."""
 
 
 def sample_outputs(classifier: Classifier, views: Views, count: int = SAMPLE) -> list[Tensor]:

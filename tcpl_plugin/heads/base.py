@@ -34,7 +34,7 @@ class Step(NamedTuple):
     """The source images' indices."""
     target: Any = None
     pseudo_labelled: Any = None
-    """Other target images, augmented strongly."""
+    """Other target images."""
     pseudo_labels: Any = None
     """Theirs, or UNSET."""
 
@@ -90,7 +90,7 @@ class Head(nn.Module):
         return scores.softmax(1).amax(1)
 
     def probabilities(self, output: HeadOutput) -> Tensor:
-        """(B, C), summing to 1 over the classes, for the label-free validators."""
+        """(B, C), summing to 1 over the classes, before any calibration."""
         return self.scores(output).softmax(1)
 
     def linear_logits(self, output: HeadOutput) -> Tensor | None:

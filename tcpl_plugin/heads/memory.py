@@ -10,14 +10,14 @@ from tcpl_plugin.features import Encoded
 from tcpl_plugin.heads.base import HeadOutput, Step
 from tcpl_plugin.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Matches, Origins
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
-from tcpl_plugin.heads.memory_bank import MemoryBank
+from tcpl_plugin.heads.memory_bank import SHARPNESS, MemoryBank
 from tcpl_plugin.ranks import gathered
 
 
 class MemoryOptions(LinearOptions):
     slots: int = Field(default=512, ge=1)
     """Slots in each class's bank (N_m)."""
-    neighbours: int = Field(default=4, ge=1)
+    neighbours: int = Field(default=3, ge=1)
     """Nearest slots read in each bank (k)."""
     value_lr: float = Field(default=1e-4, ge=0)
     """Learning rate of the values' own Adam. At 0 the head is plain nearest neighbours."""
@@ -42,8 +42,7 @@ class MemoryHead(LinearHead, EvidenceHead):
         return scores.amax(1).clamp(0, 1)
 
     def probabilities(self, output: HeadOutput) -> Tensor:
-        """The memory's scores are no logits, so the linear classifier's stand in."""
-        return output.logits.softmax(1)
+        return (SHARPNESS * self.scores(output)).softmax(1)
 
     def nearest_class(self, output: HeadOutput) -> Tensor:
         return self.bank.similarities(output.features).amax(2).argmax(1)

@@ -10,17 +10,19 @@ from torch.nn import functional as F
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.features import Encoded, Features
 from tcpl_plugin.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
-from tcpl_plugin.heads.evidence import TARGET, Evidence, EvidenceHead, Examples, Matches, Origins
+from tcpl_plugin.heads.evidence import SOURCE, TARGET, Evidence, EvidenceHead, Examples, Matches, Origins
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.heads.projection import assign_images, assign_patches
 from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
 from tcpl_plugin.heads.windows import (
     Pooling,
     coarsened,
+    distinct_winners,
     grid_shape,
     pool_windows,
     spread_over_cells,
     window_boxes,
+    window_overlaps,
     window_places,
 )
 from tcpl_plugin.options import Repeats, accept_old_names, count_of
@@ -31,12 +33,14 @@ PROTOTYPE_DEVIATION = 0.1
 
 
 class PrototypeOptions(LinearOptions):
-    per_class: int = Field(default=10, ge=1)
+    per_class: int = Field(default=3, ge=1)
     """Prototypes of each class (M)."""
     channels: int = Field(default=128, ge=1)
     """Length of a prototype."""
     pool_sizes: tuple[PositiveInt, ...] = Field(default=(2, 3), min_length=1)
     """Sides of the patches, in cells of the grid."""
+    max_overlap: float = Field(default=0.25, ge=0, le=1)
+    """How far the patches that a class's prototypes match may overlap, as intersection over union."""
     grid: int = Field(default=8, ge=2)
     """A feature map with more cells a side, such as a ViT's, is first averaged down to at most this."""
     pooling: Pooling = "average"
@@ -45,7 +49,7 @@ class PrototypeOptions(LinearOptions):
     """Batch norm after the 1×1 convolution."""
     similarity: Literal["cosine", "dot"] = "cosine"
     """Between a patch and a unit prototype."""
-    scale: float = Field(default=2, gt=0)
+    scale: float = Field(default=7, gt=0)
     """Multiplies the scores."""
     learn_weights: bool = False
     """Learn the last layer from +1 and -0.5. Off, a class's score is the sum over its own prototypes alone."""
@@ -55,6 +59,8 @@ class PrototypeOptions(LinearOptions):
     """Weight of the decision disentangling loss (λ2). It acts only with learn_weights."""
     target_weight: float = Field(default=1, ge=0)
     """How much the target counts against the source, in that first loss and in projection (η)."""
+    guessed_evidence: bool = False
+    """Let prototypes be patches of pseudo-labelled target images too, whose classes are the model's own guesses."""
     teacher: bool = Field(default=True, validation_alias=AliasChoices("teacher", "guide"))
     """Train a linear classifier beside the prototypes and distil it into them. It has no part in a prediction."""
     distillation_weight: float = Field(default=2, ge=0)
@@ -108,9 +114,10 @@ class PrototypeHead(EvidenceHead):
     def forward(self, encoded: Encoded) -> HeadOutput:
         embedded = self._embed(encoded)
         patches = self._pool(embedded)
-        # max, unlike amax, keeps only the winners' indices for the backward pass, not batch × patches × prototypes.
-        cosines = self._compare(F.normalize(patches, dim=2)).max(1).values
-        similarities = cosines if self.options.similarity == "cosine" else self._compare(patches).max(1).values
+        cosines = self._best(self._compare(F.normalize(patches, dim=2)), encoded)[0]
+        similarities = (
+            cosines if self.options.similarity == "cosine" else self._best(self._compare(patches), encoded)[0]
+        )
         detail = torch.stack([similarities, cosines.masked_fill(~self.in_use, -1)], 1)
         if self.teacher is None:
             return HeadOutput(self._weigh(similarities), embedded.mean((2, 3)), detail)
@@ -160,11 +167,13 @@ class PrototypeHead(EvidenceHead):
     @torch.no_grad()
     def project(self, examples: Examples) -> None:
         """Projection: one pass finds each prototype's image, and a second, over those images alone, its patch."""
+        offered = ((examples.domains == SOURCE) | self.options.guessed_evidence).nonzero()[:, 0]
         best_match = torch.zeros(len(examples.labels), self.options.per_class)
-        for rows, encoded in examples.encode(torch.arange(len(examples.labels))):
+        for rows, encoded in examples.encode(offered):
             best_match[rows] = self._own_class_cosines(encoded, examples.labels[rows])[1].amax(1).cpu()
         best_match[examples.domains == TARGET] *= self.options.target_weight
-        assigned = assign_images(best_match, examples.labels)
+        found = assign_images(best_match[offered], examples.labels[offered])
+        assigned = {int(offered[row]): prototypes for row, prototypes in found.items()}
         # A class with fewer patches than prototypes leaves some prototypes out of use.
         self.origin_images.fill_(UNSET)
         for rows, encoded in examples.encode(torch.tensor(sorted(assigned))):
@@ -181,14 +190,15 @@ class PrototypeHead(EvidenceHead):
     def evidence(self, encoded: Encoded, classes: Tensor) -> Evidence:
         patches, (places, boxes) = self._comparable_patches(encoded), self._windows(encoded)
         by_patch = F.normalize(self.prototypes, dim=2)[classes] @ patches.transpose(1, 2)
-        similarity, winners = by_patch.max(2)
+        winners = self._best(by_patch.transpose(1, 2)[:, :, None], encoded, self.in_use[classes][:, None])[1][:, 0]
+        similarity = by_patch.gather(2, winners[..., None])[..., 0]
         units = torch.where(self.in_use[classes], torch.arange(self.options.per_class, device=classes.device), UNSET)
         spread = spread_over_cells(by_patch, places[:, 0][winners], places, *self._grid(encoded))
         return Evidence(units, similarity, self.unit_weights()[classes], boxes[winners], spread)
 
     def matches(self, encoded: Encoded) -> Matches:
         patches = self._comparable_patches(encoded)
-        similarity, winners = self._compare(patches).max(1)
+        similarity, winners = self._best(self._compare(patches), encoded)
         cosine = self._compare(F.normalize(patches, dim=2)).amax(1)
         return Matches(similarity, cosine, self._windows(encoded)[1][winners])
 
@@ -201,6 +211,18 @@ class PrototypeHead(EvidenceHead):
     def remove(self, units: Tensor) -> None:
         self.in_use &= ~units
         self.origin_images.masked_fill_(units, UNSET)
+
+    def _best(self, similarities: Tensor, encoded: Encoded, in_use: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """From (B, N, C, M), each prototype's similarity at the patch that it takes, and which patch that is.
+
+        The backward pass keeps only the winners' indices, not batch × patches × prototypes, as amax or gather would.
+        """
+        if self.options.max_overlap == 1:
+            return similarities.max(1)
+        clashes = (window_overlaps(self._windows(encoded)[1]) > self.options.max_overlap + 1e-4).float()
+        winners = distinct_winners(similarities, clashes, self.in_use if in_use is None else in_use)
+        image, label, unit = (torch.arange(side, device=winners.device) for side in winners.shape)
+        return similarities[image[:, None, None], winners, label[:, None], unit], winners
 
     def _shares(self) -> Tensor:
         """(C, M). A class's prototypes in use make up for those that are not, so that classes stay comparable."""

@@ -36,19 +36,37 @@ def pool_windows(maps: Tensor, sizes: Sequence[int], pooling: Pooling) -> Tensor
 
 def window_places(sizes: Sequence[int], height: int, width: int, device: torch.device) -> Tensor:
     """(N, 3): each patch's size, top row and left column, in the order of `pool_windows`."""
-    places = [
-        (size, row, column)
-        for size in usable_sizes(sizes, height, width)
-        for row in range(height - size + 1)
-        for column in range(width - size + 1)
-    ]
-    return torch.tensor(places, device=device)
+    parts = []
+    for size in usable_sizes(sizes, height, width):
+        cells, across = torch.arange((height - size + 1) * (width - size + 1), device=device), width - size + 1
+        parts.append(torch.stack([torch.full_like(cells, size), cells // across, cells % across], 1))
+    return torch.cat(parts)
 
 
 def window_boxes(places: Tensor, height: int, width: int) -> Tensor:
     """Places (..., 3) as boxes (..., 4): left, top, right and bottom, in fractions of the map."""
     size, row, column = places.unbind(-1)
     return torch.stack([column / width, row / height, (column + size) / width, (row + size) / height], -1)
+
+
+def window_overlaps(boxes: Tensor) -> Tensor:
+    """(N, N): the intersection over the union of each two boxes (N, 4)."""
+    sides = (boxes[:, None, 2:].minimum(boxes[:, 2:]) - boxes[:, None, :2].maximum(boxes[:, :2])).clamp(min=0)
+    common = sides[..., 0] * sides[..., 1]
+    return common / (common.diagonal()[:, None] + common.diagonal() - common)
+
+
+def distinct_winners(similarities: Tensor, clashes: Tensor, in_use: Tensor) -> Tensor:
+    """(B, C, M): each prototype's best patch, of those that clash least with the patches of its class's earlier ones.
+
+    `similarities` are (B, N, C, M), `clashes` (N, N), and `in_use` (C, M) or (B, C, M).
+    """
+    columns, winners = similarities.detach().permute(3, 0, 2, 1).contiguous(), []
+    barred = torch.zeros_like(columns[0])
+    for column, counts in zip(columns, in_use.unbind(-1), strict=True):
+        winners.append((column - 1000 * barred).argmax(2))
+        barred = barred + clashes[winners[-1]] * counts[..., None]
+    return torch.stack(winners, 2)
 
 
 def spread_over_cells(values: Tensor, chosen_sizes: Tensor, places: Tensor, height: int, width: int) -> Tensor:

@@ -20,8 +20,7 @@ from tcpl_plugin.host.folders import labels_of, parts_of, paths_of, scale_of
 from tcpl_plugin.host.source_batches import SourceBatches
 from tcpl_plugin.host.transforms import mirrors
 from tcpl_plugin.losses.cross_entropy import SourceCrossEntropy
-from tcpl_plugin.parts import own_callbacks, self_training_terms
-from tcpl_plugin.pseudo_labels.store import LabelStore
+from tcpl_plugin.parts import label_store, own_callbacks, self_training_terms
 
 
 class ConsistencyPseudoLabeler:
@@ -97,7 +96,7 @@ class Attachment:
         target = ImageViews(it._paths, scaled(it._scale), config.augment, device) if (it := self.labeler) else None
         labels, store = (
             torch.tensor(labels_of(self.batches.dataset)),
-            LabelStore(len(target or ()), config.committee.balanced),
+            label_store(config, len(target or ()), self.method.classifier.head.num_classes),
         )
         schedule = self.steps, len(images), torch.initial_seed()
         return Training(self.method, source, labels, target, store, *schedule, own_callbacks(config))

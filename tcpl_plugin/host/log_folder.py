@@ -25,6 +25,7 @@ from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.errors import TcplError, diverged
 from tcpl_plugin.host.classifiers import DropInClassifier
 from tcpl_plugin.host.folders import Folders, labels_of, parts_of, paths_of, scale_of
+from tcpl_plugin.parts import label_store
 from tcpl_plugin.workflows.task import Task
 from tcpl_plugin.workflows.training.finish import Trained, finish
 
@@ -90,6 +91,7 @@ def write_run(
     if training.target is None:
         scaled = preprocessing.scaled(task.target.scale)
         training.target = ImageViews(task.target.paths, scaled, AugmentOptions(), next(head.parameters()).device)
+        training.store = label_store(config, len(task.target), head.num_classes)
     card = ModelCard(
         classes=task.classes,
         preprocessing=preprocessing,
@@ -100,7 +102,7 @@ def write_run(
     )
     metrics = {"steps": config.steps, "resumed_from_step": 0, "seconds": seconds}
     metrics["images_per_second"] = attachment.images_seen / seconds
-    accuracy = finish(Trained(config, task, Classifier(backbone, head), card, training), folder, metrics)[
+    accuracy = finish(Trained(config, task, Classifier(backbone, head), card, training, adapts=True), folder, metrics)[
         "target_accuracy"
     ]
     print(f"tcpl: {folder.path} is now a run" + ("" if accuracy is None else f"; latest_acc1 = {accuracy:.1f}"))

@@ -16,6 +16,7 @@ class Mcc(Loss):
     """The share of each class's target mass that also goes to other classes, averaged over classes."""
 
     options_type = MccOptions
+    needs = ("target",)
 
     def forward(self, source: HeadOutput, target: HeadOutput) -> Tensor:
         log_probabilities = (target.logits.float() / self.options.temperature).log_softmax(1)

@@ -19,6 +19,7 @@ class TsallisOptions(Options):
 
 class Tsallis(Loss):
     options_type = TsallisOptions
+    needs = ("target",)
 
     def forward(self, source: HeadOutput, target: HeadOutput) -> Tensor:
         entropy = tsallis_entropy(target.logits, self.options.alpha, self.options.temperature)

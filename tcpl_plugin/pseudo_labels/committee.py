@@ -23,11 +23,11 @@ class CommitteeOptions(Options):
     prototype: bool = True
     """Require that most views' nearest prototype or slot is of that class."""
     refreshes: Repeats = 11
-    """How many times in a run the labels are rebuilt, or 'epoch' for after each pass over the target."""
+    """How many times in a run the labels are rebuilt, or 'epoch'. The consensus needs none on a frozen backbone."""
     balanced: bool = True
     """Draw each pseudo-labelled class equally often."""
     weight: float = Field(default=1, ge=0)
-    """Weight of the cross-entropy on pseudo-labels."""
+    """Weight of the cross-entropy on pseudo-labels, of either labeler."""
 
 
 class Opinion(NamedTuple):

@@ -1,40 +1,60 @@
 """Recipes: YAML files of settings, and the order in which they override each other."""
 
+import logging
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from tcpl_plugin.backbones.weights import weights_file
-from tcpl_plugin.config import Config, build_config, check_keys, flattened, without_unregistered_losses
-from tcpl_plugin.engine.run_folder import FORMAT, RUN_OUTPUT, check_format
+from tcpl_plugin.config import Config, build_config, check_keys, flattened, several, without_unregistered_losses
+from tcpl_plugin.engine.run_folder import RUN_OUTPUT
 from tcpl_plugin.errors import TcplError, damaged, suggestion
+from tcpl_plugin.formats import FORMAT, FORMAT_1_DEFAULTS, check_format
 from tcpl_plugin.recipes.public_datasets import PublicDataset
 from tcpl_plugin.signatures import CONFIG_HEADING
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_RECIPE = "tcpl"
 LARGEST_RECIPE_BYTES = 2**16
 _IN_EVERY_RUN = {"source", "target", "backbone", "augment.cutout", "committee.views", "mcc.temperature"}
 _FOLDER = Path(__file__).parent
+_FORMAT_1 = yaml.safe_load((_FOLDER / "_format-1.yaml").read_bytes())
 
 
 def recipe_names() -> list[str]:
     return sorted(file.stem for file in _FOLDER.glob("[!_]*.yaml"))
 
 
-def resolve(recipe: str | Path, overrides: dict[str, Any], finished: bool = False) -> Config:
-    """From weakest to strongest: shipped recipe, dataset, frozen schedule, the user's file, `overrides`."""
+def format_1_defaults() -> dict[str, Any]:
+    return dict(FORMAT_1_DEFAULTS)
+
+
+def format_of(file: Path) -> int:
+    return _read(file, finished=True).get("format", 1)
+
+
+def resolve(recipe: str | Path, overrides: dict[str, Any], finished: bool = False, version: int = FORMAT) -> Config:
+    """From weakest to strongest: shipped recipe, dataset, frozen schedule, the user's file, `overrides`.
+
+    Whatever these leave open is as it was in the file's format, or else in `version`.
+    """
     own: dict[str, Any] = {}
     if recipe not in recipe_names() and Path(recipe).expanduser().is_file():
-        own = _read(Path(recipe).expanduser(), finished)
+        own = _read(file := Path(recipe).expanduser(), finished)
         recipe = str(own.pop("extends", DEFAULT_RECIPE))
+        version = own.pop("format", None) or _undeclared(file, {*own, recipe}, version)
     if recipe not in recipe_names():
         raise TcplError(
             f"'{recipe}' is neither a recipe file nor one of {', '.join(recipe_names())}."
             f"{suggestion(str(recipe), recipe_names())}"
         )
     shipped, own = _read(_FOLDER / f"{recipe}.yaml"), own | flattened(overrides)
+    if min(version, shipped.pop("format", FORMAT)) == 1:
+        shipped = FORMAT_1_DEFAULTS | shipped | flattened(_FORMAT_1.get(recipe, {}))
     given = build_config(shipped | own)
     dataset = None if given.dataset is None else PublicDataset.named(given.dataset)
     if dataset is not None:
@@ -42,6 +62,18 @@ def resolve(recipe: str | Path, overrides: dict[str, Any], finished: bool = Fals
     if given.freeze_backbone:
         shipped |= _read(_FOLDER / "_frozen.yaml")
     return build_config(shipped | own | _absolute_paths(given, dataset))
+
+
+def _undeclared(file: Path, words: set[str], version: int) -> int:
+    """Release 0.1 asked for no `format` line, so a recipe without one is its own, unless it says something newer."""
+    if words & set(_FORMAT_1["later"]):
+        return version
+    logger.warning(
+        "%s has no `format` line, so it keeps the defaults of release 0.1, whose pseudo-labels assume even classes. "
+        "Add `format: %d` for today's, or `format: 1` to keep those.",
+        *(file, FORMAT),
+    )
+    return 1
 
 
 def stored(file: Path) -> Config:
@@ -68,11 +100,16 @@ def _absolute_paths(config: Config, dataset: PublicDataset | None) -> dict[str, 
             return absolute(name) if split == "train" else None
         return absolute(dataset.locate(name, absolute(config.data_root), split))
 
-    sources = tuple(map(domain, config.sources))
+    def one_or_several(paths: Iterable[Path | None]) -> Any:
+        return found[0] if len(found := tuple(paths)) == 1 else found or None
+
+    targets = several(config.target)
     return {
-        "source": sources[0] if len(sources) == 1 else sources or None,
-        "target": domain(config.target),
-        "test": absolute(config.test) or domain(config.target, "test"),
+        "source": one_or_several(map(domain, config.sources)),
+        "target": one_or_several(map(domain, targets)),
+        "labels": one_or_several(map(absolute, several(config.labels))),
+        "from_run": absolute(config.from_run),
+        "test": absolute(config.test) or (domain(targets[0], "test") if len(targets) == 1 else None),
         "data_root": absolute(config.data_root),
         "weights": absolute(config.weights and weights_file(config.weights.expanduser())),
     }
@@ -102,8 +139,8 @@ def _read(file: Path, finished: bool = False) -> dict[str, Any]:
         raise TcplError(f"{file} is not valid YAML: {error}") from error
     if not isinstance(document, dict):
         raise TcplError(f"{file} must hold `key: value` lines, such as `steps: 1000`.")
-    check_format(document.pop("format", FORMAT), file)
+    check_format(document.get("format", FORMAT), file)
     settings = flattened(document)
     settings = without_unregistered_losses(settings) if finished else settings
-    check_keys({key: value for key, value in settings.items() if key != "extends"}, str(file))
+    check_keys({key: value for key, value in settings.items() if key not in ("extends", "format")}, str(file))
     return settings

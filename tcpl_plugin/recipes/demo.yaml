@@ -7,6 +7,4 @@ steps: 900
 source_view: strong  # on weak views alone, the baseline gives nearly every target digit the same answer
 optimizer: {lr: 3.0e-3}
 augment: {flip: off, min_area: 0.4, cutout: 0.3}
-committee: {refreshes: 9}
-tsallis: {weight: 0.5}  # more makes a network that starts from scratch settle early, at times with two digits swapped
-prototype: {per_class: 5, channels: 64, scale: 4}
+prototype: {channels: 64}

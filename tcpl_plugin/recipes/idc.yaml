@@ -4,6 +4,7 @@ alignment: dann
 pseudo_labels: off
 dann: {entropy_weights: on}
 memory: {slots: 512, neighbours: 4}
+calibrate: off  # the paper rejects by the winning score
 holdout: 0.05
 steps: 4000
 batch_size: 36

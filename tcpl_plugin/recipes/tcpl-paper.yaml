@@ -2,7 +2,12 @@
 head: prototype
 alignment: none
 pseudo_labels: on
+labeler: committee
+calibrate: off
 prototype:
+  per_class: 10
+  max_overlap: 1
+  guessed_evidence: on
   pool_sizes: [1, 2, 3]
   grid: 64
   pooling: max
@@ -12,7 +17,7 @@ prototype:
   learn_weights: on
   discrimination_weight: 0.88
   disentangling_weight: 1.0e-4
-  guide: off
+  teacher: off
   projection_start: 0.48
   projections: epoch
 committee: {threshold: 0.97, refreshes: epoch, balanced: off}

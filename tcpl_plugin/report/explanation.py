@@ -39,6 +39,8 @@ class Term:
     """The same, in fractions."""
     map: np.ndarray | None = field(default=None, repr=False, compare=False)
     """The similarity across the part of the image that the model sees."""
+    labelled: bool = True
+    """Whether a person gave that image its class. Otherwise it is the model's own guess."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ class Explanation:
     """The part of the image that the model sees, in fractions."""
     scale: Scale = field(default=NO_SCALE, repr=False)
     """The one that the image was read with."""
+
+    nearest: str = field(default="", repr=False)
+    """The class that `evidence` is for: `label`, unless that is (unknown)."""
 
     def save(self, file: str | Path) -> None:
         """Draw it for a paper. The suffix, such as .png or .pdf, chooses the format."""

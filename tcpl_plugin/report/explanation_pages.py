@@ -54,6 +54,8 @@ def _record(item: Explanation, site: Site) -> dict[str, Any]:
 
 
 def _term(term: Term, site: Site) -> dict[str, Any]:
-    record = {name: getattr(term, name) for name in ("unit", "contribution", "similarity", "weight", "domain")}
+    record = {
+        name: getattr(term, name) for name in ("unit", "contribution", "similarity", "weight", "domain", "labelled")
+    }
     record |= {"image": site.copy(term.picture.file, term.picture.region)[0], "origin": str(term.origin)}
     return record if term.box is None else record | {"box": term.box}

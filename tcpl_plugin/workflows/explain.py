@@ -5,42 +5,43 @@ from pathlib import Path
 
 import torch
 
-from tcpl_plugin.data.images import Preprocessing, in_pixels, open_image
+from tcpl_plugin.data.images import in_pixels, open_image
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
+from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.evidence_store import EvidenceStore
+from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.evaluation.faithfulness import contributions
 from tcpl_plugin.features import Features
-from tcpl_plugin.heads.evidence import DOMAINS, Evidence, EvidenceHead
+from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
 from tcpl_plugin.report.explanation import Explanation, Picture, Term
 
 WEAKEST_SHOWN = 2
 
 
 class Explainer:
-    def __init__(
-        self, head: EvidenceHead, names: list[str], preprocessing: Preprocessing, store: EvidenceStore
-    ) -> None:
-        self.head, self.names, self.preprocessing, self.store = head, names, preprocessing, store
-        self._origins = [None if part is None else part.cpu() for part in head.origins()]
+    def __init__(self, classifier: Classifier, card: ModelCard, store: EvidenceStore) -> None:
+        self.classifier, self.head, self.card, self.store = classifier, with_evidence(classifier.head), card, store
+        self.names, self.preprocessing = card.classes.names, card.preprocessing
+        self._origins = [None if part is None else part.cpu() for part in self.head.origins()]
 
-    def unit_picture(self, label: int, unit: int) -> tuple[str, Path, Picture]:
-        """The domain, the original path and the run's copy of the training image behind a prototype or slot."""
+    def unit_picture(self, label: int, unit: int) -> tuple[str, Path, Picture, bool]:
+        """The image behind a prototype or slot: its domain, original path and copy, and if a person gave its class."""
         images, domains, boxes = self._origins
         assert images is not None
         assert domains is not None
         key = int(domains[label, unit]), int(images[label, unit])
         region = None if boxes is None else self.preprocessing.in_whole_image(boxes[label, unit].tolist())
-        return DOMAINS[key[0]], self.store.original(*key), Picture(self.store.picture(*key), region)
+        domain = DOMAINS[TARGET if key[1] in self.card.labelled_target else key[0]]
+        return domain, self.store.original(*key), Picture(self.store.picture(*key), region), key[0] == SOURCE
 
     @torch.no_grad()
     def explain(self, paths: Sequence[Path], encoded: Features, scale: Scale = NO_SCALE) -> list[Explanation]:
-        scores = self.head.scores(self.head(encoded))
+        scores, labels, confidences, _ = self.classifier.decide(encoded, self.head(encoded))
         winners = scores.argmax(1)
         runners_up = scores.scatter(1, winners[:, None], -torch.inf).argmax(1)
         for_winner, for_runner_up = self.head.evidence(encoded, winners), self.head.evidence(encoded, runners_up)
         weakest = self.head.weakest_evidence(encoded, winners, WEAKEST_SHOWN)
-        confidences = self.head.confidence(scores.cpu().double()).tolist()
         explanations = []
         for row, (path, winner, runner_up) in enumerate(zip(paths, winners.tolist(), runners_up.tolist(), strict=True)):
             size = open_image(path, scale).size
@@ -48,9 +49,10 @@ class Explainer:
             explanations.append(
                 Explanation(
                     path=path,
-                    label=self.names[winner],
+                    label=self.card.classes.predicted_names[labels[row]],
+                    nearest=self.names[winner],
                     score=score,
-                    confidence=confidences[row],
+                    confidence=float(confidences[row]),
                     rest=score - sum(term.contribution for term in evidence),
                     evidence=evidence,
                     runner_up=self.names[runner_up],
@@ -73,6 +75,8 @@ class Explainer:
                 box = None if region is None else in_pixels(region, *size)
                 spread = None if own.maps is None else own.maps[position].numpy()
                 similarity, weight, contribution = numbers
-                origin = self.unit_picture(label, unit)
-                terms.append(Term(unit, similarity, weight, contribution, *origin, box, region, spread))
+                domain, origin, picture, labelled = self.unit_picture(label, unit)
+                terms.append(
+                    Term(unit, similarity, weight, contribution, domain, origin, picture, box, region, spread, labelled)
+                )
         return sorted(terms, key=lambda term: -term.contribution)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tcpl_plugin import recipes
-from tcpl_plugin.config import Config, build_config
+from tcpl_plugin.config import Config, build_config, several
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, Images, read_domain
@@ -20,6 +20,7 @@ from tcpl_plugin.data.views import ImageViews, Views, batches
 from tcpl_plugin.devices import choose_device, without_tf32
 from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.evidence_store import EvidenceStore
+from tcpl_plugin.engine.lineage import TargetRecord
 from tcpl_plugin.engine.model_file import load_model
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError
@@ -55,6 +56,10 @@ class StoredRun:
         """For the work that needs evidence."""
         return with_evidence(self.classifier.head)
 
+    @cached_property
+    def target_record(self) -> TargetRecord:
+        return TargetRecord.read(self.folder.target_record)
+
     def read(self, data: Images) -> Domain:
         """With the run's columns where a table has them, and on its target's scale unless this is its source."""
         config, given = self._config_if_whole, self._reading
@@ -89,8 +94,8 @@ class StoredRun:
         config = self.config()
         if moved_to is None:
             if getattr(config, role) is None:
-                raise TcplError(f"The run's {role} was a Python object. Give its images as files, with --{role}.")
-            for origin in config.sources if role == "source" else filter(None, [config.target]):
+                raise TcplError(f"The run's {role} is not on record. Give its images as files, with --{role}.")
+            for origin in several(getattr(config, role)):
                 if not origin.exists():
                     raise TcplError(f"The run's {role}, {origin}, is no longer there. Say where it is with --{role}.")
         changes = {"data_root": self.data_root or config.data_root, "skip_bad": self.skip_bad or config.skip_bad}
@@ -99,10 +104,10 @@ class StoredRun:
 
     def encoded(self, domain: Domain, backbone: Any = None) -> tuple[Classifier, Views]:
         """A classifier and clean views that fit it: for a frozen run, the head alone and the cached feature maps."""
-        backbone, head, config = backbone or self.classifier.backbone, self.classifier.head, self.config()
+        backbone, config = backbone or self.classifier.backbone, self.config()
         if not config.freeze_backbone:
-            return Classifier(backbone, head), self.views(domain.paths, domain.scale)
-        return Classifier(nn.Identity(), head), frozen_views(config, domain, backbone, self.card.preprocessing)
+            return self.classifier.on(backbone), self.views(domain.paths, domain.scale)
+        return self.classifier.on(nn.Identity()), frozen_views(config, domain, backbone, self.card.preprocessing)
 
     def units_in_use(self) -> torch.Tensor:
         return self.head.origins().images.cpu() != UNSET
@@ -113,7 +118,7 @@ class StoredRun:
 
     def explainer(self) -> Explainer:
         self.store.check(self.head)
-        return Explainer(self.head, self.card.classes.names, self.card.preprocessing, self.store)
+        return Explainer(self.classifier, self.card, self.store)
 
     @without_tf32()
     def explain(self, domain: Domain) -> list[Explanation]:

@@ -13,10 +13,11 @@ from filelock import FileLock
 
 from tcpl_plugin import signatures
 from tcpl_plugin.devices import choose_device
-from tcpl_plugin.engine.run_folder import FORMAT, LOCK_NAME, RunFolder, check_format
+from tcpl_plugin.engine.run_folder import LOCK_NAME, RunFolder
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation.predictions import predict, score
-from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATORS, validate
+from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATOR_NAMES, validate
+from tcpl_plugin.formats import FORMAT, check_format
 from tcpl_plugin.outputs import Output
 from tcpl_plugin.progress import announce
 from tcpl_plugin.report.comparison import FILES, write_comparison
@@ -139,7 +140,7 @@ def _judge(snapshot: StoredRun, task: Task) -> Result:
 
 def _row(cell: Cell, result: Result, validator: str) -> dict[str, Any]:
     row = {"method": cell.method.name, "task": cell.task, "seed": cell.config.seed}
-    row |= {name: result.get(name) for name in ("accuracy", "class_accuracy", "seconds", *VALIDATORS)}
+    row |= {name: result.get(name) for name in ("accuracy", "class_accuracy", "seconds", *VALIDATOR_NAMES)}
     if cell.config.snapshots:
         models = [model for model in [*result.get("snapshots", []), result] if model.get("accuracy") is not None]
         chosen = max((model for model in models if validator in model), key=lambda m: m[validator], default={})

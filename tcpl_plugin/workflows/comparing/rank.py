@@ -1,14 +1,21 @@
 """Ranking runs without the target's labels."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tcpl_plugin.data.domains import Data
 from tcpl_plugin.engine.run_folder import RunFolder
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, validate
+from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.evaluation.predictions import chances_of, predict
+from tcpl_plugin.evaluation.validators import CONSENSUS, DEFAULT_VALIDATOR, TOO_CLOSE, validate
+from tcpl_plugin.evaluation.verdict import expected_accuracy
 from tcpl_plugin.workflows.stored_run import StoredRun
+
+logger = logging.getLogger(__name__)
 
 
 def rank_runs(
@@ -21,10 +28,27 @@ def rank_runs(
 ) -> list[dict[str, Any]]:
     """The runs and their snapshots, the most promising first, all judged on the first run's target."""
     first = StoredRun(runs[0], device, data_root, **reading)
-    domain, judged = first.training_domain("target", target), []
+    domain, names = first.training_domain("target", target), sorted(first.card.classes.names)
+    judged, chosen, referees = list[dict[str, Any]](), [], []
     for path in (path for run in runs for path in [*RunFolder(run).snapshots(), run]):
         stored = StoredRun(path, device)
-        if sorted(stored.card.classes.names) != sorted(first.card.classes.names):
+        if sorted(stored.card.classes.names) != names:
             raise TcplError(f"{path} has other classes than {runs[0]}, so the two cannot be ranked together.")
-        judged.append({"run": str(path), **validate(*stored.encoded(domain))})
-    return sorted(judged, key=lambda entry: -entry[validator])
+        classifier, views = stored.encoded(domain)
+        order = torch.tensor([*map(stored.card.classes.names.index, names), len(names)])
+        judged.append({"run": str(path), **validate(classifier, views)})
+        chosen.append(order.argsort()[torch.from_numpy(predict(classifier, views).classes)])
+        if classifier.calibration is not None:
+            referees.append(chances_of(classifier, views)[:, order])
+    # All are judged by one consensus, the mean of those that the runs keep.
+    for entry, predictions in zip(judged, chosen, strict=True) if referees else ():
+        entry[CONSENSUS] = expected_accuracy(torch.stack(referees).mean(0), predictions) / 100
+    if validator not in judged[0]:
+        logger.warning("None of these runs keeps a consensus, so they are ranked by class_ami.")
+        validator = "class_ami"
+    ranked = sorted(judged, key=lambda entry: -entry[validator])
+    if close := [entry["run"] for entry in ranked[1:] if ranked[0][validator] - entry[validator] < TOO_CLOSE]:
+        logger.warning(
+            "The lead of %s is too close to trust. These may be as good:%s", ranked[0]["run"], bulleted(close)
+        )
+    return ranked

@@ -1,17 +1,20 @@
 """From a configuration to the data and the trainer that it describes."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.joined import JoinedViews
 from tcpl_plugin.data.sampling import hold_out
 from tcpl_plugin.data.views import ImageViews, Views
 from tcpl_plugin.engine.classifier import Classifier
+from tcpl_plugin.engine.labelling import Knowledge, repeats
 from tcpl_plugin.engine.method import Method
 from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.engine.passes import evaluating
@@ -19,11 +22,13 @@ from tcpl_plugin.engine.trainer import Trainer
 from tcpl_plugin.engine.training import Training
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads import HEADS
+from tcpl_plugin.heads.evidence import EvidenceHead
+from tcpl_plugin.losses import Loss
 from tcpl_plugin.losses.cross_entropy import SourceCrossEntropy
-from tcpl_plugin.parts import alignment_terms, own_callbacks, self_training_terms
-from tcpl_plugin.pseudo_labels.store import LabelStore
+from tcpl_plugin.parts import alignment_terms, label_store, own_callbacks, self_training_terms
 from tcpl_plugin.workflows.encoding import frozen_domains, starting_backbone
 from tcpl_plugin.workflows.task import Task
+from tcpl_plugin.workflows.training.parent import Parent
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +42,12 @@ class Assembly:
     held_out: Tensor
 
 
-def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
-    backbone = starting_backbone(config, device)
+def assemble(config: Config, task: Task, device: torch.device, parent: Parent | None = None) -> Assembly:
+    backbone = starting_backbone(config, device) if parent is None else parent.backbone(config)
     resize = round(config.image_size / config.crop_fraction)
     preprocessing = Preprocessing(resize, config.image_size, backbone.mean, backbone.std)
+    if parent is not None:
+        preprocessing = replace(parent.run.card.preprocessing, resize=resize, size=config.image_size)
     if _count_cells(backbone, config, device) == 1 and HEADS[config.head].needs_patches:
         logger.warning("'%s' gives one cell an image at this size, so every box is the whole image.", config.backbone)
 
@@ -54,29 +61,44 @@ def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
 
     class_count = len(task.classes.names)
     head = HEADS[config.head](backbone.out_features, class_count, config.section(config.head))
-    terms = {"source": SourceCrossEntropy(head.features_dim, class_count), **alignment_terms(config, head)}
+    terms: dict[str, Loss] = {"source": SourceCrossEntropy(head.features_dim, class_count)} if task.taught else {}
     classifier = Classifier(nn.Identity() if config.freeze_backbone else backbone, head)
-    held_out = hold_out(task.labels, config.holdout)
-    source, target = views((task.source, config.source_view == "strong"), (task.target, config.pseudo_labels))
+    method = Method(classifier, terms | alignment_terms(config, head) | self_training_terms(config, head)).to(device)
+    if not task.taught and ("source" in method.needs or not method.needs or isinstance(head, EvidenceHead)):
+        raise TcplError("That run keeps no labelled images, which these settings need. Give --source or --labels.")
+    view = config.pseudo_label_view
+    if view == "auto":
+        view = "weak" if config.freeze_backbone and not config.uses_committee else "strong"
+    strong_target = config.uses_committee or (config.pseudo_labels and view == "strong")
+    strong_source = config.source_view == "strong"
+    *taught, target = views(*((domain, strong_source) for domain in task.taught), (task.target, strong_target))
+    knowledge = Knowledge(len(task.source), task.given)
+    labelled_target = list(range(len(task.source), len(task.labels)))
+    if parent is not None:
+        parent.warm_start(head, config)
+        if not task.has_source:
+            knowledge, labelled_target = parent.informed(knowledge, task), parent.labelled_target() + labelled_target
+    held_out = F.pad(hold_out(task.labels[: len(task.source)], config.holdout), (0, len(task.labelled or ())))
     training = Training(
-        Method(classifier, terms | self_training_terms(config, head)).to(device),
-        source,
+        method,
+        taught[0] if len(taught) == 1 else JoinedViews(taught),
         task.labels,
         target,
-        LabelStore(len(task.target), config.committee.balanced),
+        label_store(config, len(task.target), class_count),
         config.steps,
         config.batch_size,
         config.seed,
-        own_callbacks(config),
-        (~held_out).nonzero()[:, 0],
+        own_callbacks(config, knowledge),
+        _training_indices(~held_out, len(task.source)),
         config.source_view,
+        view,
     )
-    is_pretrained = config.pretrained or config.weights is not None
-    trainer = Trainer(training, config, config.optimizer.backbone_factor if is_pretrained else 1)
+    trainer = Trainer(training, config, config.optimizer.backbone_factor if config.starts_trained else 1)
     card = ModelCard(
         classes=task.classes,
         preprocessing=preprocessing,
         scales=task.scales,
+        labelled_target=labelled_target,
         backbone=config.backbone,
         blueprint=backbone.blueprint,
         pooled_output=backbone.pooled_output,
@@ -84,6 +106,12 @@ def assemble(config: Config, task: Task, device: torch.device) -> Assembly:
         head_options=head.options.model_dump(mode="json"),
     )
     return Assembly(Classifier(backbone, head), card, trainer, held_out)
+
+
+def _training_indices(used: Tensor, source_size: int) -> Tensor:
+    """The few labelled images of the target are repeated, or the source would drown them."""
+    source, labelled = used[:source_size].nonzero()[:, 0], torch.arange(source_size, len(used))
+    return torch.cat([source, labelled.repeat(repeats(len(labelled), len(source)))])
 
 
 def _count_cells(backbone: nn.Module, config: Config, device: torch.device) -> int:

@@ -27,12 +27,12 @@ def _units_in_use(explainer: Explainer) -> list[list[int]]:
 
 
 def _concepts(task: Task, training: Training, explainer: Explainer, predictions: Predictions) -> Gallery:
-    paths = [task.source.paths, task.target.paths]
+    paths = [[path for path, _ in side] for side in task.pictures]
     nearest = [nearest_images(training.classifier, views) for views in (training.source, training.views("target"))]
     transferred = own_class_share(nearest[TARGET], torch.from_numpy(predictions.classes)) > CONSISTENT_SHARE
 
     def strip(label: int, unit: int) -> Strip:
-        own_domain, _, own_picture = explainer.unit_picture(label, unit)
+        own_domain, _, own_picture, _ = explainer.unit_picture(label, unit)
         pictures = [(f"itself, {own_domain}", own_picture)]
         for domain, (images, similarity, boxes) in enumerate(nearest):
             assert boxes is not None

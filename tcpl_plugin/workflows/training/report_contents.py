@@ -10,6 +10,7 @@ from sklearn.manifold import TSNE
 
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.engine.passes import evaluating
@@ -30,6 +31,7 @@ POINTS_A_DOMAIN = 300
 
 @dataclass(frozen=True)
 class Outcome:
+    classifier: Classifier
     predictions: Predictions
     scores: dict[str, Any] | None
     metrics: dict[str, Any]
@@ -41,9 +43,7 @@ def build_report(
     config: Config, task: Task, card: ModelCard, training: Training, store: EvidenceStore, outcome: Outcome
 ) -> Report:
     head, predictions, labels = training.classifier.head, outcome.predictions, task.target_labels.numpy()
-    explainer = (
-        Explainer(head, card.classes.names, card.preprocessing, store) if isinstance(head, EvidenceHead) else None
-    )
+    explainer = Explainer(outcome.classifier, card, store) if isinstance(head, EvidenceHead) else None
     by_certainty = np.argsort(predictions.certainty, kind="stable")
     wrong = (labels != UNSET) & (labels != predictions.classes)
     chosen = {
@@ -81,14 +81,17 @@ def _figures(config: Config, task: Task, outcome: Outcome) -> dict[str, str]:
 def _charts(config: Config, task: Task, training: Training, outcome: Outcome) -> dict[str, Figure]:
     names, labels, store = task.classes.names, task.target_labels.numpy(), training.store
     drawn = {"Losses": charts.losses(outcome.log)}
-    if training.self_trains:
+    if training.store.criteria:
         answered, accepted = (
             np.bincount(column[column != UNSET], minlength=len(names)) for column in (store.answers, store.labels)
         )
         drawn["Pseudo-labels by criterion"] = charts.acceptance_by_criterion(outcome.log)
         drawn["Pseudo-labels by class"] = charts.acceptance_by_class(answered, accepted, names)
     if (scores := outcome.scores) is not None:
-        known, names = labels != UNSET, task.classes.true_names[: max(len(names), labels.max() + 1)]
+        known, names = (
+            labels != UNSET,
+            task.classes.true_names[: max(len(names), labels.max() + 1, outcome.predictions.classes.max() + 1)],
+        )
         drawn["Confusion"] = charts.confusion(
             confusion_matrix(labels[known], outcome.predictions.classes[known], len(names)), names
         )
@@ -96,7 +99,8 @@ def _charts(config: Config, task: Task, training: Training, outcome: Outcome) ->
         if "linear" in scores:
             curves[f"linear classifier, calibration: {scores['linear']['calibration']}"] = scores["linear"]["rejection"]
         drawn["Rejection"] = charts.rejection(curves)
-    drawn["Both domains (t-SNE of the features)"] = charts.domains(*_in_two_dimensions(training))
+    if len(training.source):
+        drawn["Both domains (t-SNE of the features)"] = charts.domains(*_in_two_dimensions(training))
     return drawn
 
 
@@ -121,7 +125,10 @@ def _cases(
                 training.classifier.encode(training.views("target").clean(torch.tensor([image]))),
                 task.target.scale,
             )
-        label, confidence = task.classes.names[predictions.classes[image]], float(predictions.confidence[image])
+        label, confidence = (
+            task.classes.predicted_names[predictions.classes[image]],
+            float(predictions.confidence[image]),
+        )
         cases.append(
             Case(path, label, confidence, None if truth == UNSET else task.classes.true_names[truth], explanation)
         )

@@ -1,6 +1,7 @@
 """Training a run, from the beginning or from its checkpoint."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,16 +18,22 @@ from tcpl_plugin.engine.checkpoints import load_checkpoint
 from tcpl_plugin.engine.loop import History, run_to_end
 from tcpl_plugin.engine.passes import collect
 from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
+from tcpl_plugin.engine.training import Callback
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.evaluation.accuracy import fit_calibration
 from tcpl_plugin.features import Features
+from tcpl_plugin.formats import FORMAT
+from tcpl_plugin.heads import HEADS
+from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.workflows.task import ROLES, Task, read_task
 from tcpl_plugin.workflows.training.assembly import Assembly, assemble
 from tcpl_plugin.workflows.training.finish import Trained, finish
+from tcpl_plugin.workflows.training.parent import Parent
 from tcpl_plugin.workflows.training.snapshots import Snapshots
+from tcpl_plugin.workflows.training.tensorboard import TensorBoard
 
 # A run may be resumed on another machine, where these differ. The data and the weights are compared by content.
-FREE_TO_CHANGE = {*DATA_KEYS, "weights", "device", "compile", "image_cache_gib", "report"}
+FREE_TO_CHANGE = {*DATA_KEYS, "weights", "device", "compile", "image_cache_gib", "report", "tensorboard"}
 
 
 def train(
@@ -37,6 +44,7 @@ def train(
     recipe: str | Path | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> dict[str, Any]:
     """Adapt a classifier from `source` to `target`, write the run to `out`, and return its metrics.
@@ -52,11 +60,23 @@ def train(
     resumes = resume and folder.checkpoint.exists()
     if recipe is None and resumes:
         recipes.stored(folder.config)
-    recipe = recipe or (folder.config if resumes else recipes.DEFAULT_RECIPE)
     data = {name: value for name, value in {"source": source, "target": target}.items() if value is not None}
     objects = {role: given for role in ROLES if in_memory(given := (settings | data).get(role))}
-    config = recipes.resolve(recipe, settings | data | dict.fromkeys(objects))
-    task, device = read_task(config, **objects), choose_device(config.device)
+    settings = flattened({key: value for key, value in (settings | data).items() if key not in objects})
+    parent: Parent | None
+    if (earlier := settings.get("from_run")) is not None:
+        parent = Parent(earlier, settings.get("device", "auto"))
+        settings, recipe = parent.settings(settings | objects), recipe or parent.run.folder.config
+    version = recipes.format_of(folder.config) if resumes and folder.config.exists() else FORMAT
+    recipe = recipe or (folder.config if resumes else recipes.DEFAULT_RECIPE)
+    config = recipes.resolve(recipe, settings | dict.fromkeys(objects), version=version)
+    if earlier is None:
+        parent = None if config.from_run is None else Parent(config.from_run, config.device)
+    if parent is not None and parent.run.folder.path.resolve() == folder.path.resolve():
+        raise TcplError("--from leaves its run as it is. Give --out a new folder.")
+    task, device = read_task(config, parent.task() if parent else None, **objects), choose_device(config.device)
+    if config.tensorboard:
+        callbacks = [*callbacks, TensorBoard(folder.tensorboard)]
     prepare_device(device)
     keep = [folder.config] if resumes or _describes(folder.config, config) else []
     keep += [folder.checkpoint] * resumes  # reading it tells best what is wrong with it
@@ -64,7 +84,7 @@ def train(
     holding = folder.writing(overwrite or resumes, inputs, keep, advice=", or add --resume or --overwrite")
     try:
         with ranks.together(device), holding if ranks.rank() == 0 else nullcontext():
-            return _train(config, task, device, folder, resumes, keep)
+            return _train(config, task, parent, device, folder, resumes, keep, callbacks)
     except (MemoryError, RuntimeError) as error:
         # On a CPU, torch reports a failed allocation as a plain RuntimeError.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
@@ -79,13 +99,20 @@ def _describes(file: Path, config: Config) -> bool:
 
 
 def _train(
-    config: Config, task: Task, device: torch.device, folder: RunFolder, resumes: bool, keep: list[Path]
+    config: Config,
+    task: Task,
+    parent: Parent | None,
+    device: torch.device,
+    folder: RunFolder,
+    resumes: bool,
+    keep: list[Path],
+    callbacks: Sequence[Callback],
 ) -> dict[str, Any]:
     history = History(identity(config, task) | {"the number of processes": ranks.count()})
     state = load_checkpoint(folder.checkpoint) if resumes else None
     if state is not None:
         check_unchanged(state["history"]["identity"], history.identity, folder.path)
-    assembly = assemble(config, task, device)
+    assembly = assemble(config, task, device, parent)
     trainer = assembly.trainer
     if state is not None:
         trainer.load_state_dict(state["trainer"])
@@ -95,12 +122,14 @@ def _train(
             folder.clear(keep)
         else:
             folder.reopen()
-        # A config.yaml that is the recipe, or that its user has edited, stays as it is.
-        if not folder.config.exists() or (resumes and RUN_OUTPUT.may_replace(folder.config)):
+        # A config.yaml that is the recipe, that its user has edited, or of an earlier format, stays as it is.
+        if not folder.config.exists() or (
+            resumes and RUN_OUTPUT.may_replace(folder.config) and recipes.format_of(folder.config) == FORMAT
+        ):
             recipes.save(config, folder.config)
     training = trainer.training
     trained, resumed_from = Trained(config, task, assembly.classifier, assembly.card, training), training.steps_done
-    training.callbacks = [*training.callbacks, Snapshots(trained, folder)]
+    training.callbacks = [*training.callbacks, Snapshots(trained, folder), *callbacks]
     run_to_end(trainer, folder, history)
     if ranks.rank() > 0:
         return {}
@@ -129,7 +158,9 @@ def _calibrate(assembly: Assembly) -> list[list[float]] | None:
 
 def identity(config: Config, task: Task) -> dict[str, Any]:
     """All that decides what a run's weights will be."""
-    settings = flattened(config.model_dump(mode="json", exclude=FREE_TO_CHANGE))
+    idle = {*HEADS, *LOSSES} - {config.head, *config.alignments}
+    settings = flattened(config.model_dump(mode="json", exclude=FREE_TO_CHANGE | idle))
+    settings["the earlier run"] = config.from_run and _digest(RunFolder(config.from_run).model)
     return settings | task.identity() | {"the weights file": config.weights and _digest(config.weights)}
 
 

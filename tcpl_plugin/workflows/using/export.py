@@ -32,12 +32,12 @@ class _WithEvidence(nn.Module):
 
     def named_outputs(self, images: Tensor) -> dict[str, Tensor]:
         head, encoded = self.classifier.head, self.classifier.encode(images)
-        scores = head.scores(head(encoded))
-        outputs = {"scores": scores, "label": scores.argmax(1), "confidence": head.confidence(scores)}
+        decision = self.classifier.decide(encoded, head(encoded))
+        outputs = {"scores": decision.scores, "label": decision.labels, "confidence": decision.confidence}
         if isinstance(head, EvidenceHead):
-            evidence = head.evidence(encoded, outputs["label"])._asdict()
+            evidence = head.evidence(encoded, decision.scores.argmax(1))._asdict()
             outputs |= {f"evidence_{name}": part for name, part in evidence.items() if part is not None}
-        return outputs
+        return outputs | {"probabilities": decision.probabilities}
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.named_outputs(images).values())
@@ -67,7 +67,7 @@ def export(run: StoredRun, out: Path) -> None:
     names = run.unit_names(run.units_in_use()) if keys else []
     scale = FIXED_SCALES[0] if run.card.scales is None else run.card.scales["target"]
     metadata = {
-        "classes": run.card.classes.names,
+        "classes": run.card.classes.predicted_names if run.card.unknown else run.card.classes.names,
         "preprocessing": asdict(run.card.preprocessing) | {"scale": asdict(scale), "steps": PREPROCESSING_STEPS},
         "evidence_images": {name: run.store.picture(*key).name for name, key in zip(names, keys, strict=True)},
     }

@@ -1,7 +1,7 @@
 """A finished run, opened for use."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ class Prediction:
     label: str
     confidence: float
     rejected: bool
+    probabilities: dict[str, float] = field(default_factory=dict, repr=False, hash=False)
+    """Of each class, and of (unknown) if the run knows of others."""
 
 
 class Run:
@@ -55,13 +57,16 @@ class Run:
             raise TcplError("Reject by a threshold or by a rate, not both.")
         if not 0 <= (reject_below or reject_rate or 0) <= 1:
             raise TcplError("A rejection threshold or rate lies between 0 and 1, such as 0.2.")
-        domain, names = self._stored.read(data), self.classes
+        domain, names = self._stored.read(data), self._stored.card.classes.predicted_names
         predictions = predict(self._stored.classifier, self._stored.views(domain.paths, domain.scale))
         marks = rejected(predictions.certainty, reject_rate or 0) | (predictions.confidence < (reject_below or 0))
         rows = zip(
             domain.paths, predictions.classes.tolist(), predictions.confidence.tolist(), marks.tolist(), strict=True
         )
-        return [Prediction(Path(path), names[label], confidence, mark) for path, label, confidence, mark in rows]
+        return [
+            Prediction(Path(path), names[label], confidence, mark, dict(zip(names, chances.tolist(), strict=False)))
+            for (path, label, confidence, mark), chances in zip(rows, predictions.probabilities, strict=True)
+        ]
 
     def evaluate(self, data: Images) -> dict[str, Any]:
         """Accuracy and the accuracy-rejection curve, in percent, on the images that have a label."""

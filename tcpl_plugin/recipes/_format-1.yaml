@@ -1,0 +1,5 @@
+# What the shipped recipes held in format 1, where that has changed. Changed defaults are in formats.py.
+demo: {committee: {refreshes: 9}, tsallis: {weight: 0.5}, prototype: {per_class: 5, scale: 4}}
+# Recipes and keys that format 1 lacked.
+later: [tcpl-balanced, foundation, labeler, pseudo_label_view, unknown, calibrate, labels, from_run, tensorboard, tune,
+  pooled_output, class_names, text, prototype.max_overlap, prototype.guessed_evidence]
