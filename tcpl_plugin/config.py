@@ -88,6 +88,10 @@ class Config(TrainingOptions):
     """Off: start the backbone from random weights, unless a weights file is given."""
     pooled_output: bool = True
     """Use a transformer's own class token or attention pool. Off: the mean of its patches."""
+    text: bool = True
+    """Let a backbone that reads text (SigLIP, CLIP) use the names of the classes."""
+    class_names: Path | None = None
+    """A CSV file of class,text: what to tell such a backbone in place of the classes' own names."""
     freeze_backbone: bool = False
     """Train only the head, on cached feature maps, with the short schedule that all recipes share."""
     image_size: int = Field(default=224, ge=8, le=2048)
@@ -130,7 +134,7 @@ class Config(TrainingOptions):
 
     @property
     def inputs(self) -> list[Path | None]:
-        return [*self.sources, *several(self.target), *several(self.labels), self.test, self.weights]
+        return [*self.sources, *several(self.target), *several(self.labels), self.test, self.weights, self.class_names]
 
     @property
     def task_name(self) -> str:

@@ -10,6 +10,7 @@ FORMAT = 2
 FORMAT_1_DEFAULTS: dict[str, Any] = {
     "labeler": "committee",
     "pooled_output": False,
+    "text": False,
     "calibrate": False,
     "prototype.per_class": 10,
     "prototype.scale": 2,

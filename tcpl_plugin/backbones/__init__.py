@@ -9,8 +9,10 @@ from torch import nn
 
 from tcpl_plugin.backbones.backbone import Backbone, fingerprint
 from tcpl_plugin.backbones.built_in import BUILT_IN
+from tcpl_plugin.backbones.hub import is_hugging_face, naming_missing_weights
 from tcpl_plugin.backbones.hugging_face import HuggingFaceNetwork
 from tcpl_plugin.backbones.layout import as_maps
+from tcpl_plugin.backbones.probing import check_maps
 from tcpl_plugin.backbones.weights import Tensors, load_weights
 from tcpl_plugin.errors import TcplError, suggestion
 
@@ -31,11 +33,11 @@ def create_backbone(
     """Build a model with its published weights, with those in a file, or with random ones."""
     name = name.removeprefix("timm/")
     build = partial(_network, name, image_size, pretrained and weights is None, blueprint)
-    if weights is None:
-        return Backbone(build(None), pooled_output)
-    network, can_pool = load_weights(weights, name, build)
+    network, can_pool = (build(None), True) if weights is None else load_weights(weights, name, build)
     if pooled_output and not can_pool:
         logger.warning("%s lacks the pooling layers of '%s', so the mean of the patches is used.", weights, name)
+    if is_hugging_face(name) and blueprint is None:  # a stored run opens as it was trained
+        check_maps(network, name, image_size)
     return Backbone(network, pooled_output and can_pool)
 
 
@@ -44,16 +46,10 @@ def _network(
 ) -> nn.Module:
     if name in BUILT_IN:
         return BUILT_IN[name]()
-    try:
-        if "/" in name:
-            return HuggingFaceNetwork(name, pretrained, blueprint)
+    if is_hugging_face(name):
+        return HuggingFaceNetwork(name, image_size, pretrained, blueprint)
+    with naming_missing_weights(name, "pass a file with --weights"):
         return _timm_network(name, image_size, pretrained, tensors)
-    except TcplError:
-        raise
-    except Exception as error:  # both libraries pass on whatever their hub client raises
-        cause = " ".join(str(error).split())[:300]
-        fix = "check its name, or give the folder that holds it" if "/" in name else "pass a file with --weights"
-        raise TcplError(f"Could not get the weights of '{name}'; {fix}. ({cause})") from error
 
 
 def _timm_network(name: str, image_size: int, pretrained: bool, tensors: Tensors | None) -> nn.Module:

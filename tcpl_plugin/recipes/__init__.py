@@ -111,6 +111,7 @@ def _absolute_paths(config: Config, dataset: PublicDataset | None) -> dict[str, 
         "from_run": absolute(config.from_run),
         "test": absolute(config.test) or (domain(targets[0], "test") if len(targets) == 1 else None),
         "data_root": absolute(config.data_root),
+        "class_names": absolute(config.class_names),
         "weights": absolute(config.weights and weights_file(config.weights.expanduser())),
     }
 

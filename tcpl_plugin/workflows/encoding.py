@@ -1,18 +1,23 @@
-"""The backbone that a run starts from, and its cached features."""
+"""The backbone that a run starts from, its cached features, and its reading of the classes' names."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
 
 from tcpl_plugin.backbones import Backbone, create_backbone, fingerprint
+from tcpl_plugin.backbones.text import TextScorer, read_class_names
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.cached_views import CachedViews
+from tcpl_plugin.data.class_texts import class_texts
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.feature_cache import EncodedView, Encoder, fill
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.devices import choose_dtype
 from tcpl_plugin.engine.passes import evaluating
+
+logger = logging.getLogger(__name__)
 
 
 def starting_backbone(config: Config, device: torch.device) -> Backbone:
@@ -26,6 +31,18 @@ def starting_backbone(config: Config, device: torch.device) -> Backbone:
         pooled_output=config.pooled_output,
     )
     return backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def text_scorer(config: Config, class_names: Sequence[str]) -> TextScorer | None:
+    """None unless the run starts from the pooled output that a text tower was trained beside."""
+    if not config.text:
+        return None
+    texts = class_texts(class_names, config.class_names)
+    is_paired = config.pooled_output and config.pretrained and config.weights is None
+    scorer = read_class_names(config.backbone, texts) if is_paired else None
+    if scorer is None and config.class_names is not None:
+        logger.warning("--class-names is unused. It needs a SigLIP or a CLIP, with its own weights and pooled output.")
+    return scorer
 
 
 def frozen_views(

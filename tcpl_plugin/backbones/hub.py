@@ -1,0 +1,86 @@
+"""Loading from the Hugging Face hub or from a folder: quietly, and running nothing that a model brings."""
+
+import json
+import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tcpl_plugin.errors import TcplError
+
+WEIGHTS_FILES = [
+    f"{file}{index}" for file in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
+]
+# A configuration may name its own code, or attention kernels to be fetched from the hub.
+NO_FOREIGN_CODE = {"trust_remote_code": False, "attn_implementation": None}
+
+
+def is_hugging_face(name: str) -> bool:
+    return "/" in name.removeprefix("timm/")
+
+
+@contextmanager
+def using_transformers(name: str) -> Iterator[None]:
+    """Without its progress bars and warnings, and with its errors as ours."""
+    if find_spec("transformers") is None:
+        raise TcplError(f"'{name}' is a Hugging Face model. Install tcpl-plugin with its extra: [hf].")
+    from transformers.utils import logging
+
+    with ExitStack() as restore, naming_missing_weights(name, "check its name, or give the folder that holds it"):
+        restore.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled():
+            restore.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
+
+
+@contextmanager
+def naming_missing_weights(name: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except TcplError:
+        raise
+    except Exception as error:  # timm and transformers pass on whatever their hub client raises
+        raise TcplError(f"Could not get the weights of '{name}'; {fix}. ({in_brief(error)})") from error
+
+
+def in_brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
+
+
+def fetched(name: str, *files: str) -> Path:
+    """The first of these files that the model has."""
+    from transformers.utils import cached_file
+
+    faults = []
+    for file in files:
+        try:
+            return Path(cached_file(name, file))
+        except OSError as error:
+            faults.append(error)
+    raise faults[0]
+
+
+def pretrained_model(name: str, config: Any) -> tuple[Any, set[str]]:
+    """The model, and the names of the tensors that its file lacks.
+
+    Given a name with no safetensors file, transformers asks a service to convert it. Given a folder, it never does.
+    """
+    from transformers import AutoModel
+
+    file = fetched(name, *WEIGHTS_FILES)
+    for shard in set(json.loads(file.read_bytes())["weight_map"].values()) if file.suffix == ".json" else ():
+        fetched(name, shard)
+    try:
+        model, report = AutoModel.from_pretrained(
+            file.parent, config=config, weights_only=True, output_loading_info=True, **NO_FOREIGN_CODE
+        )
+    except pickle.UnpicklingError as error:
+        raise TcplError(
+            f"{file} is damaged, or holds Python objects, and loading those could run code. "
+            "Choose a model that has a model.safetensors."
+        ) from error
+    return model, set(report["missing_keys"])

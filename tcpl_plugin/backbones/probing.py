@@ -1,0 +1,69 @@
+"""Finding out by trial what a network gives, where its library promises nothing."""
+
+from itertools import combinations, product
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tcpl_plugin.backbones.hub import in_brief
+from tcpl_plugin.errors import TcplError, flag
+
+# By how much a change must show more in its own quarter of the maps than in another. Shuffled cells give about 1.
+LEAST_CONTRAST = 1.2
+# Padded convolutions shift a smaller grid by too large a share of the image to tell.
+SMALLEST_TELLING_GRID = 4
+
+
+def noise_image(size: int, seed: int = 0) -> Tensor:
+    return torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(seed))
+
+
+def trial(network: nn.Module, name: str, images: Tensor) -> Tensor:
+    modes = [(part, part.training) for part in network.modules()]
+    try:
+        with torch.no_grad():
+            return network.eval()(images)
+    except TcplError:
+        raise
+    except Exception as error:
+        raise TcplError(
+            f"'{name}' gives no features for a {images.shape[-1]}-pixel image. Change --image-size, or choose another "
+            f"{flag('--backbone')}. ({type(error).__name__}: {in_brief(error)})"
+        ) from error
+    finally:
+        for part, mode in modes:
+            part.training = mode
+
+
+def map_shape(network: nn.Module, name: str, size: int) -> torch.Size:
+    return trial(network, name, noise_image(size)).shape[1:]
+
+
+def check_maps(network: nn.Module, name: str, size: int) -> None:
+    """Refuse a network whose maps would make the cache and the evidence wrong in silence."""
+    image, fix = noise_image(size), f"Choose another {flag('--backbone')}."
+    maps = trial(network, name, image)
+    if not torch.allclose(trial(network, name, image), maps, rtol=1e-4, atol=1e-4 * float(maps.abs().mean())):
+        raise TcplError(f"'{name}' does not give the same features twice for one image. {fix}")
+    if min(maps.shape[2:]) >= SMALLEST_TELLING_GRID and _contrast(network, name, image, maps) < LEAST_CONTRAST:
+        raise TcplError(f"'{name}' does not give a grid of patches in the image's order. {fix}")
+
+
+def _contrast(network: nn.Module, name: str, image: Tensor, maps: Tensor) -> float:
+    """Paint over each quarter of the image, and compare, for each two, the effects at home with those abroad."""
+    half, effects = image.shape[-1] // 2, []
+    for rows, columns in product([slice(half), slice(half, None)], repeat=2):
+        painted = image.clone()
+        painted[..., rows, columns] = torch.tensor([2.0, -2.0, 1.0])[:, None, None]
+        change = (_directions(trial(network, name, painted)) - _directions(maps)).square().sum(1)
+        effects.append(F.adaptive_avg_pool2d(change, 2).flatten())
+    return min(
+        float((effects[a][a] * effects[b][b] / (effects[a][b] * effects[b][a])).sqrt())
+        for a, b in combinations(range(4), 2)
+    )
+
+
+def _directions(maps: Tensor) -> Tensor:
+    """A few cells of a large transformer have norms that would drown the rest."""
+    return F.normalize(maps.double(), dim=1, eps=1e-300)

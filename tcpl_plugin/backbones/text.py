@@ -1,0 +1,82 @@
+"""Comparing images with texts, for backbones that were trained beside a text tower."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor
+from torch.nn import functional as F
+
+from tcpl_plugin.backbones.hub import WEIGHTS_FILES, fetched, is_hugging_face, pretrained_model, using_transformers
+from tcpl_plugin.backbones.weights import Tensors
+from tcpl_plugin.files import FullDiskError, cache_file, replacing
+
+logger = logging.getLogger(__name__)
+
+TextScorer = Callable[[Tensor], Tensor]
+"""From a backbone's own pooled vectors (N, D) to their cosines with each text (N, C), on the vectors' device."""
+
+READ_TEXT = ("clip", "siglip")
+TEXTS_AT_A_TIME = 32
+
+
+def read_class_names(backbone: str, texts: Sequence[str]) -> TextScorer | None:
+    """None for a backbone without a text tower. The tower is loaded only for texts that the cache lacks."""
+    if not is_hugging_face(backbone):
+        return None
+    with using_transformers(backbone):
+        from transformers import AutoConfig
+
+        config = AutoConfig.from_pretrained(backbone, trust_remote_code=False)
+        if config.model_type not in READ_TEXT:
+            return None
+        try:
+            fetched(backbone, "tokenizer_config.json")
+        except OSError:
+            logger.warning("'%s' comes without its tokenizer, so the names of the classes are not read.", backbone)
+            return None
+        weights = fetched(backbone, *WEIGHTS_FILES)
+        key = [str(weights.resolve()), weights.stat().st_mtime_ns, list(texts)]
+        return partial(_cosines, **_remembered(key, partial(_embedded, backbone, config, texts)))
+
+
+def _cosines(pooled: Tensor, texts: Tensor, projection: Tensor | None = None) -> Tensor:
+    images = pooled.float() if projection is None else F.linear(pooled.float(), projection.to(pooled.device))
+    return F.linear(F.normalize(images, dim=1), texts.to(pooled.device))
+
+
+@torch.no_grad()
+@torch.random.fork_rng(devices=[])  # or a run's random numbers would depend on the cache
+def _embedded(name: str, config: Any, texts: Sequence[str]) -> Tensors:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    model, parts = pretrained_model(name, config)[0].float(), []
+    # SigLIP was trained on lower case, padded to the full length, and reads its last position.
+    form = {"padding": "max_length", "max_length": config.text_config.max_position_embeddings, "truncation": True}
+    for start in range(0, len(texts), TEXTS_AT_A_TIME):
+        batch = [text.lower() for text in texts[start : start + TEXTS_AT_A_TIME]]
+        output = model.get_text_features(**tokenizer(batch, return_tensors="pt", **form))
+        parts.append(getattr(output, "pooler_output", output))  # a bare tensor before transformers 5
+    tensors = {"texts": F.normalize(torch.cat(parts), dim=1)}
+    if hasattr(model, "visual_projection"):
+        tensors["projection"] = model.visual_projection.weight.detach()
+    return tensors
+
+
+def _remembered(key: object, make: Callable[[], Tensors]) -> Tensors:
+    """The file begins with the SHA-256 of the rest."""
+    file = cache_file(key, ".tcpl-text")
+    with suppress(OSError):
+        stored = file.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return load(stored[32:])
+    contents = save(make())
+    with suppress(OSError, FullDiskError), replacing(file) as written:  # the cache may be read-only
+        written.write_bytes(hashlib.sha256(contents).digest() + contents)
+    return load(contents)
