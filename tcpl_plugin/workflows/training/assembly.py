@@ -26,7 +26,7 @@ from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.losses import Loss
 from tcpl_plugin.losses.cross_entropy import SourceCrossEntropy
 from tcpl_plugin.parts import alignment_terms, label_store, own_callbacks, self_training_terms
-from tcpl_plugin.workflows.encoding import frozen_domains, starting_backbone
+from tcpl_plugin.workflows.encoding import frozen_domains, starting_backbone, text_scorer
 from tcpl_plugin.workflows.task import Task
 from tcpl_plugin.workflows.training.parent import Parent
 
@@ -44,6 +44,7 @@ class Assembly:
 
 def assemble(config: Config, task: Task, device: torch.device, parent: Parent | None = None) -> Assembly:
     backbone = starting_backbone(config, device) if parent is None else parent.backbone(config)
+    text = text_scorer(config, task.classes.names)  # before encoding, as it may refuse --class-names
     resize = round(config.image_size / config.crop_fraction)
     preprocessing = Preprocessing(resize, config.image_size, backbone.mean, backbone.std)
     if parent is not None:
@@ -72,7 +73,7 @@ def assemble(config: Config, task: Task, device: torch.device, parent: Parent | 
     strong_target = config.uses_committee or (config.pseudo_labels and view == "strong")
     strong_source = config.source_view == "strong"
     *taught, target = views(*((domain, strong_source) for domain in task.taught), (task.target, strong_target))
-    knowledge = Knowledge(len(task.source), task.given)
+    knowledge = Knowledge(len(task.source), task.given, text)
     labelled_target = list(range(len(task.source), len(task.labels)))
     if parent is not None:
         parent.warm_start(head, config)

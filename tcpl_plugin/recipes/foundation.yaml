@@ -1,0 +1,7 @@
+# The default method on a frozen SigLIP, which also reads the names of the classes. Each image is encoded once.
+head: prototype
+alignment: none
+pseudo_labels: on
+backbone: google/siglip-base-patch16-224
+freeze_backbone: on
+crop_fraction: 1  # as SigLIP was trained
