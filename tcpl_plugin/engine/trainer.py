@@ -5,11 +5,18 @@ from typing import Any, Literal
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from tcpl_plugin import ranks
 from tcpl_plugin.data.sampling import derive_seed
 from tcpl_plugin.devices import Precision, autocast, can_compile_for, choose_dtype, compiled, seed_device, without_tf32
-from tcpl_plugin.engine.optimizers import OptimizerOptions, create_optimizer, learning_rate
+from tcpl_plugin.engine.optimizers import (
+    OptimizerOptions,
+    backbone_groups,
+    clip_gradients,
+    create_optimizer,
+    learning_rate,
+)
 from tcpl_plugin.engine.training import Training
 from tcpl_plugin.losses.adversary import GradientReversal
 from tcpl_plugin.options import Options
@@ -33,6 +40,8 @@ class TrainingOptions(Options):
     """Compile the step. By default: on a GPU, when the backbone trains for 1,000 steps or more."""
     source_view: Literal["weak", "strong"] = "weak"
     """The view of the source that is trained on."""
+    freeze_batch_norm: bool = False
+    """While the backbone trains, its batch norm keeps the statistics that it started with."""
     optimizer: OptimizerOptions = OptimizerOptions()
 
 
@@ -46,11 +55,14 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=training.dtype == torch.float16)
         in_backbone = set(backbone)
         others = [parameter for parameter in method.parameters() if parameter not in in_backbone]
-        groups = [{"params": backbone, "factor": backbone_factor}, {"params": others, "factor": 1.0}]
-        self.optimizer = create_optimizer(groups, options.optimizer)
+        groups = backbone_groups(method.classifier.backbone, backbone_factor, options.optimizer.layer_decay)
+        self.optimizer = create_optimizer([*groups, {"params": others, "factor": 1.0}], options.optimizer)
         pays = bool(backbone) and options.steps >= STEPS_THAT_REPAY_COMPILING
         self.compiles = (pays and can_compile_for(self.device)) if options.compile is None else options.compile
         self._forward = ranks.replicated(compiled(method.train(), self.device) if self.compiles else method.train())
+        for part in method.classifier.backbone.modules() if options.freeze_batch_norm else ():
+            if isinstance(part, _BatchNorm):
+                part.eval()
 
     @property
     def images_per_step(self) -> int:
@@ -73,6 +85,9 @@ class Trainer:
             losses, figures = self._forward(batch)[1:]
         recorded = training.count_step(losses | figures)
         self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
+        if self.options.optimizer.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            clip_gradients(self.optimizer, self.options.optimizer.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         for part in training.method.modules() if self.compiles else ():
