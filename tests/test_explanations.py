@@ -21,7 +21,7 @@ from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.evaluation import faithfulness
 from tcpl_plugin.evaluation.neighbours import Neighbours, own_class_share
 from tcpl_plugin.heads import HEADS
-from tcpl_plugin.heads.evidence import EvidenceHead
+from tcpl_plugin.heads.evidence import Evidence, EvidenceHead
 from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
 from tcpl_plugin.workflows.explain import Explainer
 from tcpl_plugin.workflows.stored_run import StoredRun
@@ -87,7 +87,9 @@ class Planted:
             pixels[top:bottom, left:right] = (255, 0, 0)
         self.path = folder / "planted.png"
         Image.fromarray(pixels).save(self.path)
-        options = PrototypeOptions(per_class=1, channels=3, pool_sizes=(size,), batch_norm=False, teacher=False)
+        options = PrototypeOptions(
+            per_class=1, channels=3, pool_sizes=(size,), batch_norm=False, teacher=False, scale=2
+        )
         head = PrototypeHead(3, 2, options).requires_grad_(False)
         head.convolution.load_state_dict({"weight": torch.eye(3), "bias": torch.zeros(3)})
         head.prototypes.copy_(torch.eye(3)[[0, 2], None])
@@ -134,6 +136,21 @@ def test_deleting_a_planted_patch_costs_the_score_and_deleting_elsewhere_does_no
     assert probe.box_movement()["box_overlap"].tolist() == [1] * 9
 
 
+def test_evidence_that_moves_is_not_stable_though_its_prototype_is_the_same(tmp_path, monkeypatch):
+    planted = Planted(tmp_path, 2, (8, 8), [(5, 2)])
+    pixels = planted.preprocessing.centre(planted.views.pixels[torch.tensor([0])])
+    probe = faithfulness.Probe(planted.classifier, planted.preprocessing.normalise, pixels, torch.Generator())
+    monkeypatch.setitem(faithfulness.PERTURBATIONS, "shift", lambda pixels, _: pixels.roll(8, -1))
+    moved = {name: float(value) for name, value in probe.stability("shift").items()}
+    assert moved == pytest.approx({"same_answer": 1, "same_evidence": 1, "same_place": 0, "box_overlap": 1 / 3})
+    assert probe.stability("noise")["same_place"].all()
+
+
+def test_the_shown_share_counts_what_is_left_out_whatever_its_sign():
+    evidence = Evidence(torch.arange(4).expand(2, 4), torch.tensor([1.0, 4, 3, 2]).expand(2, 4), torch.ones(2, 4))
+    assert faithfulness.shown_share(evidence, torch.tensor([10.0, 5])).tolist() == pytest.approx([9 / 10, 9 / 15])
+
+
 def test_purity_redundancy_and_overlap():
     nearest = Neighbours(torch.tensor([[[0], [0]], [[1], [2]], [[2], [1]]]), torch.ones(3, 2, 1), None)
     assert own_class_share(nearest, torch.tensor([0, 1, 0, 0, 1])).flatten().tolist() == pytest.approx([2 / 3, 0])
@@ -151,6 +168,21 @@ def test_audit(tcpl, trained, target, head):
     assert found["class_purity"] > 0.8 < found["cross_domain_consistency"]["share"]
     assert found["evidence_for_90_percent"] == 3
     assert found["median_box_area"] == (0.25 if head == "prototype" else None)
+    assert found["shown_share"] == pytest.approx(found["labelled_share"]) == 1
+    assert list(found)[-1] == "verdicts"
+    assert found["verdicts"]["shown_share"].startswith("Good: the pictures that are shown carry 100%")
+    if head == "prototype":
+        assert 0 <= found["overlap_of_boxes"] <= 0.25
+        assert found["verdicts"]["median_box_area"].startswith("Weak: the median box covers 25%")
+
+
+def test_the_audit_finds_fault_with_guessed_evidence_that_points_at_one_place(trained, target):
+    run = StoredRun(trained("prototype"), "cpu")
+    run.head.origin_domains[:, 0], run.head.options = 1, run.head.options.model_copy(update={"max_overlap": 1})
+    run.head.prototypes.data[:] = run.head.prototypes[:, :1].clone()
+    found = audit(run, target, sample=4)
+    assert (found["labelled_share"], found["overlap_of_boxes"]) == pytest.approx((2 / 3, 1))
+    assert all(found["verdicts"][name].startswith("Weak") for name in ("labelled_share", "overlap_of_boxes"))
 
 
 @pytest.mark.parametrize("head", EXPLAINING)
@@ -170,7 +202,8 @@ def test_pruning_makes_a_new_run_and_leaves_the_old_untouched(tcpl, trained, tar
 
 
 def test_pruning_a_fraction_takes_it_from_each_class(tcpl, trained, tmp_path):
-    tcpl("prune", trained("prototype"), "--fraction", 0.5, "--out", tmp_path)
+    said = tcpl("prune", trained("prototype"), "--fraction", 0.5, "--out", tmp_path).out
+    assert "the weights of those that remain rise, by up to 1.50 times" in said
     assert StoredRun(tmp_path).units_in_use().sum(1).tolist() == [2, 2, 2]
 
 

@@ -1,4 +1,4 @@
-"""Whether the evidence that is shown is what the answer rests on. Each function measures one batch, image by image."""
+"""Whether the evidence that is shown is what the answer rests on. Each function measures one batch."""
 
 import io
 from collections.abc import Callable
@@ -12,11 +12,13 @@ from tcpl_plugin.data.operations import GREY, box_masks
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.features import Features
-from tcpl_plugin.heads.evidence import Evidence, with_evidence
+from tcpl_plugin.heads.evidence import SOURCE, Evidence, with_evidence
 
 SHOWN = 3
 """Pieces of evidence that a page shows for an answer."""
 MOST_OF_THE_SCORE = 0.9
+SAME_PLACE = 0.5
+"""The intersection over union from which two boxes count as one place, as in object detection."""
 
 
 def _noisy(pixels: Tensor, generator: Generator, deviation: float = 0.05) -> Tensor:
@@ -52,6 +54,13 @@ def terms_for_most_of_the_score(evidence: Evidence) -> Tensor:
     return (running >= MOST_OF_THE_SCORE * running[:, -1:]).long().argmax(1) + 1
 
 
+def shown_share(evidence: Evidence, score: Tensor) -> Tensor:
+    """(B,). What is not shown counts by its size, whatever its sign, so that nothing hides by cancelling out."""
+    terms = contributions(evidence)
+    rest = score - terms.sum(1)
+    return terms.gather(1, strongest(evidence)).abs().sum(1) / (terms.abs().sum(1) + rest.abs()).clamp(min=1e-9)
+
+
 def box_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2:] - boxes[..., :2]).clamp(min=0).prod(-1)
 
@@ -73,7 +82,11 @@ class Probe:
         self.encoded, scores = self._look(pixels)
         self.score, self.classes = scores.max(1)
         self.evidence = self.head.evidence(self.encoded, self.classes)
-        self.shown = strongest(self.evidence)
+        shown = strongest(self.evidence)
+        self.exists = self.evidence.units.gather(1, shown) != UNSET
+        # A class may have fewer units than a page has room for. Its first then stands in, and counts once.
+        self.shown = torch.where(self.exists, shown, shown[:, :1])
+        self.units = self.evidence.units.gather(1, self.shown)
 
     def _look(self, pixels: Tensor) -> tuple[Features, Tensor]:
         encoded = self.classifier.encode(self.normalise(pixels.to(self.device)))
@@ -83,6 +96,16 @@ class Probe:
         """(B, SHOWN, 4): where, in `evidence`, the units shown for the unchanged image match."""
         assert evidence.boxes is not None
         return evidence.boxes.take_along_dim(self.shown[..., None], 1).cpu()
+
+    def labelled(self) -> Tensor:
+        """For each piece that is shown, whether a person gave its image its class."""
+        return (self.head.origins().domains[self.classes[:, None], self.units] == SOURCE)[self.exists]
+
+    def overlaps(self) -> Tensor:
+        """For each two boxes that are shown for one image, their intersection over union."""
+        boxes, exists = self.shown_boxes(self.evidence), self.exists.cpu()
+        first, second = torch.triu_indices(boxes.shape[1], boxes.shape[1], 1)
+        return box_overlap(boxes[:, first], boxes[:, second])[exists[:, second]]
 
     def deletion(self) -> tuple[Tensor, Tensor]:
         """The fall in the answer's score (B, SHOWN) as the shown evidence is deleted, and as much at random."""
@@ -105,7 +128,7 @@ class Probe:
     def _delete_slots(self) -> list[tuple[Tensor, Tensor]]:
         head = self.head
         in_use = head.origins().images[self.classes] != UNSET
-        shown = self.evidence.units.gather(1, self.shown)
+        shown = self.units
         lottery = torch.rand(in_use.shape, generator=self.generator).to(self.device) + in_use
         random = lottery.topk(shown.shape[1]).indices
 
@@ -118,14 +141,14 @@ class Probe:
     def stability(self, perturbation: str) -> dict[str, Tensor]:
         encoded, scores = self._look(PERTURBATIONS[perturbation](self.pixels, self.generator))
         changed = self.head.evidence(encoded, self.classes)
-        before, after = self.evidence.units.gather(1, self.shown), changed.units.gather(1, strongest(changed))
-        figures = {
-            "same_answer": (scores.argmax(1) == self.classes).float(),
-            "same_evidence": (before[:, :, None] == after[:, None]).any(2).float().mean(1),
-        }
+        still_shown = (self.units[:, :, None] == changed.units.gather(1, strongest(changed))[:, None]).any(2).cpu()
+        by_piece = {"same_evidence": still_shown}
         if changed.boxes is not None:
-            figures["box_overlap"] = box_overlap(self.shown_boxes(self.evidence), self.shown_boxes(changed)).mean(1)
-        return figures
+            overlap = box_overlap(self.shown_boxes(self.evidence), self.shown_boxes(changed))
+            # A class of three prototypes always shows the same three. What can change is where they point.
+            by_piece |= {"same_place": still_shown & (overlap > SAME_PLACE - 1e-4), "box_overlap": overlap}
+        figures = {name: values[self.exists.cpu()] for name, values in by_piece.items()}
+        return {"same_answer": scores.argmax(1) == self.classes, **figures}
 
     def box_movement(self) -> dict[str, Tensor]:
         """What becomes of the main box when heavy noise covers all that lies outside it."""

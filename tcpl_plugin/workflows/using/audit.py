@@ -14,6 +14,7 @@ from tcpl_plugin.data.views import batches
 from tcpl_plugin.devices import without_tf32
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation import faithfulness
+from tcpl_plugin.evaluation.audit_verdicts import verdicts
 from tcpl_plugin.evaluation.neighbours import CONSISTENT_SHARE, Neighbours, nearest_images, own_class_share
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.workflows.stored_run import StoredRun
@@ -33,7 +34,7 @@ def audit(run: StoredRun, data: Path, sample: int = SAMPLE, source: Data | None 
     judged_by = labels if has_labels else answers
     testable = _testable(run, judged_by)
     consistent = own_class_share(neighbours, judged_by) > CONSISTENT_SHARE
-    return {
+    measures = {
         "images": len(domain),
         **_probe(run, domain.paths[:sample], domain.scale, in_use),
         "class_purity": _purity(run, source, in_use),
@@ -44,6 +45,7 @@ def audit(run: StoredRun, data: Path, sample: int = SAMPLE, source: Data | None 
         },
         "flagged": run.unit_names(flagged_units(run, neighbours, answers)),
     }
+    return measures | {"verdicts": verdicts(measures)}
 
 
 def neighbours_and_predictions(run: StoredRun, domain: Domain) -> tuple[Neighbours, Tensor]:
@@ -82,11 +84,14 @@ def _probe(run: StoredRun, paths: list[Path], scale: Scale, in_use: Tensor) -> d
         probe = faithfulness.Probe(run.classifier, preprocessing.normalise, pixels, generator)
         found: dict[tuple[str, ...], Tensor] = dict(zip([("shown",), ("random",)], probe.deletion(), strict=True))
         found["terms",] = faithfulness.terms_for_most_of_the_score(probe.evidence)
+        found["share",] = faithfulness.shown_share(probe.evidence, probe.score)
+        found["labelled",] = probe.labelled()
         found["similarities",] = run.head.matches(probe.encoded).similarity
         for change in faithfulness.PERTURBATIONS:
             found |= {("stability", change, name): values for name, values in probe.stability(change).items()}
         if probe.evidence.boxes is not None:
-            found["areas",] = faithfulness.box_area(probe.shown_boxes(probe.evidence)).flatten()
+            found["areas",] = faithfulness.box_area(probe.shown_boxes(probe.evidence))[probe.exists.cpu()]
+            found["overlaps",] = probe.overlaps()
             found |= {("movement", name): values for name, values in probe.box_movement().items()}
         for key, values in found.items():
             parts[key].append(values.cpu())
@@ -97,12 +102,18 @@ def _probe(run: StoredRun, paths: list[Path], scale: Scale, in_use: Tensor) -> d
 
     shown, random = measured["shown",].mean(0).tolist(), measured["random",].mean(0).tolist()
     seen = (preprocessing.size / preprocessing.resize) ** 2
+    stability = {change: means("stability", change) for change in faithfulness.PERTURBATIONS}
+    overlaps = measured.get(("overlaps",), torch.empty(0))
     return {
         "sample": len(paths),
+        "shown_share": measured["share",].mean().item(),
+        "labelled_share": measured["labelled",].mean().item(),
         "deletion": {"shown": shown, "random": random, "ratio": shown[-1] / random[-1] if random[-1] > 0 else None},
-        "stability": {change: means("stability", change) for change in faithfulness.PERTURBATIONS},
+        "stability": stability,
+        "evidence_stability": min(kept.get("same_place", kept["same_evidence"]) for kept in stability.values()),
         "box_movement": means("movement") or None,
         "median_box_area": seen * measured["areas",].median().item() if ("areas",) in measured else None,
+        "overlap_of_boxes": overlaps.mean().item() if len(overlaps) else None,
         "evidence_for_90_percent": measured["terms",].median().item(),
         "redundancy": faithfulness.redundant_units(measured["similarities",], in_use)[in_use].float().mean().item(),
     }

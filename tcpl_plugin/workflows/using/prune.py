@@ -55,7 +55,9 @@ def prune(
             usefulness.masked_fill(doomed, -torch.inf).masked_fill(~in_use, torch.inf).argsort(stable=True).argsort()
         )
         doomed |= ranks < (fraction * in_use.sum(1, keepdim=True)).long()
+        weights = head.unit_weights().detach().cpu().clone()
         head.remove(doomed.to(run.device))
+        rise = (head.unit_weights().detach().cpu() / weights)[in_use & ~doomed].nan_to_num(1).max().item()
         after = _results(run, domain)
         change = {
             "removed": run.unit_names(doomed),
@@ -63,6 +65,11 @@ def prune(
             "accuracy_before": before[1]["target_accuracy"],
             "accuracy_after": after[1]["target_accuracy"],
         }
+        if rise > 1:
+            change["note"] = (
+                f"In each class that lost a {head.unit_name}, the weights of those that remain rise, by up to "
+                f"{rise:.2f} times, so that its score stays comparable with the other classes'."
+            )
         metrics |= after[1] | {"validators": validate(*run.encoded(domain))}
         folder.clear()
         RUN_OUTPUT.write_bytes(folder.config, run.folder.config.read_bytes())
