@@ -14,6 +14,7 @@ _MODULE_OF = {
     "Options": "options",
     "register_loss": "extending",
     "register_head": "extending",
+    "register_backbone": "extending",
     "register": "host.registration",
     "PrototypeClassifier": "host.classifiers",
     "PrototypeMDDClassifier": "host.classifiers",

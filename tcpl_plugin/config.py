@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
+from tcpl_plugin.backbones.lora import LoraOptions
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.scaling import Range
 from tcpl_plugin.data.views import MEMORY_GIB
@@ -81,7 +82,7 @@ class Config(TrainingOptions):
     calibrate: bool = True
     """Take confidence from the consensus on the target. Off, it is the head's own, which adapting inflates."""
     backbone: str = "resnet50.a1_in1k"
-    """A timm model's name, or a Hugging Face model's (with a slash)."""
+    """A timm model's name, a Hugging Face model's (with a slash) or a registered one's. In Python, also a module."""
     weights: Path | None = None
     """A checkpoint that holds the backbone's weights, or a run, in place of a download."""
     pretrained: bool = True
@@ -94,6 +95,8 @@ class Config(TrainingOptions):
     """A CSV file of class,text: what to tell such a backbone in place of the classes' own names."""
     freeze_backbone: bool = False
     """Train only the head, on cached feature maps, with the short schedule that all recipes share."""
+    tune: Literal["none", "lora", "all"] | None = None
+    """The backbone's weights that train. none is --freeze-backbone; lora trains adapters. By default, all."""
     image_size: int = Field(default=224, ge=8, le=2048)
     """Side of the model's input, in pixels."""
     crop_fraction: float = Field(default=0.875, ge=0.25, le=1)
@@ -109,6 +112,7 @@ class Config(TrainingOptions):
     tensorboard: bool = False
     """Write the log to RUN/tensorboard too."""
     augment: AugmentOptions = AugmentOptions()
+    lora: LoraOptions = LoraOptions()
     committee: CommitteeOptions = CommitteeOptions()
     tsallis: TsallisOptions = TsallisOptions()
 
@@ -216,11 +220,13 @@ def build_config(settings: dict[str, Any]) -> Config:
     nested: dict[str, Any] = {}
     if any(key.startswith(("committee.", "tsallis.")) and key not in EITHER_LABELER for key in settings):
         nested["labeler"] = "committee"  # unless the settings name one
+    if settings.get("tune") == "none":
+        nested["freeze_backbone"] = True  # unless the settings deny it, which is refused below
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
-        return config_type().model_validate(nested)
+        config = config_type().model_validate(nested)
     except ValidationError as error:
         faults: dict[str, list[str]] = {}
         for fault in error.errors():
@@ -228,3 +234,9 @@ def build_config(settings: dict[str, Any]) -> Config:
             faults.setdefault(key, []).append(fault["msg"].removeprefix("Input ").removeprefix("Value error, "))
         lines = [f"{key} is {settings[key]!r}, but {' or '.join(reasons)}" for key, reasons in faults.items()]
         raise TcplError(f"Some settings have values that cannot be used:{bulleted(lines)}") from error
+    if config.tune is not None and config.freeze_backbone != (config.tune == "none"):
+        raise TcplError(
+            f"tune is {config.tune}, and freeze_backbone is {'on' if config.freeze_backbone else 'off'}: they disagree "
+            "on whether the backbone trains. Give --tune alone: none, lora or all."
+        )
+    return config

@@ -1,10 +1,12 @@
-"""Adding a user's own losses and heads to those that settings can name."""
+"""Adding a user's own losses, heads and backbones to those that settings can name."""
 
 import re
 from typing import Any
 
 from torch import nn
 
+from tcpl_plugin.backbones import BUILT_IN
+from tcpl_plugin.backbones.own import BACKBONES, Builder
 from tcpl_plugin.config import Config
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.heads import HEADS, Head
@@ -44,6 +46,33 @@ def register_head(name: str, cls: type[Head]) -> None:
         tcpl_plugin.train("photos", "sketches", out="run", head="plain")
     """
     _register(name, cls, Head, HEADS, LOSSES)
+
+
+def register_backbone(name: str, build: Builder) -> None:
+    """Let `--backbone` name a network of your own. It must be registered wherever its runs are opened, too.
+
+    Args:
+        name: Lower-case letters, digits, hyphens and underscores. No model of timm's may have it.
+        build: Gives a module from images (B, 3, S, S) to maps (B, D, H, W). Its one argument says whether to load
+            pretrained weights, and is False when a stored run is opened.
+
+    Example:
+        def trunk(pretrained):
+            resnet = torchvision.models.resnet18(weights="DEFAULT" if pretrained else None)
+            return torch.nn.Sequential(*list(resnet.children())[:-2])
+
+        tcpl_plugin.register_backbone("trunk", trunk)
+        tcpl_plugin.train("photos", "sketches", out="run", backbone="trunk")
+    """
+    import timm
+
+    if isinstance(build, nn.Module) or not callable(build):
+        raise TcplError(f"Register as '{name}' a function that takes `pretrained` and builds the module.")
+    if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        raise TcplError(f"'{name}' cannot name a backbone. Use lower-case letters, digits, hyphens and underscores.")
+    if name in BUILT_IN or timm.is_model(name):
+        raise TcplError(f"The name '{name}' is taken. Register your backbone under another.")
+    BACKBONES.add(name, build)
 
 
 def _register(name: str, cls: Any, base: type, registry: Registry[Any], other: Registry[Any]) -> None:

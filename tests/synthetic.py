@@ -8,6 +8,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from tcpl_plugin import Callback
+
 CLASSES = ["back_pack", "café chair", "mug"]
 TINY = {
     "backbone": "small-cnn",
@@ -26,6 +28,15 @@ TINY = {
 }
 
 COMMITTEE = {"committee.threshold": 0.3}
+
+
+class StopAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, training):
+        if training.steps_done == self.step:
+            raise KeyboardInterrupt
 
 
 def flags(settings):

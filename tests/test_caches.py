@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from synthetic import TINY, contents, differing, write_domain
+from synthetic import COMMITTEE, TINY, contents, differing, write_domain
 
 from tcpl_plugin import TcplError
 from tcpl_plugin.config import build_config
@@ -56,12 +56,12 @@ def test_one_image_more_in_a_hundred_is_all_that_is_encoded(train, cache, encode
     target = write_domain(tmp_path / "target", seed=3, counts=(34, 33, 34), size=(16, 16))
     late = (target / "mug" / "2-0.png").rename(tmp_path / "late.png")
     train(freeze_backbone=True, target=target)
-    assert sum(encoded) == 24 + 4 * 100
+    assert sum(encoded) == 24 + 100
     files = sorted(cache.iterdir())
     encoded.clear()
     late.rename(target / "mug" / "2-0.png")
     warm = train(freeze_backbone=True, target=target)
-    assert encoded == [1] * 4
+    assert encoded == [1]
     assert sorted(cache.iterdir()) == files
     shutil.rmtree(cache)
     assert differing(train(freeze_backbone=True, target=target), warm) == []
@@ -187,7 +187,7 @@ def test_it_says_how_long_the_rest_will_take(domain, monkeypatch, capsys):
 def test_a_disk_too_small_for_both_domains_is_named_before_anything_is_encoded(train, encoded, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=400 * 1024))
     with pytest.raises(TcplError, match=r"120 views of these images needs 458\.9 KiB in .+ 400\.0 KiB free"):
-        train(freeze_backbone=True)
+        train(freeze_backbone=True, **COMMITTEE)
     assert encoded == []
 
 

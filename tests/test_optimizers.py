@@ -3,9 +3,8 @@
 import pytest
 import torch
 from pretend_gpu import pretend_gpu
-from synthetic import differing
+from synthetic import StopAt, differing
 
-from tcpl_plugin import Callback
 from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.engine.optimizers import OptimizerOptions, backbone_groups, learning_rate
 
@@ -59,13 +58,8 @@ def test_frozen_batch_norm_keeps_its_statistics_while_the_weights_train(assemble
 
 
 def test_resuming_with_them_all_is_exact(train, tmp_path):
-    class Crash(Callback):
-        def on_step(self, training):
-            if training.steps_done == 3:
-                raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
-        train(tmp_path, callbacks=[Crash()], **ALL_ON)
+        train(tmp_path, callbacks=[StopAt(3)], **ALL_ON)
     assert differing(train(tmp_path, resume=True, **ALL_ON), train(**ALL_ON)) == []
 
 

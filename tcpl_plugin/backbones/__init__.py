@@ -1,17 +1,20 @@
-"""Any timm or Hugging Face vision model as a function from images to feature maps and a pooled vector."""
+"""A timm model, a Hugging Face model or a user's own as a function from images to feature maps and a pooled vector."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from tcpl_plugin.backbones.backbone import Backbone, fingerprint
+from tcpl_plugin.backbones.backbone import Backbone, alike, fingerprint
 from tcpl_plugin.backbones.built_in import BUILT_IN
 from tcpl_plugin.backbones.hub import is_hugging_face, naming_missing_weights
 from tcpl_plugin.backbones.hugging_face import HuggingFaceNetwork
 from tcpl_plugin.backbones.layout import as_maps
+from tcpl_plugin.backbones.own import OwnNetwork, is_own, is_timm, own_module
 from tcpl_plugin.backbones.probing import check_maps
 from tcpl_plugin.backbones.weights import Tensors, load_weights
 from tcpl_plugin.errors import TcplError, suggestion
@@ -29,16 +32,51 @@ def create_backbone(
     weights: Path | None = None,
     blueprint: dict[str, Any] | None = None,
     pooled_output: bool = True,
+    module: nn.Module | None = None,
 ) -> Backbone:
-    """Build a model with its published weights, with those in a file, or with random ones."""
-    name = name.removeprefix("timm/")
-    build = partial(_network, name, image_size, pretrained and weights is None, blueprint)
+    """Build a model with its published weights, with those in a file, or with random ones.
+
+    A stored run has a `blueprint`, and `module` is the user's own that it was trained on.
+    """
+    name, pretrained = name.removeprefix("timm/"), pretrained and weights is None
+    own = is_own(name) if blueprint is None else "own" in blueprint
+    if module is not None and not own:
+        raise TcplError(f"This run's backbone is '{name}', which needs no module. Leave out backbone=.")
+    if not own:
+        build = partial(_network, name, image_size, pretrained, blueprint)
+    else:
+        build = partial(_own_module, name, image_size, pretrained, (blueprint or {}).get("timm"), module)
     network, can_pool = (build(None), True) if weights is None else load_weights(weights, name, build)
     if pooled_output and not can_pool:
         logger.warning("%s lacks the pooling layers of '%s', so the mean of the patches is used.", weights, name)
-    if is_hugging_face(name) and blueprint is None:  # a stored run opens as it was trained
-        check_maps(network, name, image_size)
-    return Backbone(network, pooled_output and can_pool)
+    if own and not is_timm(network):
+        network = OwnNetwork(network, name, image_size)
+    backbone = Backbone(network, pooled_output and can_pool)
+    if (own or is_hugging_face(name)) and blueprint is None:  # a stored run opens as it was trained
+        check_maps(backbone, name, image_size, trusted=own)
+    if own:
+        backbone.blueprint = blueprint or {"own": True, "timm": _name_in_timm(backbone, image_size)}
+    return backbone
+
+
+def _own_module(
+    name: str, image_size: int, pretrained: bool, twin: str | None, module: nn.Module | None, tensors: Tensors | None
+) -> nn.Module:
+    if twin is not None and module is None:
+        return _timm_network(twin, image_size, False, None)
+    return own_module(name, pretrained, module)
+
+
+@torch.random.fork_rng(devices=[])
+def _name_in_timm(backbone: Backbone, image_size: int) -> str | None:
+    """The name by which timm builds this same function, if there is one. The run then opens without the module."""
+    if is_timm(network := backbone.network):
+        with suppress(KeyError, TcplError, RuntimeError, AssertionError):
+            twin = Backbone(_timm_network(name := network.pretrained_cfg["architecture"], image_size, False, None))
+            twin.load_state_dict(backbone.state_dict())
+            if repr(twin) == repr(backbone) and alike(twin.sample(image_size), backbone.sample(image_size)):
+                return name
+    return None
 
 
 def _network(

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin.backbones.layout import as_maps, with_pooled
+from tcpl_plugin.backbones.own import OwnNetwork
+from tcpl_plugin.backbones.probing import in_eval_mode, noise_image
 from tcpl_plugin.features import Features
 
 
@@ -23,6 +25,24 @@ class Backbone(nn.Module):
         self.mean: tuple[float, ...] = tuple(network.pretrained_cfg["mean"])
         self.std: tuple[float, ...] = tuple(network.pretrained_cfg["std"])
         self.blueprint: dict[str, Any] | None = getattr(network, "blueprint", None)
+        self.adapted_layers: list[str] = []
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it came as a user's code."""
+        return "own" in (self.blueprint or {})
+
+    def placed(self, device: torch.device) -> "Backbone":
+        """On that device, and channels-last unless a user's code may not expect that."""
+        if isinstance(self.network, OwnNetwork):
+            return self.to(device)
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def sample(self, size: int) -> Tensor:
+        """The mean of the maps and the pooled vector (2, D) of one fixed image. Unlike the weights, they show code."""
+        with in_eval_mode(self):
+            maps, pooled = self.own_features(noise_image(size).to(next(self.parameters()).device))
+        return torch.cat([maps.mean((2, 3)), pooled]).cpu()
 
     def forward(self, images: Tensor) -> Tensor:
         """Maps (B, D, H, W), which is what tllib expects of a backbone."""
@@ -38,6 +58,11 @@ class Backbone(nn.Module):
         output = self.network.forward_features(images)
         pooled = self.network.forward_head(output, pre_logits=True) if output.ndim == 3 else None
         return with_pooled(as_maps(output, self.network), pooled)
+
+
+def alike(sample: Tensor, other: Tensor) -> bool:
+    """Whether two samples differ by no more than two devices would."""
+    return sample.shape == other.shape and bool((sample - other).norm() <= 0.02 * other.norm())
 
 
 def fingerprint(module: nn.Module) -> str:

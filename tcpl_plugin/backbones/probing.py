@@ -1,5 +1,8 @@
 """Finding out by trial what a network gives, where its library promises nothing."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import combinations, product
 
 import torch
@@ -8,6 +11,8 @@ from torch.nn import functional as F
 
 from tcpl_plugin.backbones.hub import in_brief
 from tcpl_plugin.errors import TcplError, flag
+
+logger = logging.getLogger(__name__)
 
 # By how much a change must show more in its own quarter of the maps than in another. Shuffled cells give about 1.
 LEAST_CONTRAST = 1.2
@@ -19,11 +24,23 @@ def noise_image(size: int, seed: int = 0) -> Tensor:
     return torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(seed))
 
 
-def trial(network: nn.Module, name: str, images: Tensor) -> Tensor:
-    modes = [(part, part.training) for part in network.modules()]
+@contextmanager
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """And without gradients. Each part then gets its own mode back."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
     try:
         with torch.no_grad():
-            return network.eval()(images)
+            yield
+    finally:
+        for part, mode in modes:
+            part.training = mode
+
+
+def trial(network: nn.Module, name: str, images: Tensor) -> Tensor:
+    try:
+        with in_eval_mode(network):
+            return network(images)
     except TcplError:
         raise
     except Exception as error:
@@ -31,23 +48,22 @@ def trial(network: nn.Module, name: str, images: Tensor) -> Tensor:
             f"'{name}' gives no features for a {images.shape[-1]}-pixel image. Change --image-size, or choose another "
             f"{flag('--backbone')}. ({type(error).__name__}: {in_brief(error)})"
         ) from error
-    finally:
-        for part, mode in modes:
-            part.training = mode
 
 
 def map_shape(network: nn.Module, name: str, size: int) -> torch.Size:
     return trial(network, name, noise_image(size)).shape[1:]
 
 
-def check_maps(network: nn.Module, name: str, size: int) -> None:
-    """Refuse a network whose maps would make the cache and the evidence wrong in silence."""
+def check_maps(network: nn.Module, name: str, size: int, trusted: bool = False) -> None:
+    """Refuse maps that would make the cache or the evidence wrong. The order of `trusted` ones is only questioned."""
     image, fix = noise_image(size), f"Choose another {flag('--backbone')}."
     maps = trial(network, name, image)
     if not torch.allclose(trial(network, name, image), maps, rtol=1e-4, atol=1e-4 * float(maps.abs().mean())):
         raise TcplError(f"'{name}' does not give the same features twice for one image. {fix}")
     if min(maps.shape[2:]) >= SMALLEST_TELLING_GRID and _contrast(network, name, image, maps) < LEAST_CONTRAST:
-        raise TcplError(f"'{name}' does not give a grid of patches in the image's order. {fix}")
+        if not trusted:
+            raise TcplError(f"'{name}' does not give a grid of patches in the image's order. {fix}")
+        logger.warning("The cells of '%s' do not seem to be in the image's order, so boxes may mislead.", name)
 
 
 def _contrast(network: nn.Module, name: str, image: Tensor, maps: Tensor) -> float:

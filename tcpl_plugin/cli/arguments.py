@@ -53,6 +53,8 @@ def add_settings(
             form = {"metavar": "on|off", "nargs": "?", "const": "on"}
         elif key in ("source", "target", "labels"):
             form = {"metavar": "DATA", "nargs": "+", "action": "store" if key == "target" else "extend"}
+        elif key == "tune":
+            form = {"metavar": "none|lora|all"}
         elif key == "from_run":
             form = {"metavar": "RUN"}
         elif key == "alignment":

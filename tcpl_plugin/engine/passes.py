@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin import ranks
+from tcpl_plugin.backbones.probing import in_eval_mode
 from tcpl_plugin.data.sampling import UNSET, generator_for
 from tcpl_plugin.data.views import Views, batches
 from tcpl_plugin.devices import autocast, without_tf32
@@ -19,14 +20,8 @@ from tcpl_plugin.pseudo_labels.committee import CommitteeOptions, Opinion, Verdi
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        with torch.no_grad(), without_tf32():
-            yield
-    finally:
-        for part, mode in modes:
-            part.training = mode
+    with in_eval_mode(module), without_tf32():
+        yield
 
 
 def joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:

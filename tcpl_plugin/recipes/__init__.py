@@ -52,16 +52,22 @@ def resolve(recipe: str | Path, overrides: dict[str, Any], finished: bool = Fals
             f"'{recipe}' is neither a recipe file nor one of {', '.join(recipe_names())}."
             f"{suggestion(str(recipe), recipe_names())}"
         )
-    shipped, own = _read(_FOLDER / f"{recipe}.yaml"), own | flattened(overrides)
+    shipped, own = _read(_FOLDER / f"{recipe}.yaml"), _overridden(own, flattened(overrides))
     if min(version, shipped.pop("format", FORMAT)) == 1:
         shipped = FORMAT_1_DEFAULTS | shipped | flattened(_FORMAT_1.get(recipe, {}))
-    given = build_config(shipped | own)
+    given = build_config(_overridden(shipped, own))
     dataset = None if given.dataset is None else PublicDataset.named(given.dataset)
     if dataset is not None:
         shipped |= dataset.settings(str(recipe))
     if given.freeze_backbone:
         shipped |= _read(_FOLDER / "_frozen.yaml")
-    return build_config(shipped | own | _absolute_paths(given, dataset))
+    return build_config(_overridden(shipped, own) | _absolute_paths(given, dataset))
+
+
+def _overridden(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
+    """`tune` says all that `freeze_backbone` does, so it overrides that too."""
+    outdated = "freeze_backbone" if stronger.get("tune") else None
+    return {key: value for key, value in weaker.items() if key != outdated} | stronger
 
 
 def _undeclared(file: Path, words: set[str], version: int) -> int:

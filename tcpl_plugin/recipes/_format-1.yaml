@@ -2,5 +2,5 @@
 demo: {committee: {refreshes: 9}, tsallis: {weight: 0.5}, prototype: {per_class: 5, scale: 4}}
 # Recipes and keys that format 1 lacked.
 later: [tcpl-balanced, foundation, labeler, pseudo_label_view, unknown, calibrate, labels, from_run, tensorboard, tune,
-  freeze_batch_norm, optimizer.warmup, optimizer.clip_norm, optimizer.layer_decay,
+  freeze_batch_norm, optimizer.warmup, optimizer.clip_norm, optimizer.layer_decay, lora.rank,
   pooled_output, class_names, text, prototype.max_overlap, prototype.guessed_evidence]

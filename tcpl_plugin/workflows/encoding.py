@@ -14,8 +14,9 @@ from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.feature_cache import EncodedView, Encoder, fill
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.views import ImageViews
-from tcpl_plugin.devices import choose_dtype
+from tcpl_plugin.devices import choose_dtype, repeatable
 from tcpl_plugin.engine.passes import evaluating
+from tcpl_plugin.files import digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def starting_backbone(config: Config, device: torch.device) -> Backbone:
         weights=config.weights,
         pooled_output=config.pooled_output,
     )
-    return backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return backbone.placed(device)
 
 
 def text_scorer(config: Config, class_names: Sequence[str]) -> TextScorer | None:
@@ -69,4 +70,8 @@ def _encoder(config: Config, backbone: Backbone, size: int) -> Encoder:
     dtype = torch.float32 if config.precision == "auto" else choose_dtype(config.precision, device)
     with evaluating(backbone):
         shape = backbone(torch.zeros(1, 3, size, size, device=device)).shape[1:]
-    return Encoder(backbone.own_features, fingerprint(backbone), shape, device, dtype, backbone.pooled_output)
+    weights = fingerprint(backbone)
+    if backbone.is_own:  # whose code may change while its weights stay
+        with repeatable():
+            weights += digest_of(backbone.sample(size).tolist())
+    return Encoder(backbone.own_features, weights, shape, device, dtype, backbone.pooled_output)

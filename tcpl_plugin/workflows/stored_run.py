@@ -38,6 +38,7 @@ class StoredRun:
         device: str = "auto",
         data_root: str | Path | None = None,
         skip_bad: bool = False,
+        backbone: nn.Module | None = None,
         **reading: Any,
     ) -> None:
         """`reading` holds any of the settings `path_column`, `label_column` and `pixel_range`."""
@@ -48,7 +49,7 @@ class StoredRun:
             mend = "Finish it with `tcpl train --resume`." if unfinished else "Give the --out folder of `tcpl train`."
             raise TcplError(f"{self.folder.path} is not a finished run: it has no {self.folder.model.name}. {mend}")
         self.device, self.data_root = choose_device(device), None if data_root is None else Path(data_root).absolute()
-        self.classifier, self.card = load_model(self.folder.model, self.device)
+        self.classifier, self.card = load_model(self.folder.model, self.device, backbone)
         self.store = EvidenceStore(self.folder.evidence)
 
     @property

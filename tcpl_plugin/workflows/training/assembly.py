@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tcpl_plugin.backbones.lora import add_adapters
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Preprocessing
@@ -44,6 +45,8 @@ class Assembly:
 
 def assemble(config: Config, task: Task, device: torch.device, parent: Parent | None = None) -> Assembly:
     backbone = starting_backbone(config, device) if parent is None else parent.backbone(config)
+    if config.tune == "lora":
+        add_adapters(backbone, config.lora, config.backbone, config.image_size)
     text = text_scorer(config, task.classes.names)  # before encoding, as it may refuse --class-names
     resize = round(config.image_size / config.crop_fraction)
     preprocessing = Preprocessing(resize, config.image_size, backbone.mean, backbone.std)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from tcpl_plugin import ranks, recipes
+from tcpl_plugin.backbones import fingerprint
+from tcpl_plugin.backbones.own import GIVEN, name_of
 from tcpl_plugin.config import DATA_KEYS, RENAMED_KEYS, Config, flattened
 from tcpl_plugin.data.datasets import in_memory
 from tcpl_plugin.data.domains import Images
@@ -63,6 +65,8 @@ def train(
     data = {name: value for name, value in {"source": source, "target": target}.items() if value is not None}
     objects = {role: given for role in ROLES if in_memory(given := (settings | data).get(role))}
     settings = flattened({key: value for key, value in (settings | data).items() if key not in objects})
+    if "backbone" in settings:
+        settings["backbone"] = name_of(settings["backbone"])
     parent: Parent | None
     if (earlier := settings.get("from_run")) is not None:
         parent = Parent(earlier, settings.get("device", "auto"))
@@ -161,6 +165,8 @@ def identity(config: Config, task: Task) -> dict[str, Any]:
     idle = {*HEADS, *LOSSES} - {config.head, *config.alignments}
     settings = flattened(config.model_dump(mode="json", exclude=FREE_TO_CHANGE | idle))
     settings["the earlier run"] = config.from_run and _digest(RunFolder(config.from_run).model)
+    if config.freeze_backbone and config.backbone in GIVEN and not (config.from_run or config.weights):
+        settings["the module"] = fingerprint(GIVEN[config.backbone])[:8]  # no checkpoint holds a frozen backbone
     return settings | task.identity() | {"the weights file": config.weights and _digest(config.weights)}
 
 

@@ -97,10 +97,14 @@ def load(
     path_column: str | None = None,
     label_column: str | None = None,
     pixel_range: tuple[float, float] | None = None,
+    backbone: nn.Module | None = None,
 ) -> Run:
-    """Open a run's folder. It needs neither the training data nor a download, and no code in it is executed."""
+    """Open a run's folder. It needs neither the training data nor a download, and no code in it is executed.
+
+    So a run that was trained on a module of your own needs one like it as `backbone`. Its weights do not matter.
+    """
     reading = {"path_column": path_column, "label_column": label_column, "pixel_range": pixel_range}
-    return Run(StoredRun(run, device, data_root, skip_bad, **reading))
+    return Run(StoredRun(run, device, data_root, skip_bad, backbone, **reading))
 
 
 def write_predictions(predictions: list[Prediction], file: Path, output: Output) -> None:

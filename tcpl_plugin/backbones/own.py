@@ -1,0 +1,94 @@
+"""Users' own networks. A run stores their weights and never their code, so opening it needs that code again."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tcpl_plugin.backbones.layout import as_maps, with_pooled
+from tcpl_plugin.backbones.probing import map_shape
+from tcpl_plugin.errors import TcplError
+from tcpl_plugin.features import Features
+from tcpl_plugin.registry import Registry
+
+Builder = Callable[[bool], nn.Module]
+"""Told whether to load its pretrained weights."""
+
+BACKBONES = Registry[Builder]()
+GIVEN: dict[str, nn.Module] = {}
+"""The last module of each class that `train` was given in this process."""
+GIVEN_PREFIX = "module:"
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+def name_of(backbone: Any) -> Any:
+    """Settings hold only names, so a module gets one. Anything else stays as it is."""
+    if not isinstance(backbone, nn.Module):
+        return backbone
+    GIVEN[name := GIVEN_PREFIX + type(backbone).__name__] = backbone
+    return name
+
+
+def is_own(name: str) -> bool:
+    return name.startswith(GIVEN_PREFIX) or name in BACKBONES
+
+
+def is_timm(module: nn.Module) -> bool:
+    return all(hasattr(module, name) for name in ("forward_head", "reset_classifier", "pretrained_cfg"))
+
+
+def own_module(name: str, pretrained: bool, given: nn.Module | None = None) -> nn.Module:
+    """A copy, so that training leaves the user's own as it is."""
+    module: Any = GIVEN.get(name) if given is None else given
+    if module is None and name not in BACKBONES:
+        raise TcplError(f"The backbone '{name}' is a user's own, and a run holds no code. {how_to_bring(name)}")
+    module = BACKBONES[name](pretrained) if module is None else module
+    if not isinstance(module, nn.Module) or next(module.parameters(), None) is None:
+        raise TcplError(f"A backbone must be an nn.Module with weights, and '{name}' is {module!r}.")
+    copied: Any = copy.deepcopy(module).to("cpu", torch.float32)
+    if is_timm(copied):
+        copied.reset_classifier(0)
+    return copied
+
+
+def how_to_bring(name: str) -> str:
+    if name.startswith(GIVEN_PREFIX):
+        return (
+            f"In Python, build the same {name.removeprefix(GIVEN_PREFIX)} and pass it as backbone= to "
+            "tcpl_plugin.load or tcpl_plugin.train."
+        )
+    return f"First import the code that calls register_backbone('{name}', ...), or install its package."
+
+
+class OwnNetwork(nn.Module):
+    """A module from images to maps, tokens, vectors, or a pair of maps or tokens and pooled vectors."""
+
+    def __init__(self, module: nn.Module, name: str, image_size: int) -> None:
+        super().__init__()
+        self.module, self._name = module, name
+        self.pretrained_cfg = IMAGENET | getattr(module, "pretrained_cfg", {})
+        self.num_features = map_shape(self, name, image_size)[0]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._outputs(images)[0]
+
+    forward_features = forward
+
+    def own_features(self, images: Tensor) -> Features:
+        return with_pooled(*self._outputs(images))
+
+    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        output = self.module(images.contiguous())  # channels-last would break a `.view` in it
+        maps, pooled = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
+        if not (isinstance(maps, Tensor) and 2 <= maps.ndim <= 4 and len(maps) == len(images)):
+            found = tuple(maps.shape) if isinstance(maps, Tensor) else f"a {type(maps).__name__}"
+            raise TcplError(
+                f"'{self._name}' gives {found} for images {tuple(images.shape)}. It must give maps (B, D, H, W), "
+                "tokens (B, N, D), vectors (B, D), or a tuple of maps and pooled vectors."
+            )
+        maps = as_maps(maps, self.module)
+        if pooled is not None and getattr(pooled, "shape", None) != maps.shape[:2]:
+            raise TcplError(f"The second output of '{self._name}' must be pooled vectors (B, {maps.shape[1]}).")
+        return maps, pooled
