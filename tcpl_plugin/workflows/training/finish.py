@@ -84,26 +84,35 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
     return metrics
 
 
-def _concluded(trained: Trained, folder: RunFolder) -> Trained:
-    """With its calibration. What a later run needs of this one's data is written too."""
-    config, task, training = trained.config, trained.task, trained.training
+def calibrated(
+    classifier: Classifier, config: Config, training: Training
+) -> tuple[Classifier, tuple[torch.Tensor, torch.Tensor] | None]:
+    """With its calibration if it is to have one; and the source's features and labels, where they can be had."""
     (consensus,) = (callback for callback in training.callbacks if isinstance(callback, Consensus))
     with ranks.alone():
         if not training.store.has_votes:
             consensus.label(training)
         target, source = pooled_features(training.classifier, training.views("target")), None
         if consensus.knowledge.source_only is None and (config.freeze_backbone or consensus.knowledge.source is None):
-            write_source_features(folder.source_features, *(source := consensus.knowledge.source_features(training)))
+            source = consensus.knowledge.source_features(training)
+    if config.calibrate or config.unknown:
+        calibration = Calibration.fit(target, training.store.votes.probabilities, source).to(training.device)
+        classifier = Classifier(classifier.backbone, classifier.head, calibration, config.unknown)
+    return classifier, source
+
+
+def _concluded(trained: Trained, folder: RunFolder) -> Trained:
+    """With its calibration. What a later run needs of this one's data is written too."""
+    config, task, training = trained.config, trained.task, trained.training
+    classifier, source = calibrated(trained.classifier, config, training)
+    if source is not None:
+        write_source_features(folder.source_features, *source)
     votes, digests = training.store.votes, [digest[:DIGEST_LENGTH] for digest in task.target.digests]
     labelled = [] if task.given is None else list(compress(digests, task.given != UNSET))
     labelled += [digest[:DIGEST_LENGTH] for digest in (task.labelled.digests if task.labelled else [])]
     TargetRecord(dict(zip(digests, votes.source_only.tolist(), strict=False)), sorted(set(labelled))).write(
         folder.target_record
     )
-    if not (config.calibrate or config.unknown):
-        return trained
-    calibration = Calibration.fit(target, votes.probabilities, source).to(training.device)
-    classifier = Classifier(trained.classifier.backbone, trained.classifier.head, calibration, config.unknown)
     return replace(trained, classifier=classifier, card=trained.card.model_copy(update={"unknown": config.unknown}))
 
 
