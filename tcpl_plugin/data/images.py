@@ -48,11 +48,11 @@ def as_rgb(image: Image.Image) -> Image.Image:
     return rgb
 
 
-def thumbnail(path: Path, scale: Scale = NO_SCALE) -> Image.Image:
-    """The whole picture, at the size that pages show it."""
+def thumbnail(path: Path, scale: Scale = NO_SCALE, most: int = THUMBNAIL_SIDE) -> Image.Image:
+    """The whole picture, at the size that pages show it, or up to `most` pixels a side if it has them."""
 
     def shrink(image: Image.Image) -> Image.Image:
-        factor = THUMBNAIL_SIDE / max(image.size)
+        factor = min(max(THUMBNAIL_SIDE, *image.size), most) / max(image.size)
         width, height = (max(1, round(side * factor)) for side in image.size)
         return image.resize((width, height), Image.Resampling.BILINEAR)
 
