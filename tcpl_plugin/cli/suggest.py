@@ -18,4 +18,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     choices = {name: getattr(arguments, name) for name in ("target", "labels", "random")}
-    print(f"{suggest(open_run(arguments), arguments.count, arguments.out, **choices)} images: {arguments.out}")
+    count = suggest(open_run(arguments), arguments.count, arguments.out, **choices)
+    print(f"{count} images to label: open {arguments.out.with_suffix('.html')}, or fill in {arguments.out}")

@@ -8,7 +8,7 @@ from torch import Tensor
 from tcpl_plugin.data.views import Views, batches
 from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.passes import evaluating
-from tcpl_plugin.heads.evidence import with_evidence
+from tcpl_plugin.heads.evidence import Matches, with_evidence
 
 NEIGHBOURS = 5
 SAME_IMAGE_COSINE = 0.9999
@@ -24,19 +24,32 @@ class Neighbours(NamedTuple):
     boxes: Tensor | None
 
 
+class NearestSoFar:
+    """Fed a batch at a time. A unit's own image is left out, with a similarity of -inf: it is no evidence."""
+
+    def __init__(self, count: int = NEIGHBOURS) -> None:
+        self.count, self._kept = count, list[Tensor]()
+
+    def add(self, indices: Tensor, matches: Matches) -> None:
+        similarity, cosine, boxes = matches
+        images = indices.to(similarity.device)[:, None, None].expand_as(similarity)
+        similarity = similarity.masked_fill(cosine > SAME_IMAGE_COSINE, -torch.inf)
+        found = [images[..., None], similarity[..., None]] + ([] if boxes is None else [boxes])
+        found = [torch.cat(pair) for pair in zip(self._kept, found, strict=True)] if self._kept else found
+        order = found[1].topk(min(self.count, len(found[1])), dim=0).indices
+        self._kept = [column.take_along_dim(order, 0) for column in found]
+
+    def neighbours(self) -> Neighbours:
+        images, similarity, *boxes = (column.cpu() for column in self._kept)
+        return Neighbours(images[..., 0], similarity[..., 0], boxes[0] if boxes else None)
+
+
 def nearest_images(classifier: Classifier, views: Views, count: int = NEIGHBOURS) -> Neighbours:
-    """A unit's own image is left out, with a similarity of -inf: it is no evidence of anything."""
-    kept: list[Tensor] = []
+    nearest = NearestSoFar(count)
     with evaluating(classifier):
         for indices in batches("matching", views):
-            similarity, cosine, boxes = with_evidence(classifier.head).matches(classifier.encode(views.clean(indices)))
-            images = indices.to(similarity.device)[:, None, None].expand_as(similarity)
-            similarity = similarity.masked_fill(cosine > SAME_IMAGE_COSINE, -torch.inf)
-            found = [images[..., None], similarity[..., None]] + ([] if boxes is None else [boxes])
-            found = [torch.cat(pair) for pair in zip(kept, found, strict=True)] if kept else found
-            order = found[1].topk(min(count, len(found[1])), dim=0).indices
-            kept = [column.take_along_dim(order, 0) for column in found]
-    return Neighbours(kept[0][..., 0].cpu(), kept[1][..., 0].cpu(), kept[2].cpu() if len(kept) > 2 else None)
+            nearest.add(indices, with_evidence(classifier.head).matches(classifier.encode(views.clean(indices))))
+    return nearest.neighbours()
 
 
 def own_class_share(neighbours: Neighbours, labels: Tensor) -> Tensor:

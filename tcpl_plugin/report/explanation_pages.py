@@ -1,4 +1,4 @@
-"""What `tcpl explain` writes: pages, explanations.json and maps.npz."""
+"""What `tcpl explain` writes: index.html, explanations.json and maps.npz."""
 
 import json
 from collections.abc import Collection
@@ -9,31 +9,34 @@ import numpy as np
 
 from tcpl_plugin import signatures
 from tcpl_plugin.outputs import PAGE_PICTURES, Output
+from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.explanation import Explanation, Term
-from tcpl_plugin.report.site import Site, page_name
+from tcpl_plugin.report.labelling_pages import Worksheet
+from tcpl_plugin.report.site import Site
 
-IMAGES_A_PAGE = 25
+PAGE_FILE = "index.html"
 DATA_FILE = "explanations.json"
 MAPS_FILE = "maps.npz"
+CORRECTIONS_FILE = "corrections.csv"
 
 
-def checked_output(folder: Path, count: int, inputs: Collection[Path | None]) -> Output:
-    """For the explanations of `count` images."""
+def checked_output(folder: Path, inputs: Collection[Path | None]) -> Output:
     output = Output("explain", inputs, signatures.pages(folder))
-    pages = [page_name("index", start // IMAGES_A_PAGE + 1) for start in range(0, count, IMAGES_A_PAGE)]
-    output.check(*(folder / name for name in [*pages, DATA_FILE, MAPS_FILE]))
+    output.check(*(folder / name for name in [PAGE_FILE, DATA_FILE, MAPS_FILE]))
     output.check(*output.files_in(folder, folder / PAGE_PICTURES))
     return output
 
 
-def write_explanations(explanations: list[Explanation], folder: Path, output: Output) -> None:
+def write_explanations(sheet: Worksheet, folder: Path, output: Output) -> None:
     output.clear(folder, folder / PAGE_PICTURES)
-    site = Site(folder, output, {item.path: item.scale for item in explanations})
-    site.pages("index", "explanations.html", explanations, IMAGES_A_PAGE, total=len(explanations))
-    output.write_text(folder / DATA_FILE, json.dumps([_record(item, site) for item in explanations], indent=1))
+    site, explained = sheet.site(Site, folder, output), [(c, c.explanation) for c in sheet.cases if c.explanation]
+    # Images in memory have no path that a file of labels could name.
+    correctable = all(case.path.is_file() for case in sheet.cases)
+    site.page(PAGE_FILE, "explanations.html", data=sheet.data(site, CORRECTIONS_FILE), correctable=correctable)
+    output.write_text(folder / DATA_FILE, json.dumps([_record(*pair, site) for pair in explained], indent=1))
     maps: dict[str, Any] = {
         str(position): np.stack(found)
-        for position, item in enumerate(explanations)
+        for position, (_, item) in enumerate(explained)
         if (found := [term.map for term in item.evidence if term.map is not None])
     }
     if maps:
@@ -41,10 +44,13 @@ def write_explanations(explanations: list[Explanation], folder: Path, output: Ou
             np.savez_compressed(partial, **maps)
 
 
-def _record(item: Explanation, site: Site) -> dict[str, Any]:
+def _record(case: Case, item: Explanation, site: Site) -> dict[str, Any]:
     return {
         "path": str(item.path),
         "label": item.label,
+        "nearest": item.nearest,
+        "true_label": case.truth,
+        "source_only_label": case.before,
         "score": item.score,
         "confidence": item.confidence,
         "evidence": [_term(term, site) for term in item.evidence],

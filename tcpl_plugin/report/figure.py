@@ -37,21 +37,24 @@ def draw_explanation(explanation: "Explanation") -> Figure:
         axes.set_axis_off()
     image = thumbnail(explanation.path, explanation.scale)
     for position, (term, column) in enumerate(zip(terms, grid.T, strict=False)):
-        _show(column[0], image, term.region, "this patch" if term.region else "this image")
+        _show(column[0], image, term.region, "this part" if term.region else "this image")
         if term.map is not None:
-            _show(column[1], image, None, "similarity")
+            _show(column[1], image, None, "where it matches")
             left, top, right, bottom = explanation.seen
             heat = {"cmap": HEAT_COLOURS, "alpha": 0.6, "interpolation": "bicubic", "aspect": column[1].get_aspect()}
             column[1].imshow(term.map, extent=(left, right, bottom, top), **heat)
             column[1].set(xlim=(0, 1), ylim=(1, 0))
-        relation = f"looks like that, in the {term.domain}" if position < len(main) else "would gain least from"
-        product = f"{term.similarity:.2f} × {term.weight:.2f} = {term.contribution:.2f}"
-        _show(column[-1], thumbnail(term.picture.file), term.picture.region, f"{relation}\n{product}")
-    shown = sum(term.contribution for term in main)
-    (label, runner_up), lettering = lettered([explanation.label, explanation.runner_up])
+        kind = f"a labelled {term.domain} image" if term.labelled else "a target image (a guess)"
+        caption = f"looks like this, from\n{kind}" if position < len(main) else "had no part:\nthe least like it"
+        _show(column[-1], thumbnail(term.picture.file), term.picture.region, caption)
+    sizes = [abs(term.contribution) for term in explanation.evidence]
+    share = sum(sizes[:SHOWN]) / max(sum(sizes) + abs(explanation.rest), 1e-9)
+    addends = " + ".join(f"{term.contribution:.1f}" for term in main)
+    more = "" if share > 0.999 else f" + {explanation.score - sum(term.contribution for term in main):.1f} not shown"
+    (label, nearest, runner_up), lettering = lettered([explanation.label, explanation.nearest, explanation.runner_up])
     figure.suptitle(
-        f"{label}: {explanation.score:.2f} = {shown:.2f} shown + {explanation.score - shown:.2f} more\n"
-        f"runner-up {runner_up}: {explanation.runner_up_score:.2f}",
+        f"{label}, {explanation.confidence:.0%} sure\n{nearest} scores {explanation.score:.1f} = {addends}{more}; "
+        f"{runner_up} comes next with {explanation.runner_up_score:.1f}",
         fontsize=11,
         **lettering,
     )

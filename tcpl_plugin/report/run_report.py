@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.outputs import PAGE_PICTURES, Output
-from tcpl_plugin.report.explanation import Explanation, Picture
+from tcpl_plugin.report.cases import Cards, Case, Illustrations
+from tcpl_plugin.report.explanation import Picture
 from tcpl_plugin.report.site import Site
 
 CLASSES_A_PAGE = 5
@@ -28,31 +29,41 @@ class Gallery:
 
 
 @dataclass(frozen=True)
-class Case:
-    path: Path
-    label: str
-    confidence: float
-    truth: str | None
-    explanation: Explanation | None
+class Opening:
+    """What adapting did."""
+
+    verdict: str
+    sentence: str
+    accuracy: dict[str, tuple[float | None, float]]
+    """Before and after, by how it was found."""
+    shares: dict[str, dict[str, float]]
+    """Of each class, by column."""
+    changes: str
+    changed: list[Case]
+    unknown_groups: list[Strip]
 
 
 @dataclass(frozen=True)
 class Report:
     title: str
+    opening: Opening
     figures: dict[str, str]
     warnings: list[str]
     charts: dict[str, Figure]
     gallery: Gallery | None
     cases: dict[str, list[Case]]
+    illustrations: Illustrations | None
     scales: dict[Path, Scale]
 
 
 def write_report(report: Report, folder: Path, output: Output) -> None:
     """The gallery has pages of its own, so the first page stays small however many classes there are."""
     output.clear(folder, folder / PAGE_PICTURES)
-    site = Site(folder, output, report.scales)
+    cases = [case for group in report.cases.values() for case in group]
+    site = Site(folder, output, report.scales, [case.path for case in cases + report.opening.changed])
     if (gallery := report.gallery) is not None:
         classes = [(position, *entry) for position, entry in enumerate(gallery.classes.items())]
         site.pages("gallery", "gallery.html", classes, CLASSES_A_PAGE, title=gallery.title, about=gallery.about)
     charts = {title: site.chart(f"chart-{n}", figure) for n, (title, figure) in enumerate(report.charts.items())}
-    site.page("index.html", "report.html", report=report, charts=charts, classes_a_page=CLASSES_A_PAGE)
+    data = Cards(site, report.illustrations).data(cases)
+    site.page("index.html", "report.html", report=report, charts=charts, data=data, classes_a_page=CLASSES_A_PAGE)

@@ -12,11 +12,15 @@ from tcpl_plugin.engine.classifier import Classifier
 from tcpl_plugin.engine.evidence_store import EvidenceStore
 from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.evaluation.faithfulness import contributions
+from tcpl_plugin.evaluation.neighbours import Neighbours
 from tcpl_plugin.features import Features
 from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
+from tcpl_plugin.report.cases import Illustrations
 from tcpl_plugin.report.explanation import Explanation, Picture, Term
 
 WEAKEST_SHOWN = 2
+MATCHES_KEPT = 3
+"""A card shows two, and passes over its own image."""
 
 
 class Explainer:
@@ -34,6 +38,17 @@ class Explainer:
         region = None if boxes is None else self.preprocessing.in_whole_image(boxes[label, unit].tolist())
         domain = DOMAINS[TARGET if key[1] in self.card.labelled_target else key[0]]
         return domain, self.store.original(*key), Picture(self.store.picture(*key), region), key[0] == SOURCE
+
+    def illustrations(self, nearest: Neighbours, paths: Sequence[Path]) -> Illustrations:
+        def matches(name: str, unit: int) -> list[Picture]:
+            label, pictures = self.names.index(name), []
+            for rank in nearest.similarity[:MATCHES_KEPT, label, unit].isfinite().nonzero()[:, 0].tolist():
+                box = None if nearest.boxes is None else nearest.boxes[rank, label, unit].tolist()
+                region = None if box is None else self.preprocessing.in_whole_image(box)
+                pictures.append(Picture(paths[nearest.images[rank, label, unit]], region))
+            return pictures
+
+        return matches
 
     @torch.no_grad()
     def explain(self, paths: Sequence[Path], encoded: Features, scale: Scale = NO_SCALE) -> list[Explanation]:

@@ -24,6 +24,7 @@ from tcpl_plugin.engine.lineage import TargetRecord
 from tcpl_plugin.engine.model_file import load_model
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError
+from tcpl_plugin.evaluation.neighbours import NearestSoFar
 from tcpl_plugin.heads.evidence import EvidenceHead, with_evidence
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.workflows.encoding import frozen_views
@@ -122,10 +123,14 @@ class StoredRun:
         return Explainer(self.classifier, self.card, self.store)
 
     @without_tf32()
-    def explain(self, domain: Domain) -> list[Explanation]:
+    @torch.no_grad()
+    def explain(self, domain: Domain, nearest: NearestSoFar | None = None) -> list[Explanation]:
+        """`nearest` is fed in the same pass."""
         explainer, views, explanations = self.explainer(), self.views(domain.paths, domain.scale), []
         for indices in batches("explaining", views):
             encoded = self.classifier.encode(views.clean(indices))
+            if nearest is not None:
+                nearest.add(indices, self.head.matches(encoded))
             explanations += explainer.explain(
                 [domain.paths[index] for index in indices.tolist()], encoded, domain.scale
             )

@@ -4,10 +4,9 @@ import torch
 
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.engine.training import Training
-from tcpl_plugin.evaluation.neighbours import CONSISTENT_SHARE, nearest_images, own_class_share
+from tcpl_plugin.evaluation.neighbours import CONSISTENT_SHARE, Neighbours, nearest_images, own_class_share
 from tcpl_plugin.evaluation.predictions import Predictions
-from tcpl_plugin.heads.evidence import DOMAINS, TARGET
-from tcpl_plugin.report.explanation import Picture
+from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET
 from tcpl_plugin.report.run_report import Gallery, Strip
 from tcpl_plugin.workflows.explain import Explainer
 from tcpl_plugin.workflows.task import Task
@@ -16,31 +15,35 @@ NEIGHBOURS_SHOWN = 2
 IMAGES_SHOWN = 5
 
 
-def build_gallery(task: Task, training: Training, explainer: Explainer, predictions: Predictions) -> Gallery:
+def build_gallery(
+    task: Task, training: Training, explainer: Explainer, predictions: Predictions, in_target: Neighbours
+) -> Gallery:
     if explainer.head.origins().boxes is None:
         return _images_by_value(explainer)
-    return _concepts(task, training, explainer, predictions)
+    return _concepts(task, training, explainer, predictions, in_target)
 
 
 def _units_in_use(explainer: Explainer) -> list[list[int]]:
     return [(row != UNSET).nonzero()[:, 0].tolist() for row in explainer.head.origins().images]
 
 
-def _concepts(task: Task, training: Training, explainer: Explainer, predictions: Predictions) -> Gallery:
+def _concepts(
+    task: Task, training: Training, explainer: Explainer, predictions: Predictions, in_target: Neighbours
+) -> Gallery:
     paths = [[path for path, _ in side] for side in task.pictures]
-    nearest = [nearest_images(training.classifier, views) for views in (training.source, training.views("target"))]
-    transferred = own_class_share(nearest[TARGET], torch.from_numpy(predictions.classes)) > CONSISTENT_SHARE
+    nearest = {TARGET: in_target}
+    if len(training.source):
+        nearest = {SOURCE: nearest_images(training.classifier, training.source)} | nearest
+    illustrations = {domain: explainer.illustrations(found, paths[domain]) for domain, found in nearest.items()}
+    transferred = own_class_share(in_target, torch.from_numpy(predictions.classes)) > CONSISTENT_SHARE
 
     def strip(label: int, unit: int) -> Strip:
-        own_domain, _, own_picture, _ = explainer.unit_picture(label, unit)
-        pictures = [(f"itself, {own_domain}", own_picture)]
-        for domain, (images, similarity, boxes) in enumerate(nearest):
-            assert boxes is not None
-            for rank in similarity[:NEIGHBOURS_SHOWN, label, unit].isfinite().nonzero()[:, 0]:
-                region = explainer.preprocessing.in_whole_image(boxes[rank, label, unit].tolist())
-                picture = Picture(paths[domain][images[rank, label, unit]], region)
-                pictures.append((f"{DOMAINS[domain]} {similarity[rank, label, unit]:.2f}", picture))
-        return Strip(f"Prototype {unit}", pictures, "" if transferred[label, unit] else "did not transfer")
+        name, (own_domain, _, own_picture, labelled) = explainer.names[label], explainer.unit_picture(label, unit)
+        pictures = [(f"itself, {own_domain}" if labelled else "itself, a guess", own_picture)]
+        for domain, matches in illustrations.items():
+            pictures += [(DOMAINS[domain], picture) for picture in matches(name, unit)[:NEIGHBOURS_SHOWN]]
+        found = transferred[label, unit] or label not in predictions.classes
+        return Strip(f"Prototype {unit}", pictures, "" if found else "did not transfer")
 
     return Gallery(
         "Concept gallery",

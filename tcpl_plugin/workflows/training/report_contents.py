@@ -16,14 +16,17 @@ from tcpl_plugin.engine.model_file import ModelCard
 from tcpl_plugin.engine.passes import evaluating
 from tcpl_plugin.engine.training import Training
 from tcpl_plugin.evaluation.accuracy import confusion_matrix
+from tcpl_plugin.evaluation.neighbours import nearest_images
 from tcpl_plugin.evaluation.predictions import Predictions
 from tcpl_plugin.evaluation.validators import sample_outputs
 from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.report import charts
-from tcpl_plugin.report.run_report import Case, Report
+from tcpl_plugin.report.run_report import Report
+from tcpl_plugin.workflows.answers import Answers
 from tcpl_plugin.workflows.explain import Explainer
 from tcpl_plugin.workflows.task import Task
 from tcpl_plugin.workflows.training.galleries import build_gallery
+from tcpl_plugin.workflows.training.opening import build_opening
 
 CASES_SHOWN = 6
 POINTS_A_DOMAIN = 300
@@ -50,25 +53,33 @@ def build_report(
         "The least certain target images": by_certainty,
         "The worst mistakes": by_certainty[wrong[by_certainty]][::-1],
     }
+    before = training.store.votes.source_only.tolist() if outcome.metrics["adapted"] else None
+    answers, views = Answers(task.target, task.classes, task.target_labels.tolist(), before), training.views("target")
     with evaluating(training.classifier):
+        gallery = illustrations = None
+        if explainer is not None:
+            nearest = nearest_images(training.classifier, views)
+            gallery = build_gallery(task, training, explainer, predictions, nearest)
+            illustrations = explainer.illustrations(nearest, task.target.paths)
         return Report(
             title=config.task_name,
+            opening=build_opening(task, training, answers, predictions, outcome.metrics),
             figures=_figures(config, task, outcome),
             warnings=outcome.warnings,
             charts=_charts(config, task, training, outcome),
-            gallery=build_gallery(task, training, explainer, predictions) if explainer else None,
+            gallery=gallery,
             cases={
-                title: _cases(images[:CASES_SHOWN].tolist(), task, training, predictions, explainer)
+                title: answers.explained(images[:CASES_SHOWN].tolist(), predictions, explainer, views)
                 for title, images in chosen.items()
             },
-            scales={path: domain.scale for domain in (task.source, task.target) for path in domain.paths},
+            illustrations=illustrations,
+            scales={path: domain.scale for domain in (*task.taught, task.target) for path in domain.paths},
         )
 
 
 def _figures(config: Config, task: Task, outcome: Outcome) -> dict[str, str]:
-    accuracy, accepted = outcome.metrics["target_accuracy"], outcome.metrics["pseudo_labels_accepted"]
+    accepted = outcome.metrics["pseudo_labels_accepted"]
     return {
-        "target accuracy": "no labels" if accuracy is None else f"{accuracy:.1f}%",
         "pseudo-labels accepted": "off" if accepted is None else f"{accepted:.0%}",
         "head": config.head,
         "alignment": " + ".join(config.alignments) or "none",
@@ -111,25 +122,3 @@ def _in_two_dimensions(training: Training) -> list[np.ndarray]:
     features = torch.cat([source, target]).numpy()
     embedding = TSNE(perplexity=min(30, len(features) / 4), max_iter=400, init="random", random_state=0)
     return np.split(embedding.fit_transform(features), [len(source)])
-
-
-def _cases(
-    images: list[int], task: Task, training: Training, predictions: Predictions, explainer: Explainer | None
-) -> list[Case]:
-    cases = []
-    for image in images:
-        path, truth, explanation = task.target.paths[image], int(task.target_labels[image]), None
-        if explainer is not None:
-            (explanation,) = explainer.explain(
-                [path],
-                training.classifier.encode(training.views("target").clean(torch.tensor([image]))),
-                task.target.scale,
-            )
-        label, confidence = (
-            task.classes.predicted_names[predictions.classes[image]],
-            float(predictions.confidence[image]),
-        )
-        cases.append(
-            Case(path, label, confidence, None if truth == UNSET else task.classes.true_names[truth], explanation)
-        )
-    return cases

@@ -16,6 +16,7 @@ from tcpl_plugin.outputs import Output
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.report.explanation_pages import checked_output, write_explanations
 from tcpl_plugin.workflows.stored_run import StoredRun
+from tcpl_plugin.workflows.using.worksheets import explained_sheet
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,10 @@ class Run:
         domain = self._stored.read(data)
         if out is None:
             return self._stored.explain(domain)
-        output = checked_output(Path(out), len(domain), [domain.origin, *domain.paths, *self._stored.inputs()])
-        explanations = self._stored.explain(domain)
-        write_explanations(explanations, Path(out), output)
-        return explanations
+        output = checked_output(Path(out), [domain.origin, *domain.paths, *self._stored.inputs()])
+        sheet = explained_sheet(self._stored, domain)
+        write_explanations(sheet, Path(out), output)
+        return [case.explanation for case in sheet.cases if case.explanation]
 
 
 def load(

@@ -12,7 +12,9 @@ from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.evaluation.suggestion import worth_labelling
 from tcpl_plugin.outputs import Output
+from tcpl_plugin.report.labelling_pages import write_suggestion_page
 from tcpl_plugin.workflows.stored_run import StoredRun
+from tcpl_plugin.workflows.using.worksheets import suggested_sheet
 
 COLUMNS = ("path", "label", "predicted")
 
@@ -31,7 +33,8 @@ def suggest(
         raise TcplError("Give --count 1 or more, and --out a name that ends in .csv.")
     domain = run.training_domain("target", target)
     output = Output("suggest", [*domain.paths, *run.inputs(), *labels])
-    output.check(out)
+    page = out.with_suffix(".html")
+    output.check(out, page)
     labelled = _already_labelled(run, domain, labels)
     if labelled.all():
         raise TcplError("Every image of the target has a label already.")
@@ -43,8 +46,9 @@ def suggest(
     else:
         confidence = torch.from_numpy(predictions.confidence).float()
         chosen = worth_labelling(pooled_features(classifier, views), confidence, labelled, count, seed)
-    names = run.card.classes.predicted_names
-    output.write_csv(out, COLUMNS, [(str(domain.paths[row]), "", names[predictions.classes[row]]) for row in chosen])
+    sheet = suggested_sheet(run, domain, chosen, classifier, views, predictions)
+    output.write_csv(out, COLUMNS, [(str(case.path), "", case.label) for case in sheet.cases])
+    write_suggestion_page(sheet, page, out, output, for_testing=random)
     return len(chosen)
 
 
