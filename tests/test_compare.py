@@ -4,13 +4,15 @@ import csv
 import json
 import shutil
 import statistics
+from collections import Counter
 
 import pytest
 from synthetic import TINY, flags, read_json
 
-from tcpl_plugin import TcplError, load
+from tcpl_plugin import TcplError, load, recipes
 from tcpl_plugin.workflows.comparing import compare as comparing
 from tcpl_plugin.workflows.comparing.grid import plan
+from tcpl_plugin.workflows.comparing.shapes import kept_rows
 
 
 @pytest.fixture
@@ -86,6 +88,36 @@ def test_tables_give_the_mean_and_deviation_over_seeds(compare, source, tmp_path
     assert entry.replace("±", r"$\pm$") in latex
     assert r"accuracies, \%" in latex
     assert (tmp_path / "out" / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("shape", "counts"),
+    [("tail", [40, 19, 9, 4, 2]), ("partial", [40, 40, 0, 0, 0]), ("open", [40, 40, 40, 0, 0])],
+)
+def test_a_shape_keeps_this_many_of_each_class(shape, counts):
+    names, digests = list("abcde") * 40, list(map(str, range(200)))
+    rows, other_draw = (kept_rows(shape, names, digests, "dbeac", draw) for draw in (0, 1))
+    assert [Counter(names[row] for row in rows)[name] for name in "dbeac"] == counts
+    assert (rows != other_draw) == (shape == "tail")
+
+
+def test_every_method_gets_the_same_cut_and_each_seed_another(compare, tmp_path):
+    arguments = "--methods", "source-only", "tcpl+unknown=on", "--shapes", "tail", "partial", "open", "--seeds", 0, 1
+    ended, rows = compare(*arguments, steps=1)
+    assert ended.status == 0
+
+    def counts(method, shape, seed, role):
+        config = recipes.stored(tmp_path / "out" / method / f"day-to-dusk,{shape}" / seed / "config.yaml")
+        with getattr(config, role).open(encoding="utf-8") as listed:
+            return Counter(row["label"] for row in csv.DictReader(listed))
+
+    tail = counts("source-only", "tail", "0", "target")
+    assert sorted(tail.values()) == [1, 2, 8]
+    assert counts("tcpl+unknown=on", "tail", "0", "target") == tail != counts("source-only", "tail", "1", "target")
+    assert [len(counts("source-only", "partial", "0", role)) for role in ("source", "target")] == [3, 2]
+    assert [len(counts("source-only", "open", "0", role)) for role in ("source", "target")] == [2, 3]
+    assert {row["task"] for row in rows if row["h_score"]} == {"day→dusk open"}
+    assert compare(*arguments, steps=1)[1] == rows
 
 
 def test_it_survives_a_failed_cell_and_then_repeats_only_that(compare, monkeypatch):

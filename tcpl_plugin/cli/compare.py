@@ -12,6 +12,7 @@ from tcpl_plugin.host.compared import run_script_cell
 from tcpl_plugin.report.comparison import MARKDOWN, RESULTS
 from tcpl_plugin.workflows.comparing.compare import compare
 from tcpl_plugin.workflows.comparing.grid import plan
+from tcpl_plugin.workflows.comparing.shapes import SHAPES, WHOLE
 
 METHODS_HELP = (
     "each is parts joined by +: a recipe or a tllib script, a head, an alignment, pl (pseudo-labels on) and KEY=VALUE, "
@@ -32,6 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--methods", nargs="+", default=["default"], metavar="METHOD", help=METHODS_HELP)
     parser.add_argument("--tasks", nargs="+", default=[], metavar="SOURCE:TARGET", help="names under --data-root")
     parser.add_argument("--seeds", nargs="+", type=int, default=[], metavar="N")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[WHOLE], help="cuts of each task, one a seed")
     parser.add_argument("--recipe", metavar="NAME|FILE", help="its data, backbone and steps go to every method")
     parser.add_argument("--devices", nargs="+", default=[], metavar="DEVICE", help="share the cells out among these")
     parser.add_argument("--shard", type=_shard, default=(1, 1), metavar="I/N", help="this array job's share of cells")
@@ -43,7 +45,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     out = arguments.out.expanduser().absolute()
-    cells = plan(out, arguments.methods, arguments.tasks, arguments.seeds, arguments.recipe, given_settings(arguments))
+    settings = given_settings(arguments)
+    cells = plan(out, arguments.methods, arguments.tasks, arguments.seeds, arguments.recipe, settings, arguments.shapes)
     cells = [replace(cell, script_arguments=arguments.script_args) if cell.method.script else cell for cell in cells]
     rows = compare(
         cells, out, run_script_cell, shard=arguments.shard, devices=arguments.devices, validator=arguments.validator

@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock
 
 from tcpl_plugin import signatures
+from tcpl_plugin.config import DATA_KEYS
 from tcpl_plugin.devices import choose_device
 from tcpl_plugin.engine.run_folder import LOCK_NAME, RunFolder
 from tcpl_plugin.errors import TcplError
@@ -22,6 +23,7 @@ from tcpl_plugin.outputs import Output
 from tcpl_plugin.progress import announce
 from tcpl_plugin.report.comparison import FILES, write_comparison
 from tcpl_plugin.workflows.comparing.grid import Cell
+from tcpl_plugin.workflows.comparing.shapes import cut
 from tcpl_plugin.workflows.stored_run import StoredRun
 from tcpl_plugin.workflows.task import Task, read_task
 from tcpl_plugin.workflows.training.train import check_unchanged, identity, train
@@ -29,8 +31,18 @@ from tcpl_plugin.workflows.training.train import check_unchanged, identity, trai
 logger = logging.getLogger(__name__)
 
 Result = dict[str, Any]
-"""accuracy, class_accuracy, seconds, the validators, and `snapshots`: the same of each model along the way."""
+"""`SCORES`, seconds, the verdict, the validators, and `snapshots`: the same of each model along the way."""
 RESULT_FILE = "result.json"
+SCORES = ("accuracy", "class_accuracy", "macro_f1", "h_score")
+
+
+class Tasks(dict[tuple[Any, ...], Task]):
+    """Each is read once, however many cells have it."""
+
+    def of(self, cell: Cell) -> Task:
+        if (data := tuple(getattr(cell.config, key) for key in DATA_KEYS)) not in self:
+            self[data] = read_task(cell.config)
+        return self[data]
 
 
 def compare(
@@ -45,16 +57,17 @@ def compare(
     """Return the rows of results.csv. `shard` (I, N) does only every Nth cell, from the Ith."""
     for device in devices or {cell.config.device for cell in cells}:
         choose_device(device)
-    tasks = {name: read_task(config) for name, config in {cell.task: cell.config for cell in cells}.items()}
+    tasks = Tasks()
     inputs = [path for cell in cells for path in cell.config.inputs]
-    inputs += [file for task in tasks.values() for file in task.files]
+    inputs += {file for cell in cells for file in tasks.of(cell).files}
     output = Output("compare", inputs, signatures.comparison(out))
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / LOCK_NAME):  # another shard may be writing them
         output.check(*(out / name for name in FILES))
+        cells = [replace(c, config=cut(c.config, tasks.of(c), c.shape, c.lists, output)) for c in cells]
     for cell in cells:
         _cell_output(cell).check(cell.folder / RESULT_FILE)
-    pending = [cell for cell in cells[shard[0] - 1 :: shard[1]] if not _is_done(cell, tasks[cell.task])]
+    pending = [cell for cell in cells[shard[0] - 1 :: shard[1]] if not _is_done(cell, tasks.of(cell))]
     try:
         if not devices:
             _work(pending, tasks, run_script)
@@ -95,7 +108,7 @@ def _identity(cell: Cell, task: Task) -> dict[str, Any]:
 
 
 def _work_on_devices(
-    cells: Sequence[Cell], tasks: dict[str, Task], run_script: Callable[[Cell], Result], devices: Sequence[str]
+    cells: Sequence[Cell], tasks: Tasks, run_script: Callable[[Cell], Result], devices: Sequence[str]
 ) -> None:
     def share(position: int) -> list[Cell]:
         on_device = {"device": devices[position]}
@@ -111,15 +124,15 @@ def _work_on_devices(
         raise TcplError("A device's process died, and left cells undone. Run the same command again.")
 
 
-def _work(cells: Sequence[Cell], tasks: dict[str, Task], run_script: Callable[[Cell], Result]) -> None:
+def _work(cells: Sequence[Cell], tasks: Tasks, run_script: Callable[[Cell], Result]) -> None:
     for number, cell in enumerate(cells, 1):
         announce(f"[{number}/{len(cells)}] {cell.method.name}, {cell.task}, seed {cell.config.seed}")
         try:
-            result = run_script(cell) if cell.method.script else _train(cell, tasks[cell.task])
+            result = run_script(cell) if cell.method.script else _train(cell, tasks.of(cell))
         except Exception as error:  # whatever it is, the other cells may well succeed
             logger.warning("%s failed on %s: %s", cell.method.name, cell.task, error)
             result = {"error": str(error) if isinstance(error, TcplError) else repr(error)}
-        record = {"format": FORMAT, **result, "identity": _identity(cell, tasks[cell.task])}
+        record = {"format": FORMAT, **result, "identity": _identity(cell, tasks.of(cell))}
         _cell_output(cell).write_text(cell.folder / RESULT_FILE, json.dumps(record, indent=1))
 
 
@@ -127,9 +140,9 @@ def _train(cell: Cell, task: Task) -> Result:
     torch.compiler.reset()  # past eight variants of a step, torch would stop compiling it
     metrics = train(out=cell.folder, recipe="tcpl", resume=True, **cell.config.model_dump())
     role = "target" if task.test is None else "test"
-    result = {name: metrics[f"{role}_{name}"] for name in ("accuracy", "class_accuracy")} | metrics["validators"]
+    result = {name: metrics[f"{role}_{name}"] for name in SCORES} | metrics["validators"]
     snapshots = [_judge(StoredRun(path, cell.config.device), task) for path in RunFolder(cell.folder).snapshots()]
-    return result | {"seconds": metrics["seconds"], "snapshots": snapshots}
+    return result | {"seconds": metrics["seconds"], "verdict": metrics["verdict"], "snapshots": snapshots}
 
 
 def _judge(snapshot: StoredRun, task: Task) -> Result:
@@ -140,7 +153,7 @@ def _judge(snapshot: StoredRun, task: Task) -> Result:
 
 def _row(cell: Cell, result: Result, validator: str) -> dict[str, Any]:
     row = {"method": cell.method.name, "task": cell.task, "seed": cell.config.seed}
-    row |= {name: result.get(name) for name in ("accuracy", "class_accuracy", "seconds", *VALIDATOR_NAMES)}
+    row |= {name: result.get(name) for name in (*SCORES[:2], "seconds", *VALIDATOR_NAMES, *SCORES[2:], "verdict")}
     if cell.config.snapshots:
         models = [model for model in [*result.get("snapshots", []), result] if model.get("accuracy") is not None]
         chosen = max((model for model in models if validator in model), key=lambda m: m[validator], default={})

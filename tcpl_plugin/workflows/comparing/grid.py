@@ -16,6 +16,7 @@ from tcpl_plugin.files import digest_of
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.recipes.public_datasets import PublicDataset
+from tcpl_plugin.workflows.comparing.shapes import WHOLE
 
 # What makes a comparison fair: every method takes these from the same place, whatever its own recipe says.
 SHARED_KEYS = (*DATA_KEYS, "backbone", "weights", "pretrained", "freeze_backbone", "image_size", "steps", "snapshots")
@@ -67,6 +68,12 @@ class Cell:
     config: Config
     folder: Path
     script_arguments: Sequence[str] = ()
+    shape: str = WHOLE
+
+    @property
+    def lists(self) -> Path:
+        """Where the cut of its task lies, which all methods share."""
+        return self.folder.parents[2] / "_shapes" / self.folder.parent.name / self.folder.name
 
 
 def plan(
@@ -76,6 +83,7 @@ def plan(
     seeds: Sequence[int],
     recipe: str | None,
     settings: dict[str, Any],
+    shapes: Sequence[str] = (WHOLE,),
 ) -> list[Cell]:
     """`recipe` and any head, alignment or pseudo_labels in `settings` describe one more method; the rest go to all."""
     settings, names = dict(settings), [name for method in methods for name in _GROUPS.get(method, [method])]
@@ -101,11 +109,13 @@ def plan(
         if data_of.setdefault(name, task) != task:
             raise TcplError(f"Two of the tasks would both be called {name}. Compare them in separate --out folders.")
         common = {"report": False} | settings | {key: getattr(shared, key) for key in SHARED_KEYS}
-        for seed, method in product(dict.fromkeys(seeds or [given.seed]), parsed):
+        for shape, seed, method in product(dict.fromkeys(shapes), dict.fromkeys(seeds or [given.seed]), parsed):
             if method.script and shared.freeze_backbone:
                 raise TcplError(f"{method.name} always trains its backbone, so it cannot join --freeze-backbone.")
             config = recipes.resolve(method.recipe, common | method.settings | {"seed": seed})
-            cells.append(Cell(method, name, config, out / _folder_name(method.name) / _folder_name(name) / str(seed)))
+            title = name if shape == WHOLE else f"{name} {shape}"
+            folder = out / _folder_name(method.name) / _folder_name(name if shape == WHOLE else f"{name},{shape}")
+            cells.append(Cell(method, title, config, folder / str(seed), shape=shape))
     return cells
 
 
