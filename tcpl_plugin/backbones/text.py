@@ -25,16 +25,24 @@ READ_TEXT = ("clip", "siglip")
 TEXTS_AT_A_TIME = 32
 
 
+def reads_text(backbone: str) -> bool:
+    if not is_hugging_face(backbone):
+        return False
+    with using_transformers(backbone):
+        return _config(backbone).model_type in READ_TEXT
+
+
+def _config(backbone: str) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(backbone, trust_remote_code=False)
+
+
 def read_class_names(backbone: str, texts: Sequence[str]) -> TextScorer | None:
     """None for a backbone without a text tower. The tower is loaded only for texts that the cache lacks."""
-    if not is_hugging_face(backbone):
+    if not reads_text(backbone):
         return None
     with using_transformers(backbone):
-        from transformers import AutoConfig
-
-        config = AutoConfig.from_pretrained(backbone, trust_remote_code=False)
-        if config.model_type not in READ_TEXT:
-            return None
         try:
             fetched(backbone, "tokenizer_config.json")
         except OSError:
@@ -42,7 +50,7 @@ def read_class_names(backbone: str, texts: Sequence[str]) -> TextScorer | None:
             return None
         weights = fetched(backbone, *WEIGHTS_FILES)
         key = [str(weights.resolve()), weights.stat().st_mtime_ns, list(texts)]
-        return partial(_cosines, **_remembered(key, partial(_embedded, backbone, config, texts)))
+        return partial(_cosines, **_remembered(key, partial(_embedded, backbone, _config(backbone), texts)))
 
 
 def _cosines(pooled: Tensor, texts: Tensor, projection: Tensor | None = None) -> Tensor:
