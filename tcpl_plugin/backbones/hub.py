@@ -4,7 +4,7 @@ import json
 import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,25 @@ def is_hugging_face(name: str) -> bool:
     return "/" in name.removeprefix("timm/")
 
 
+def require(name: str, *packages: str) -> None:
+    if absent := [package for package in packages if not _is_installed(package)]:
+        raise TcplError(f"The Hugging Face model '{name}' needs {absent[0]}. Install tcpl-plugin with its extra: [hf].")
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return bool(distribution(package))
+    except PackageNotFoundError:
+        return False
+
+
 @contextmanager
-def using_transformers(name: str) -> Iterator[None]:
+def using_transformers(name: str, fix: str = "check its name, or give the folder that holds it") -> Iterator[None]:
     """Without its progress bars and warnings, and with its errors as ours."""
-    if find_spec("transformers") is None:
-        raise TcplError(f"'{name}' is a Hugging Face model. Install tcpl-plugin with its extra: [hf].")
+    require(name, "transformers")
     from transformers.utils import logging
 
-    with ExitStack() as restore, naming_missing_weights(name, "check its name, or give the folder that holds it"):
+    with ExitStack() as restore, naming_missing_weights(name, fix):
         restore.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity_error()
         if logging.is_progress_bar_enabled():

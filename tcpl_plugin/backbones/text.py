@@ -12,7 +12,14 @@ from safetensors.torch import load, save
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.backbones.hub import WEIGHTS_FILES, fetched, is_hugging_face, pretrained_model, using_transformers
+from tcpl_plugin.backbones.hub import (
+    WEIGHTS_FILES,
+    fetched,
+    is_hugging_face,
+    pretrained_model,
+    require,
+    using_transformers,
+)
 from tcpl_plugin.backbones.weights import Tensors
 from tcpl_plugin.files import FullDiskError, cache_file, replacing
 
@@ -23,12 +30,13 @@ TextScorer = Callable[[Tensor], Tensor]
 
 READ_TEXT = ("clip", "siglip")
 TEXTS_AT_A_TIME = 32
+WITHOUT_TEXT = "check its name, or add --text off to do without the names of the classes"
 
 
 def reads_text(backbone: str) -> bool:
     if not is_hugging_face(backbone):
         return False
-    with using_transformers(backbone):
+    with using_transformers(backbone, WITHOUT_TEXT):
         return _config(backbone).model_type in READ_TEXT
 
 
@@ -42,7 +50,7 @@ def read_class_names(backbone: str, texts: Sequence[str]) -> TextScorer | None:
     """None for a backbone without a text tower. The tower is loaded only for texts that the cache lacks."""
     if not reads_text(backbone):
         return None
-    with using_transformers(backbone):
+    with using_transformers(backbone, WITHOUT_TEXT):
         try:
             fetched(backbone, "tokenizer_config.json")
         except OSError:
@@ -63,13 +71,14 @@ def _cosines(pooled: Tensor, texts: Tensor, projection: Tensor | None = None) ->
 def _embedded(name: str, config: Any, texts: Sequence[str]) -> Tensors:
     from transformers import AutoTokenizer
 
+    require(name, *["sentencepiece", "protobuf"] * (config.model_type == "siglip"))
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     model, parts = pretrained_model(name, config)[0].float(), []
-    # SigLIP was trained on lower case, padded to the full length, and reads its last position.
+    # SigLIP was trained on lower case, padded to the full length with no mask, and reads its last position.
     form = {"padding": "max_length", "max_length": config.text_config.max_position_embeddings, "truncation": True}
     for start in range(0, len(texts), TEXTS_AT_A_TIME):
         batch = [text.lower() for text in texts[start : start + TEXTS_AT_A_TIME]]
-        output = model.get_text_features(**tokenizer(batch, return_tensors="pt", **form))
+        output = model.get_text_features(tokenizer(batch, return_tensors="pt", **form).input_ids)
         parts.append(getattr(output, "pooler_output", output))  # a bare tensor before transformers 5
     tensors = {"texts": F.normalize(torch.cat(parts), dim=1)}
     if hasattr(model, "visual_projection"):

@@ -1,14 +1,14 @@
 """The sentence that describes each class to a backbone that reads text."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Container, Sequence
 from pathlib import Path
 
-from tcpl_plugin.data.columns import Columns
-from tcpl_plugin.data.tables import read_csv
+from tcpl_plugin.data.tables import read_records
 from tcpl_plugin.errors import TcplError, bulleted, suggestion
 
-_HEADER = re.compile(r'\s*"?class"?\s*[,;\t]\s*"?text\b', re.IGNORECASE)
+_TITLES = ["class", "text"]
 _SENTENCE = re.compile(r"(an?|the) .*|.*\.", re.IGNORECASE | re.DOTALL)
 
 
@@ -30,15 +30,32 @@ def _read(file: Path, names: Sequence[str]) -> dict[str, str]:
         raise TcplError(
             f"Could not read {file}. Give --class-names a UTF-8 CSV file of class,text. ({error})"
         ) from error
-    added = "" if _HEADER.match(text) else "class,text\n"
-    lines, table = read_csv(file, added + text, Columns("class", "text"))
-    texts, faults = dict[str, str](), []
-    for line, (name, words, *_) in zip(lines, table.rows, strict=True):
-        place = f"line {line - bool(added)}: '{name}'"
-        if name not in names:
-            faults.append(f"{place} is no class of the source.{suggestion(name, names)}")
-        elif texts.setdefault(name, words) != words:
-            faults.append(f"{place} has another text already.")
+    class_of = {_plain(name): name for name in names}
+    rows = read_records(file, text, max(",;\t", key=lambda delimiter: _fit(text, delimiter, class_of)))
+    titles, texts, faults = _TITLES, dict[str, str](), []
+    for at, row in enumerate(rows):
+        if set(cells := [cell.lower() for cell in row.cells]) >= set(_TITLES):
+            titles, rows = cells, rows[at + 1 :]  # whatever stands above a header is a title or a remark
+            break
+    for row in rows:
+        named = dict(zip(titles, map(_plain, row.cells), strict=False))
+        name, words = named.get("class", ""), named.get("text", "")
+        if name not in class_of:
+            faults.append(f"line {row.line}: '{name}' is no class of the source.{suggestion(name, names)}")
+        elif any(row.cells[len(titles) :]):
+            faults.append(f"line {row.line}: it has too many cells. Put quotes around the text.")
+        elif texts.setdefault(class_of[name], words) != words:
+            faults.append(f"line {row.line}: '{name}' has another text already.")
     if faults or not any(texts.values()):
-        raise TcplError(f"Each row of {file} must be a class, a comma and its text.{bulleted(faults)}")
+        raise TcplError(f"{file} must have rows of class,text, under that header or none.{bulleted(faults)}")
     return texts
+
+
+def _plain(text: str) -> str:
+    """macOS spells accents in folders' names otherwise than a keyboard does."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _fit(text: str, delimiter: str, classes: Container[str]) -> int:
+    """How many cells that a delimiter cuts out are classes."""
+    return sum(_plain(cell).strip('"') in classes for line in text.splitlines() for cell in line.split(delimiter))

@@ -47,7 +47,7 @@ def _cell(value: object) -> str:
 
 def read_csv(file: Path, text: str, choice: Columns, delimiters: str = ",;\t") -> tuple[list[int], Table]:
     """Each row's line, and the table."""
-    records = _records(file, text, max(delimiters, key=lambda delimiter: _fit(text, delimiter)))
+    records = read_records(file, text, max(delimiters, key=lambda delimiter: _fit(text, delimiter)))
     header, rows = _header_and_rows(file, records, choice)
     if header and (long := [str(row) for row in rows if any(row.cells[len(header) :])]):
         logger.warning("In %s these rows have more cells than the header; is a quote missing?%s", file, bulleted(long))
@@ -62,7 +62,7 @@ def _fit(text: str, delimiter: str) -> tuple[int, int]:
     return sum(any(names_an_image(cell.strip('" \t')) for cell in cells) for cells in lines), len(lines)
 
 
-def _records(file: Path, text: str, delimiter: str) -> list[Record]:
+def read_records(file: Path, text: str, delimiter: str) -> list[Record]:
     padding = " \t".replace(delimiter, "")
     unpadded = re.sub(f'"[{padding}]+(?={delimiter}|$)', '"', text, flags=re.MULTILINE)  # strict csv takes none there
     reader = csv.reader(io.StringIO(unpadded), delimiter=delimiter, skipinitialspace=True, strict=True)
