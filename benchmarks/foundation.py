@@ -1,0 +1,75 @@
+"""Frozen SigLIP, which reads the classes' names, and frozen DINOv2."""
+
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+from common import TASKS, print_hardware, print_table, remembered, task_names
+from pairs import BASELINES, Bench, Pair, arrow
+
+from tcpl_plugin import recipes
+from tcpl_plugin.outputs import Output
+from tcpl_plugin.workflows.task import read_task
+
+SHARED = ("backbone", "freeze_backbone", "crop_fraction")
+SIGLIP = recipes.resolve("foundation", {}).model_dump(include=set(SHARED))
+DINO = {"backbone": "facebook/dinov2-small", "freeze_backbone": True}
+
+
+def accuracy(bench: Bench, pair: Pair, recipe: str = "foundation") -> float:
+    return bench.run(pair, f"siglip-{recipe}", recipe=recipe, **SIGLIP)["accuracy"]
+
+
+def print_office(results: dict[str, list[float]]) -> None:
+    print_table(["Recipe", *task_names(TASKS), "Mean"], [[name, *row, mean(row)] for name, row in results.items()])
+
+
+def office(bench: Bench) -> None:
+    pairs = [bench.pair(task) for task in TASKS]
+    results = {recipe: [accuracy(bench, pair, recipe) for pair in pairs] for recipe in ["foundation", *BASELINES]}
+    results["zero-shot"] = [remembered(bench.folder(pair, "zero-shot"), zero_shot, pair)["accuracy"] for pair in pairs]
+    print_office(results)
+
+
+def zero_shot(folder: Path, pair: Pair) -> dict[str, Any]:
+    raise NotImplementedError
+
+
+def new_images(bench: Bench) -> None:
+    rows = []
+    for letters in ("AW", "WA"):
+        pair, new = bench.halves(letters)
+        half = bench.run(pair, "siglip-foundation", new=new, recipe="foundation")
+        rows.append([arrow(letters), accuracy(bench, bench.pair(letters)), half["accuracy"], half["new"]["accuracy"]])
+    print_table(["Task", "The whole target", "The half adapted to", "The other half"], rows)
+
+
+def numbers(bench: Bench) -> None:
+    rows = []
+    for pair in map(bench.pair, ("AW", "WA")):
+        names = sorted(folder.name for folder in pair.target.iterdir())
+        file = bench.folder(pair, "siglip-numbers") / "names.csv"
+        Output("compare").write_csv(file, ["class", "text"], [(name, number) for number, name in enumerate(names)])
+        changes = {"numbers": {"class_names": file}, "no-text": {"text": False}}
+        runs = [bench.run(pair, f"siglip-{name}", recipe="foundation", **change) for name, change in changes.items()]
+        rows.append([arrow(pair.name), accuracy(bench, pair), *(run["accuracy"] for run in runs)])
+    print_table(["Task", "Names", "Numbers", "Text off"], rows)
+
+
+def aerial(bench: Bench) -> None:
+    pairs = [bench.pair(letters, shape) for letters in ("RM", "MR") for shape in ("whole", "tail", "partial")]
+    rows = [[recipe, *(accuracy(bench, pair, recipe) for pair in pairs)] for recipe in ("source-only", "foundation")]
+    print_table(["Recipe", *(arrow(pair.name) for pair in pairs)], rows)
+
+
+def dino(bench: Bench) -> None:
+    print_office({"tcpl": [bench.run(bench.pair(task), "dino-tcpl", **DINO)["accuracy"] for task in TASKS]})
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (office, new_images, numbers, aerial, dino)}
+    bench = Bench(__doc__, list(parts))
+    for name in bench.parts:
+        parts[name](bench)
+    print_hardware()
