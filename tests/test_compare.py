@@ -5,12 +5,17 @@ import json
 import shutil
 import statistics
 from collections import Counter
+from pathlib import Path
 
 import pytest
-from synthetic import TINY, flags, read_json
+import torch
+from synthetic import TINY, flags, read_json, write_domain
 
 from tcpl_plugin import TcplError, load, recipes
+from tcpl_plugin.outputs import Output
+from tcpl_plugin.report.comparison import write_comparison
 from tcpl_plugin.workflows.comparing import compare as comparing
+from tcpl_plugin.workflows.comparing import zero_shot
 from tcpl_plugin.workflows.comparing.grid import plan
 from tcpl_plugin.workflows.comparing.shapes import kept_rows
 
@@ -55,6 +60,79 @@ def test_recipes_with_their_own_lengths_get_the_same_steps_and_weights(tmp_path)
         )
         == 8
     )
+    assert all(cell.config.uses_committee for cell in cells if cell.method.name.startswith("tcpl-balanced"))
+
+
+def test_with_the_foundation_recipe_all_methods_read_the_same_features(tmp_path, monkeypatch):
+    monkeypatch.setattr(zero_shot, "reads_text", lambda backbone: "siglip" in backbone)
+    cells = plan(tmp_path, ["default", "tcpl-balanced"], [], [], "foundation", {})
+    assert [cells[0].method.name, cells[-1].method.name] == ["zero-shot", "foundation"]
+    features = {
+        (c.config.backbone, c.config.freeze_backbone, c.config.crop_fraction, c.config.pooled_output) for c in cells
+    }
+    assert features == {("google/siglip-base-patch16-224", True, 1, True)}
+    assert plan(tmp_path, ["default"], [], [], "foundation", {"text": "off"})[0].method.name == "source-only"
+
+
+def test_zero_shot_gives_each_image_the_nearest_name(compare, source, tmp_path, monkeypatch):
+    ended, (row,) = compare("--methods", "zero-shot")
+    assert (ended.status, "needs a SigLIP or a CLIP" in row["error"]) == (1, True)
+    monkeypatch.setattr(zero_shot, "text_scorer", lambda *_: lambda pooled: torch.eye(3)[[2] * len(pooled)])
+    target = write_domain(tmp_path / "mugs", seed=2, counts=[1, 1, 6])
+    _, (row,) = compare("--methods", "zero-shot", "--target", target)
+    assert [float(row[name]) for name in ("accuracy", "class_accuracy", "macro_f1")] == pytest.approx(
+        [75, 100 / 3, 200 / 7]
+    )
+
+
+def test_a_comparison_of_release_0_1_goes_on_with_its_methods(tcpl, tmp_path):
+    stored = Path(__file__).parent / "stored" / "format-1"
+    out = shutil.copytree(stored / "comparison", tmp_path / "out")
+    settings = [
+        "--backbone",
+        "small-cnn",
+        "--pretrained",
+        "off",
+        "--image-size",
+        "16",
+        "--batch-size",
+        "6",
+        "--steps",
+        "4",
+        "--snapshots",
+        "1",
+    ]
+    data = ["--source", stored / "source", "--target", stored / "target", "--device", "cpu"]
+    ended = tcpl("compare", *data, *settings, "--methods", "tcpl", "--seeds", 0, 1, "--out", out)
+    assert (ended.status, "Chosen by class_ami" in ended.out) == (0, True)
+    assert [file.parent.name for file in out.glob("tcpl/*/*/config.yaml")] == ["1"]
+    assert recipes.stored(next(out.glob("tcpl/*/1/config.yaml"))).uses_committee
+    assert plan(out, ["tcpl-ablations"], [], [], None, {})[3].method.name == "tcpl+prototype.guide=off"
+
+
+@pytest.mark.parametrize(
+    ("key", "best", "second", "doubted"),
+    [
+        ("accuracy", [90, 90.2], [85, 85.2], False),
+        ("accuracy", [90, 90.2], [89.5, 89.7], True),
+        ("accuracy", [88, 92], [83, 87], True),  # 5 points, where two standard errors are 5.66
+        ("consensus", [0.9], [0.8], False),
+        ("consensus", [0.9], [0.88], True),
+    ],
+)
+def test_the_best_is_bold_and_a_narrow_lead_is_doubted(tmp_path, key, best, second, doubted):
+    empty = dict.fromkeys(["accuracy", "class_accuracy", "macro_f1", "h_score"]) | {"task": "a→b", "shape": "whole"}
+    rows = [
+        empty | {"method": method, "seed": seed, "seconds": 1, key: value}
+        for method, values in {"second": second, "best": best}.items()
+        for seed, value in enumerate(values)
+    ]
+    write_comparison(rows, tmp_path, "consensus", Output("compare"))
+    sentence = "The lead of best is too close to trust. These may be as good: second."
+    assert (sentence in (tmp_path / "results.md").read_text(encoding="utf-8")) == doubted
+    *_, top, _, middle, plain, bold, bottom, _, _ = (tmp_path / "results.tex").read_text().splitlines()
+    assert (top, middle, bottom) == (r"\toprule", r"\midrule", r"\bottomrule")
+    assert (plain.count(r"\textbf"), bold.count(r"\textbf"), bold.startswith(r"best & \textbf{")) == (0, 1, True)
 
 
 def test_methods_are_named_by_their_parts(tmp_path):
@@ -153,6 +231,11 @@ def test_snapshots_add_an_oracle_column_that_is_marked_so(compare, target, tmp_p
     accuracies = [load(model).evaluate(target)["accuracy"] for model in [*sorted(run.glob("snapshots/*")), run]]
     assert len(accuracies) == 3
     assert (float(row["accuracy"]), float(row["oracle_accuracy"])) == (accuracies[-1], max(accuracies))
+    result = read_json(run / "result.json")
+    assert float(row["consensus"]) == read_json(run / "metrics.json")["estimated_accuracy"] / 100
+    assert (
+        float(row["chosen_accuracy"]) == max([*result["snapshots"], result], key=lambda m: m["consensus"])["accuracy"]
+    )
     assert "Oracle (uses target labels)" in ended.out
 
 
@@ -167,4 +250,8 @@ def test_without_labels_the_validator_ranks(compare, tcpl, train, trained, targe
     poor, good = train(steps=2, snapshots=1), trained("prototype")
     ranked = json.loads(tcpl("rank", poor, good, "--target", tmp_path / "flat").out)
     assert len(ranked) == 3
-    assert ranked[0] == pytest.approx({"run": str(good), **read_json(good / "metrics.json")["validators"]})
+    accuracies = [load(entry["run"]).evaluate(target)["accuracy"] for entry in ranked]
+    assert accuracies == sorted(accuracies, reverse=True) != sorted(accuracies)
+    assert [100 * entry["consensus"] for entry in ranked] == pytest.approx(accuracies, abs=10)
+    of_good = next(entry for entry in ranked if entry["run"] == str(good))
+    assert of_good["class_ami"] == pytest.approx(read_json(good / "metrics.json")["validators"]["class_ami"])

@@ -16,7 +16,8 @@ from tcpl_plugin.workflows.comparing.shapes import SHAPES, WHOLE
 
 METHODS_HELP = (
     "each is parts joined by +: a recipe or a tllib script, a head, an alignment, pl (pseudo-labels on) and KEY=VALUE, "
-    "as in cdan+prototype+pl. Groups: default (source-only dann cdan mdd mcc tcpl idc), tcpl-ablations, idc-ablations"
+    "as in cdan+prototype+pl; or zero-shot. Groups: default (source-only dann cdan mdd mcc tcpl idc, and zero-shot "
+    "if the backbone reads text), tcpl-ablations, idc-ablations"
 )
 
 
@@ -34,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--tasks", nargs="+", default=[], metavar="SOURCE:TARGET", help="names under --data-root")
     parser.add_argument("--seeds", nargs="+", type=int, default=[], metavar="N")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[WHOLE], help="cuts of each task, one a seed")
-    parser.add_argument("--recipe", metavar="NAME|FILE", help="its data, backbone and steps go to every method")
+    parser.add_argument("--recipe", metavar="NAME|FILE", help="its data, backbone, crop and steps go to every method")
     parser.add_argument("--devices", nargs="+", default=[], metavar="DEVICE", help="share the cells out among these")
     parser.add_argument("--shard", type=_shard, default=(1, 1), metavar="I/N", help="this array job's share of cells")
     parser.add_argument("--script-args", type=shlex.split, default=[], metavar="'...'", help="more flags for scripts")

@@ -54,6 +54,8 @@ VALIDATORS: dict[str, Callable[[Tensor, Tensor], float]] = {
 CONSENSUS = "consensus"
 """The accuracy that the consensus expects of a model's predictions. It needs a run, not only outputs."""
 DEFAULT_VALIDATOR = CONSENSUS
+FALLBACK = "class_ami"
+"""For runs that keep no consensus."""
 VALIDATOR_NAMES = (*VALIDATORS, CONSENSUS)
 TOO_CLOSE = 0.03
 """A lead of less than this, by any validator, says little."""

@@ -13,17 +13,21 @@ from filelock import FileLock
 
 from tcpl_plugin import signatures
 from tcpl_plugin.config import DATA_KEYS
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.devices import choose_device
+from tcpl_plugin.engine.checkpoints import load_checkpoint
 from tcpl_plugin.engine.run_folder import LOCK_NAME, RunFolder
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.evaluation.predictions import predict, score
-from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATOR_NAMES, validate
+from tcpl_plugin.evaluation.validators import CONSENSUS, DEFAULT_VALIDATOR, FALLBACK, VALIDATOR_NAMES, validate
+from tcpl_plugin.evaluation.verdict import expected_accuracy
 from tcpl_plugin.formats import FORMAT, check_format
 from tcpl_plugin.outputs import Output
 from tcpl_plugin.progress import announce
 from tcpl_plugin.report.comparison import FILES, write_comparison
-from tcpl_plugin.workflows.comparing.grid import Cell
+from tcpl_plugin.workflows.comparing.grid import RESULT_FILE, Cell
 from tcpl_plugin.workflows.comparing.shapes import cut
+from tcpl_plugin.workflows.comparing.zero_shot import zero_shot
 from tcpl_plugin.workflows.stored_run import StoredRun
 from tcpl_plugin.workflows.task import Task, read_task
 from tcpl_plugin.workflows.training.train import check_unchanged, identity, train
@@ -32,7 +36,6 @@ logger = logging.getLogger(__name__)
 
 Result = dict[str, Any]
 """`SCORES`, seconds, the verdict, the validators, and `snapshots`: the same of each model along the way."""
-RESULT_FILE = "result.json"
 SCORES = ("accuracy", "class_accuracy", "macro_f1", "h_score")
 
 
@@ -75,11 +78,19 @@ def compare(
             _work_on_devices(pending, tasks, run_script, devices)
     finally:
         with FileLock(out / LOCK_NAME):
-            rows = [_row(cell, result, validator) for cell in cells if (result := _stored(cell))]
+            done = [(cell, result) for cell in cells if (result := _stored(cell))]
+            validator = _held_by_all([result for _, result in done], validator)
+            rows = [_row(cell, result, validator) for cell, result in done]
             if rows:
                 output.adopt()
                 write_comparison(rows, out, validator, output)
     return rows
+
+
+def _held_by_all(results: list[Result], validator: str) -> str:
+    """Release 0.1 took no consensus."""
+    models = [model for result in results for model in [result, *result.get("snapshots", [])]]
+    return FALLBACK if any(FALLBACK in model and validator not in model for model in models) else validator
 
 
 def _cell_output(cell: Cell) -> Output:
@@ -128,7 +139,7 @@ def _work(cells: Sequence[Cell], tasks: Tasks, run_script: Callable[[Cell], Resu
     for number, cell in enumerate(cells, 1):
         announce(f"[{number}/{len(cells)}] {cell.method.name}, {cell.task}, seed {cell.config.seed}")
         try:
-            result = run_script(cell) if cell.method.script else _train(cell, tasks.of(cell))
+            result = run_script(cell) if cell.method.script else _run(cell, tasks.of(cell))
         except Exception as error:  # whatever it is, the other cells may well succeed
             logger.warning("%s failed on %s: %s", cell.method.name, cell.task, error)
             result = {"error": str(error) if isinstance(error, TcplError) else repr(error)}
@@ -136,19 +147,35 @@ def _work(cells: Sequence[Cell], tasks: Tasks, run_script: Callable[[Cell], Resu
         _cell_output(cell).write_text(cell.folder / RESULT_FILE, json.dumps(record, indent=1))
 
 
-def _train(cell: Cell, task: Task) -> Result:
+def _run(cell: Cell, task: Task) -> Result:
+    if cell.method.is_zero_shot:
+        found = zero_shot(cell.config, task)
+        return {name: found.get(name) for name in (*SCORES, "seconds")}
     torch.compiler.reset()  # past eight variants of a step, torch would stop compiling it
     metrics = train(out=cell.folder, recipe="tcpl", resume=True, **cell.config.model_dump())
     role = "target" if task.test is None else "test"
     result = {name: metrics[f"{role}_{name}"] for name in SCORES} | metrics["validators"]
-    snapshots = [_judge(StoredRun(path, cell.config.device), task) for path in RunFolder(cell.folder).snapshots()]
+    snapshots = _judge_snapshots(RunFolder(cell.folder), cell.config.device, task)
     return result | {"seconds": metrics["seconds"], "verdict": metrics["verdict"], "snapshots": snapshots}
 
 
-def _judge(snapshot: StoredRun, task: Task) -> Result:
+def _judge_snapshots(run: RunFolder, device: str, task: Task) -> list[Result]:
+    """By the consensus that judged the last model."""
+    if not (paths := run.snapshots()):
+        return []
+    store, results = load_checkpoint(run.checkpoint)["trainer"]["store"], []
+    judged = slice(None) if task.given is None else task.given == UNSET
     domain, labels = task.test or (task.target, task.target_labels)
-    scores = score(predict(*snapshot.encoded(domain)), labels.numpy(), task.classes.true_names, None)
-    return {"accuracy": scores and scores["accuracy"], **validate(*snapshot.encoded(task.target))}
+    for snapshot in (StoredRun(path, device) for path in paths):
+        classifier, target = snapshot.encoded(task.target)
+        on_target = predict(classifier, target)
+        scored = predict(*snapshot.encoded(domain)) if task.test else on_target
+        scores = score(scored, labels.numpy(), task.classes.true_names, None)
+        results.append({"accuracy": scores and scores["accuracy"], **validate(classifier, target)})
+        if store.get("has_votes"):  # which a checkpoint of format 1 lacks
+            chances, predictions = store["votes_probabilities"].float(), torch.from_numpy(on_target.classes)
+            results[-1][CONSENSUS] = expected_accuracy(chances[judged], predictions[judged]) / 100
+    return results
 
 
 def _row(cell: Cell, result: Result, validator: str) -> dict[str, Any]:
@@ -159,4 +186,4 @@ def _row(cell: Cell, result: Result, validator: str) -> dict[str, Any]:
         chosen = max((model for model in models if validator in model), key=lambda m: m[validator], default={})
         row["chosen_accuracy"] = chosen.get("accuracy")
         row["oracle_accuracy"] = max((model["accuracy"] for model in models), default=None)
-    return row | {"error": result.get("error")}
+    return row | {"shape": cell.shape, "error": result.get("error")}

@@ -1,6 +1,9 @@
 """The cells of a comparison: methods × tasks × seeds, each with its whole configuration."""
 
+import json
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -13,13 +16,19 @@ from tcpl_plugin import recipes
 from tcpl_plugin.config import DATA_KEYS, Config
 from tcpl_plugin.errors import TcplError, suggestion
 from tcpl_plugin.files import digest_of
+from tcpl_plugin.formats import FORMAT
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.recipes.public_datasets import PublicDataset
 from tcpl_plugin.workflows.comparing.shapes import WHOLE
+from tcpl_plugin.workflows.comparing.zero_shot import ZERO_SHOT, has_zero_shot
+
+logger = logging.getLogger(__name__)
 
 # What makes a comparison fair: every method takes these from the same place, whatever its own recipe says.
 SHARED_KEYS = (*DATA_KEYS, "backbone", "weights", "pretrained", "freeze_backbone", "image_size", "steps", "snapshots")
+SHARED_SINCE_FORMAT_2 = ("crop_fraction", "pooled_output", "tune", "text", "class_names")
+RESULT_FILE = "result.json"
 LONGEST_FOLDER_NAME = 100
 _GROUPS: dict[str, list[str]] = yaml.safe_load((Path(recipes.__file__).parent / "_comparisons.yaml").read_bytes())
 
@@ -32,6 +41,7 @@ class Method:
     recipe: str = "source-only"
     script: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    is_zero_shot: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Method":
@@ -44,6 +54,8 @@ class Method:
                 start, part = {"script": Path(part).absolute()}, Path(part).name
             elif not start and (part in recipes.recipe_names() or Path(part).is_file()):
                 start, part = {"recipe": part}, Path(part).stem
+            elif not start and part == ZERO_SHOT:
+                start = {"is_zero_shot": True}
             elif part in HEADS:
                 settings["head"] = part
             elif part in ("none", *LOSSES):
@@ -52,7 +64,7 @@ class Method:
             elif part == "pl":
                 settings["pseudo_labels"] = True
             else:
-                known = [*recipes.recipe_names(), *HEADS, *_GROUPS]
+                known = [*recipes.recipe_names(), *HEADS, *_GROUPS, ZERO_SHOT]
                 raise TcplError(
                     f"In the method '{text}', '{part}' is not a recipe, an existing script, a head, an alignment, "
                     f"'pl' or KEY=VALUE.{suggestion(part, known)}"
@@ -86,7 +98,8 @@ def plan(
     shapes: Sequence[str] = (WHOLE,),
 ) -> list[Cell]:
     """`recipe` and any head, alignment or pseudo_labels in `settings` describe one more method; the rest go to all."""
-    settings, names = dict(settings), [name for method in methods for name in _GROUPS.get(method, [method])]
+    version, settings = _format_of(out), dict(settings)
+    names = [name for method in methods for name in _members(method, version)]
     losses = settings.pop("alignment", [])
     parts = [
         part
@@ -97,26 +110,50 @@ def plan(
         parts.append("pl" if switch in ("on", True) else f"pseudo_labels={switch}")
     if parts:
         names.append("+".join(parts if recipe else [recipes.DEFAULT_RECIPE, *parts]))
+    given = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings, version=version)
+    if "default" in methods and has_zero_shot(given):
+        names.insert(0, ZERO_SHOT)
     parsed = [Method.parse(name) for name in dict.fromkeys(names)]
     if len({method.name for method in parsed}) < len(parsed):
         raise TcplError("Two of the methods have the same name. Rename one of their files.")
+    if recipe is None and "backbone" not in settings and any(method.recipe == "foundation" for method in parsed):
+        logger.warning(
+            "All methods share one backbone, here %s. For its own, give --recipe foundation.", given.backbone
+        )
 
-    given = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings)
+    shared_keys = SHARED_KEYS + SHARED_SINCE_FORMAT_2 * (version > 1)
     cells, data_of = [], dict[str, Any]()
     for task in _tasks(tasks, given):
-        shared = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings | task)
+        shared = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings | task, version=version)
         name = f"{'+'.join(task['source'])}→{task['target']}" if task and shared.dataset else shared.task_name
         if data_of.setdefault(name, task) != task:
             raise TcplError(f"Two of the tasks would both be called {name}. Compare them in separate --out folders.")
-        common = {"report": False} | settings | {key: getattr(shared, key) for key in SHARED_KEYS}
+        common = {"report": False} | settings | {key: getattr(shared, key) for key in shared_keys}
         for shape, seed, method in product(dict.fromkeys(shapes), dict.fromkeys(seeds or [given.seed]), parsed):
             if method.script and shared.freeze_backbone:
                 raise TcplError(f"{method.name} always trains its backbone, so it cannot join --freeze-backbone.")
-            config = recipes.resolve(method.recipe, common | method.settings | {"seed": seed})
+            config = recipes.resolve(method.recipe, common | method.settings | {"seed": seed}, version=version)
             title = name if shape == WHOLE else f"{name} {shape}"
             folder = out / _folder_name(method.name) / _folder_name(name if shape == WHOLE else f"{name},{shape}")
             cells.append(Cell(method, title, config, folder / str(seed), shape=shape))
     return cells
+
+
+def _format_of(out: Path) -> int:
+    """A comparison that release 0.1 began goes on with that release's methods, or its rows would mix two."""
+    for file in sorted([*out.glob(f"*/*/*/{RESULT_FILE}"), *out.glob("*/*/*/config.yaml")]):
+        with suppress(ValueError, KeyError, TcplError):  # a damaged file is reported with its cell
+            if (json.loads(file.read_bytes())["format"] if file.name == RESULT_FILE else recipes.format_of(file)) == 1:
+                logger.warning("Release 0.1 began %s, so its methods keep that release's settings.", out)
+                return 1
+    return FORMAT
+
+
+def _members(method: str, version: int) -> list[str]:
+    names = _GROUPS.get(method, [])
+    if version == 1:
+        names = [name.replace("tcpl-balanced", "tcpl").replace(".teacher", ".guide") for name in names]
+    return names or [method]
 
 
 def _tasks(tasks: Sequence[str], given: Config) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from tcpl_plugin.data.domains import Data
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.evaluation.predictions import chances_of, predict
-from tcpl_plugin.evaluation.validators import CONSENSUS, DEFAULT_VALIDATOR, TOO_CLOSE, validate
+from tcpl_plugin.evaluation.validators import CONSENSUS, DEFAULT_VALIDATOR, FALLBACK, TOO_CLOSE, validate
 from tcpl_plugin.evaluation.verdict import expected_accuracy
 from tcpl_plugin.workflows.stored_run import StoredRun
 
@@ -26,11 +26,14 @@ def rank_runs(
     data_root: Path | None = None,
     **reading: Any,
 ) -> list[dict[str, Any]]:
-    """The runs and their snapshots, the most promising first, all judged on the first run's target."""
+    """The runs and their snapshots, the most promising first, all judged on the first run's target.
+
+    Where they tie, a run comes before its snapshots.
+    """
     first = StoredRun(runs[0], device, data_root, **reading)
     domain, names = first.training_domain("target", target), sorted(first.card.classes.names)
     judged, chosen, referees = list[dict[str, Any]](), [], []
-    for path in (path for run in runs for path in [*RunFolder(run).snapshots(), run]):
+    for path in (path for run in runs for path in [run, *reversed(RunFolder(run).snapshots())]):
         stored = StoredRun(path, device)
         if sorted(stored.card.classes.names) != names:
             raise TcplError(f"{path} has other classes than {runs[0]}, so the two cannot be ranked together.")
@@ -44,8 +47,8 @@ def rank_runs(
     for entry, predictions in zip(judged, chosen, strict=True) if referees else ():
         entry[CONSENSUS] = expected_accuracy(torch.stack(referees).mean(0), predictions) / 100
     if validator not in judged[0]:
-        logger.warning("None of these runs keeps a consensus, so they are ranked by class_ami.")
-        validator = "class_ami"
+        logger.warning("None of these runs keeps a consensus, so they are ranked by %s.", FALLBACK)
+        validator = FALLBACK
     ranked = sorted(judged, key=lambda entry: -entry[validator])
     if close := [entry["run"] for entry in ranked[1:] if ranked[0][validator] - entry[validator] < TOO_CLOSE]:
         logger.warning(
