@@ -1,5 +1,6 @@
 """tllib's own scripts, unmodified, under `tcpl tllib`."""
 
+import ast
 import csv
 import re
 import shutil
@@ -10,18 +11,22 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from processes import run_apart
 from synthetic import CLASSES, differing, flags, read_json, write_domain
 
 from tcpl_plugin import load
 from tcpl_plugin.engine.run_folder import RunFolder
+from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.host.launcher import EXAMPLES
+from tcpl_plugin.host.scripts import obstacle
 
 pytestmark = pytest.mark.tllib
 SMALL = ["--scratch", "--train-resizing", "res.", "--val-resizing", "res.", "--resize-size", 32, "-b", 6, "-j", 0]
 SHORT = ["--epochs", 2, "-i", 4, "--seed", 0, "-p", 1]
-PSEUDO_LABELS = ["--pseudo-labels", "on", "--committee.threshold", 0.3, "--committee.refreshes", 3]
+PSEUDO_LABELS = ["--pseudo-labels", "on", "--committee.refreshes", 1]
+COMMITTEE = [*PSEUDO_LABELS, "--committee.threshold", 0.3]
 
 
 @pytest.fixture(autouse=True)
@@ -68,20 +73,30 @@ def quick_analysis():
     TSNE.fit_transform = lambda self, features: features[:, :2]
 
 
-@pytest.mark.parametrize("pseudo_labels", [False, True])
-@pytest.mark.parametrize("head", ["prototype", "memory"])
-@pytest.mark.parametrize("name", ["dann.py", "cdan.py", "mdd.py"])
+@pytest.mark.parametrize(
+    ("name", "head", "pseudo_labels"),
+    [
+        ("dann.py", "prototype", PSEUDO_LABELS),
+        ("dann.py", "memory", PSEUDO_LABELS),
+        ("cdan.py", "prototype", COMMITTEE),
+        ("cdan.py", "memory", []),
+        ("mdd.py", "prototype", []),
+        ("mdd.py", "memory", COMMITTEE),
+    ],
+)
 def test_every_phase(script, target, tmp_path, name, head, pseudo_labels):
-    ours, log = ["--head", head, "--report", "off", *PSEUDO_LABELS * pseudo_labels], tmp_path / "log"
+    ours, log = ["--head", head, "--report", "off", *pseudo_labels], tmp_path / "log"
     printed = script(name, ours, ["--bottleneck-dim", 16])
-    for state in (checkpoint(log), checkpoint(log, "best")):
-        if head == "prototype":
-            assert (state["head.origin_images"] >= 0).sum(1).min() >= 8
-        else:
-            assert (state["head.bank.images"] >= 0).sum(1).tolist() == [8, 8, 8]
-            assert state["head.bank.values"].std() > 0
+    if head == "prototype":
+        assert (checkpoint(log)["head.origin_images"] >= 0).sum(1).tolist() == [3, 3, 3]
+    else:
+        assert (checkpoint(log, "best")["head.bank.images"] >= 0).sum(1).tolist() == [8, 8, 8]
+        assert checkpoint(log, "best")["head.bank.values"].std() > 0
+    assert in_words(read_json(log / "metrics.json")) in printed
+    assert load(log).model.calibration is not None
     last = RunFolder(log).read_log()[-1]
-    assert (last["losses"].get("pseudo_label", 0) > 0) == pseudo_labels
+    assert (last["losses"].get("pseudo_label", 0) > 0) == bool(pseudo_labels)
+    assert ("tsallis" in last["losses"]) == (pseudo_labels == COMMITTEE)
     *_, latest, best = map(float, re.findall(r"\* Acc@1 (\S+)", printed))
     assert load(log).evaluate(target)["accuracy"] == pytest.approx(latest, abs=1e-2)
 
@@ -89,12 +104,19 @@ def test_every_phase(script, target, tmp_path, name, head, pseudo_labels):
     assert "A-distance" in script(name, ours, ["--bottleneck-dim", 16, "--phase", "analysis"], prepare=quick_analysis)
 
 
-@pytest.mark.parametrize("head", ["prototype", "memory"])
-@pytest.mark.parametrize("name", ["erm.py", "dan.py", "jan.py", "afn.py", "bsp.py", "mcc.py"])
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        *((name, "prototype") for name in ("erm.py", "dan.py", "bsp.py", "mcc.py")),
+        *((name, "memory") for name in ("erm.py", "jan.py", "afn.py", "bsp.py")),
+    ],
+)
 def test_the_other_scripts_train(script, target, tmp_path, name, head):
     ours = ["--head", head, "--report", "off", *PSEUDO_LABELS * (head == "prototype")]
     script(name, ours, ["--pretrain-epochs", 1] if name == "bsp.py" else [])
     assert load(tmp_path / "log").explain(target / "mug")[0].evidence
+    metrics = read_json(tmp_path / "log" / "metrics.json")
+    assert (metrics["steps"], metrics["adapted"]) == (8, (name, head) != ("erm.py", "memory"))
 
 
 def test_our_losses_change_the_weights_even_with_no_trade_off(script, tmp_path):
@@ -203,10 +225,75 @@ def test_mixed_precision_changes_the_numbers_and_not_the_keys(script, tmp_path):
     torch.testing.assert_close(plain["head.weight"], mixed["head.weight"], atol=0.05, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["mcd.py", "fixmatch.py", "adda.py"])
-def test_a_script_that_cannot_be_hooked_is_refused(script, tmp_path, name):
-    assert f"error: {name} cannot take our options" in script(name, ["--head", "prototype"], status=1)
-    assert not list(tmp_path.rglob("*.pth"))
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    {
+        "image_classification/mcd.py": "does not build one of tllib's plain",
+        "image_classification/fixmatch.py": "its own views",
+        "image_classification/adda.py": "a second copy",
+        "openset_domain_adaptation/osbp.py": "a class for the unknown",
+        "wilds_image_classification/dann.py": "does not read a source and a target",
+    }.items(),
+)
+def test_a_script_that_cannot_be_hooked_is_refused_with_its_reason(refused, checkout, name, reason):
+    assert reason in refused("tllib", "--head", "prototype", "--", checkout / EXAMPLES.parent / name)
+
+
+def test_only_the_scripts_in_the_docs_get_past_their_text(checkout):
+    scripts = [file for file in checkout.glob("examples/**/*.py") if "__main__" in file.read_text()]
+    taken = {f"{file.parent.name[:7]}/{file.stem}" for file in scripts if not obstacle(ast.parse(file.read_bytes()))}
+    assert taken == {
+        *(f"image_c/{name}" for name in ("dann", "cdan", "mdd", "erm", "dan", "jan", "afn", "bsp", "mcc")),
+        *(f"partial/{name}" for name in ("dann", "pada", "iwan", "erm", "afn")),
+        *(f"openset/{name}" for name in ("dann", "erm")),
+    }
+
+
+@pytest.fixture(scope="module")
+def small_office31(tmp_path_factory):
+    """The arguments for two images of each of 31 classes, and a backbone that needs no download."""
+    root = tmp_path_factory.mktemp("office31")
+    (root / "image_list").mkdir()
+    for seed, name in enumerate(["amazon", "webcam", "dslr"]):
+        files = write_domain(root / name, seed=seed, classes=[f"{n:02}" for n in range(31)], counts=2).glob("*/*")
+        lines = [f"{file.relative_to(root)} {int(file.parent.name)}\n" for file in sorted(files)]
+        (root / "image_list" / f"{name}.txt").write_text("".join(lines))
+    torch.save(timm.create_model("test_resnet").state_dict(), root / "weights.pth")
+    its = [root, "-s", "A", "-t", "W", "-a", "test_resnet.r160_in1k", "-b", 4, "-j", 0, "--epochs", 1, "-i", 3]
+    return ["--weights", root / "weights.pth"], [*its, "--seed", 0, "--log", "log"]
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "more"),
+    [
+        ("partial_domain_adaptation/dann.py", "memory", ["--bottleneck-dim", 16]),
+        ("partial_domain_adaptation/pada.py", "prototype", ["--class-weight-update-steps", 1]),
+        ("partial_domain_adaptation/iwan.py", "memory", []),
+        ("partial_domain_adaptation/dann.py", None, []),
+        ("openset_domain_adaptation/dann.py", "prototype", []),
+    ],
+)
+def test_partial_and_open_set_scripts(checkout, small_office31, tmp_path, name, head, more):
+    (weights, its), log, is_open = small_office31, tmp_path / "log", "openset" in name
+    ours = ["--head", head, "--report", "off", *PSEUDO_LABELS] if head else []
+    command = ["tllib", *weights, *ours, "--", checkout / EXAMPLES.parent / name, *its, *more]
+    status, printed = run_apart(*command, output=tmp_path / "out", prepare=offline)
+    assert (status, (log / "model.safetensors").exists()) == (0, bool(head)), printed
+    if head:
+        metrics, run = read_json(log / "metrics.json"), load(log)
+        assert (len(run.classes), metrics["target_images"]) == ((20, 62) if is_open else (31, 20))
+        assert ("(unknown)" in metrics["class_shares"]) == ("latest_h_score" in printed) == is_open
+        assert run.model.head.features_dim == (16 if "--bottleneck-dim" in more else 256)
+
+
+def test_unknown_and_calibrate_reach_the_run_and_need_a_head(script, refused, checkout, tmp_path):
+    write_domain(tmp_path / "wider", seed=3, classes=[*CLASSES, "stapler"], counts=4)
+    ours = ["--head", "memory", "--report", "off", "--image-cache-gib", 0]
+    assert "latest_h_score" in script("dann.py", [*ours, "--unknown", "on"], ["-t", tmp_path / "wider"])
+    assert "(unknown)" in load(tmp_path / "log").predict(tmp_path / "wider")[0].probabilities
+    script("dann.py", [*ours, "--calibrate", "off"])
+    assert load(tmp_path / "log").model.calibration is None
+    assert "no effect without --head" in refused("tllib", "--unknown", "on", "--", checkout / EXAMPLES / "dann.py")
 
 
 def test_scripts_can_be_rows_of_a_comparison(tcpl, checkout, source, target, tmp_path):

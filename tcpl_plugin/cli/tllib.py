@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_settings, given_settings
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.host.hooks import is_launcher_setting
 from tcpl_plugin.host.launcher import run_script
+from tcpl_plugin.host.settings import is_launcher_setting
 
 
 def add_arguments(parser: ArgumentParser) -> None:

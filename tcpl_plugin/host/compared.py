@@ -11,7 +11,7 @@ from tcpl_plugin import signatures
 from tcpl_plugin.config import READING_KEYS
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.host.hooks import is_launcher_setting
+from tcpl_plugin.host.settings import is_launcher_setting
 from tcpl_plugin.outputs import Output
 from tcpl_plugin.workflows.comparing.grid import Cell
 from tcpl_plugin.workflows.task import read_task

@@ -1,4 +1,4 @@
-"""Users' own images as a tllib dataset, and the files behind any tllib dataset."""
+"""Users' own images as a tllib dataset."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -11,8 +11,6 @@ from tcpl_plugin.config import Config, build_config
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import open_image
-from tcpl_plugin.data.scaling import NO_SCALE, Scale
-from tcpl_plugin.errors import TcplError
 from tcpl_plugin.workflows.task import read_role
 
 logger = logging.getLogger(__name__)
@@ -53,7 +51,8 @@ class Folders(Dataset[tuple[Any, int]]):
             prepared = _labelled(domain, self._classes_under[key])
         domain, labels = prepared
         self.classes, self.transform, self.scale = self._classes_under[key].names, transform, domain.scale
-        self.samples = list(zip(domain.paths, labels, strict=True))
+        self.true_labels, known = labels, range(len(self.classes))
+        self.samples = [(p, n if n in known else IGNORED_LABEL) for p, n in zip(domain.paths, labels, strict=True)]
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -66,8 +65,8 @@ class Folders(Dataset[tuple[Any, int]]):
 
 def _labelled(domain: Domain, classes: Classes) -> tuple[Domain, list[int]]:
     domain = domain.in_content_order()
-    labels = [label if 0 <= label < len(classes.names) else IGNORED_LABEL for label in classes.labels(domain).tolist()]
-    if count := labels.count(IGNORED_LABEL):
+    labels = classes.labels(domain).tolist()
+    if count := sum(not 0 <= label < len(classes.names) for label in labels):
         logger.warning(
             "%d of the %d images in %s have no label of the source's. A target needs none to train, but the script's "
             "validation counts them as wrong and may print `Loss nan`, so its accuracies and its `best` checkpoint "
@@ -75,28 +74,3 @@ def _labelled(domain: Domain, classes: Classes) -> tuple[Domain, list[int]]:
             *(count, len(labels), domain.origin),
         )
     return domain, labels
-
-
-def parts_of(dataset: Any) -> list[Any]:
-    """The plain datasets in one that may join several domains."""
-    if hasattr(dataset, "datasets"):
-        return [part for domain in dataset.datasets for part in parts_of(domain)]
-    if not hasattr(dataset, "samples"):
-        raise TcplError(
-            f"{type(dataset).__name__} has no `samples`, the list of (path, label) from which evidence is read. "
-            "Use one of tllib's image lists, `Folders`, or torchvision's ImageFolder."
-        )
-    return [dataset]
-
-
-def paths_of(dataset: Any) -> list[Path]:
-    return [Path(path).absolute() for part in parts_of(dataset) for path, _ in part.samples]
-
-
-def scale_of(dataset: Any) -> Scale:
-    part = parts_of(dataset)[0]
-    return part.scale if isinstance(part, Folders) else NO_SCALE
-
-
-def labels_of(dataset: Any) -> list[int]:
-    return [label for part in parts_of(dataset) for _, label in part.samples]

@@ -2,79 +2,86 @@
 
 import functools
 import inspect
-import time
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tcpl_plugin.config import READING_KEYS, build_config
+from tcpl_plugin.data.datasets import innermost
 from tcpl_plugin.engine.loop import describe
 from tcpl_plugin.engine.run_folder import RunFolder
 from tcpl_plugin.errors import TcplError
-from tcpl_plugin.heads import HEADS
-from tcpl_plugin.host.attachment import ConsistencyPseudoLabeler
 from tcpl_plugin.host.classifiers import DropInClassifier, DropInMddClassifier
-from tcpl_plugin.host.folders import Folders, parts_of
-from tcpl_plugin.host.log_folder import ScriptData, check_same_head, is_from_a_script, write_run
+from tcpl_plugin.host.folders import Folders
+from tcpl_plugin.host.log_folder import check_same_head, is_from_a_script, write_run
 from tcpl_plugin.host.precision import speed_up
 from tcpl_plugin.host.registration import TimmBackbone
+from tcpl_plugin.host.scripts import CLASSIFIER_NAMES, MDD, OWN_VIEWS, STAND_INS, foreign_classifier, refusal
+from tcpl_plugin.host.settings import check_launcher_settings, swaps_classifier
 from tcpl_plugin.host.source_batches import SourceBatches
-from tcpl_plugin.host.transforms import RGB_ONLY
 
-# The modules whose classifier we can stand in for, and in which form.
-FORMS: dict[str, type[DropInClassifier]] = {
-    **{f"tllib.alignment.{name}": DropInClassifier for name in ("dann", "cdan", "dan", "jan", "bsp")},
-    "tllib.alignment.mdd": DropInMddClassifier,
-    "tllib.normalization.afn": DropInClassifier,
-    "tllib.self_training.mcc": DropInClassifier,
-    "tllib.modules.classifier": DropInClassifier,
-}
-SELF_TRAINING_SECTIONS = ("committee", "tsallis", "augment")
+RGB_ONLY = (
+    "Our heads take RGB images, so the data, the backbone, --norm-mean and --norm-std all need three channels. "
+    "For digits, use the domains MNISTRGB, USPSRGB and SVHNRGB with: "
+    "-a dtn --resize-size 32 --norm-mean 0.5 0.5 0.5 --norm-std 0.5 0.5 0.5"
+)
+NEVER = -1e4
+"""A logit that never wins."""
 
 
-def is_launcher_setting(key: str) -> bool:
-    """Whether a recipe key means anything in a script, which has its own flags for the rest."""
-    general = ("head", "pseudo_labels", "weights", "precision", "report", *READING_KEYS)
-    return key.partition(".")[0] in (*general, *HEADS, *SELF_TRAINING_SECTIONS)
+class ScriptData(NamedTuple):
+    """What the script's `get_dataset` was given and gave."""
+
+    source: Any
+    target: Any
+    val_transform: Any
+    is_open_set: bool
+
+
+class _ForAScript(DropInClassifier):
+    """Scripts take the softmax of any output, and the open-set ones count a last class that the source lacks."""
+
+    spare_columns = 0
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        padded = functools.partial(F.pad, pad=(0, self.spare_columns), value=NEVER)
+        if not self.training:
+            return padded(self.head.probabilities(self._look(x)).log().clamp(min=NEVER))
+        logits, second = super().forward(x)
+        return padded(logits), second
 
 
 class Hooks:
-    """With neither a head nor pseudo-labels in `settings`, the script keeps its own classifier."""
+    """With no head, pseudo-labels or alignment in `settings`, the script keeps its own classifier."""
 
     def __init__(self, script_name: str, settings: dict[str, Any]) -> None:
         self.script_name, self.settings = script_name, {"head": "linear", "pseudo_labels": False} | settings
         self.config = build_config(self.settings)
-        self.swaps_classifier = "head" in settings or self.config.pseudo_labels
-        in_effect = [self.config.head] * self.swaps_classifier + [*SELF_TRAINING_SECTIONS] * self.config.pseudo_labels
-        for key in settings:
-            if (section := key.rpartition(".")[0]) and section not in in_effect:
-                switch = f"--head {section}" if section in HEADS else "--pseudo-labels on"
-                raise TcplError(f"--{key.replace('_', '-')} has no effect without {switch}.")
+        self.swaps_classifier = swaps_classifier(settings, self.config)
+        check_launcher_settings(settings, self.config)
         self._arguments = Namespace()
         self._data: ScriptData | None = None
         self._batches: SourceBatches | None = None
         self._classifiers: list[DropInClassifier] = []
 
     def refusal(self, reason: str) -> TcplError:
-        return TcplError(
-            f"{self.script_name} cannot take our options: {reason}. These can: dann.py, cdan.py, mdd.py, erm.py, "
-            "dan.py, jan.py, afn.py, bsp.py, mcc.py and copies of them. With no options, any script runs as it is."
-        )
+        return refusal(self.script_name, reason)
 
     def install(self, names: dict[str, Any]) -> None:
         utils = names.get("utils")
         if self.swaps_classifier:
-            key = "ImageClassifier" if "ImageClassifier" in names else "Classifier"
-            if getattr(names.get(key), "__module__", None) not in FORMS:
-                raise self.refusal("its classifier is not one that we can stand in for")
+            keys = [key for key in CLASSIFIER_NAMES if key in names]
+            if (module := getattr(names.get(keys[0]), "__module__", None) if keys else None) not in STAND_INS:
+                raise self.refusal(foreign_classifier(module))
             if not {"main", "ForeverDataIterator"} <= names.keys() or not hasattr(utils, "get_dataset"):
                 raise self.refusal("it lacks main, ForeverDataIterator or utils.get_dataset")
-            names[key] = self._classifier_maker(names[key])
+            names.update({key: self._classifier_maker(names[key]) for key in keys})
             names["ForeverDataIterator"] = self._iterator_maker(names["ForeverDataIterator"])
-            vars(utils)["get_dataset"] = self._dataset_watcher(vars(utils)["get_dataset"])
+            vars(utils)["get_dataset"] = self._dataset_watcher(vars(utils)["get_dataset"], hasattr(utils, "open_set"))
         if hasattr(utils, "get_dataset"):
             vars(utils)["get_dataset"] = self._folders_preparer(vars(utils)["get_dataset"])
         if "main" in names and hasattr(utils, "get_model"):
@@ -109,30 +116,28 @@ class Hooks:
                 ]
                 inputs = [self.config.weights, *(Path(given.get("root", ""), name) for name in domains)]
                 with folder.writing(is_from_a_script(folder), inputs):
-                    started = time.monotonic()
                     main(arguments)
                     self.check_acted()
-                    assert self._data is not None
-                    seconds = time.monotonic() - started
-                    write_run(folder, self._classifiers[0], self._data, arguments, self.settings, seconds)
+                    write_run(folder, self._classifiers[0], arguments)
 
         return hooked
 
     def _backbone_maker(self, get_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
-        def build(model_name: str, pretrain: bool) -> nn.Module:
+        def build(model_name: str, *positional: Any, **named: Any) -> nn.Module:
             arguments, factory = vars(self._arguments), vars(get_model.__globals__["models"]).get(model_name)
             if not isinstance(factory, TimmBackbone):
                 if self.config.weights is not None:
                     raise TcplError("--weights needs a timm name with its tag after -a, such as resnet50.a1_in1k.")
-                return get_model(model_name, pretrain)
+                return get_model(model_name, *positional, **named)
             size = arguments.get("resize_size", 224) if arguments.get("val_resizing") == "res." else 224
-            backbone = factory(pretrain, size, self.config.weights)
+            given = inspect.signature(get_model).bind(model_name, *positional, **named).arguments
+            backbone = factory(given.get("pretrain", True), size, self.config.weights)
             if arguments.get("no_pool") and not self.swaps_classifier:
                 backbone.register_forward_hook(lambda module, inputs, maps: maps.mean((2, 3)))
             return backbone
 
-        def make(model_name: str, pretrain: bool = True) -> nn.Module:
-            backbone = build(model_name, pretrain)
+        def make(*positional: Any, **named: Any) -> nn.Module:
+            backbone = build(*positional, **named)
             if "precision" in self.settings:
                 speed_up(backbone, self.config.precision)
             return backbone
@@ -150,16 +155,16 @@ class Hooks:
 
         return prepare
 
-    def _dataset_watcher(self, get_dataset: Callable[..., Any]) -> Callable[..., Any]:
+    def _dataset_watcher(self, get_dataset: Callable[..., Any], is_open_set: bool) -> Callable[..., Any]:
         @functools.wraps(get_dataset)
         def watch(*positional: Any, **named: Any) -> Any:
             given = inspect.signature(get_dataset).bind(*positional, **named).arguments
             if given.get("train_target_transform") is not None:
-                raise self.refusal("it makes its own views of the target")
+                raise self.refusal(OWN_VIEWS)
             datasets = get_dataset(*positional, **named)
-            if any(getattr(part, "mode", None) == "L" for domain in datasets[:2] for part in parts_of(domain)):
+            if any(getattr(innermost(domain, 0)[0], "mode", None) == "L" for domain in datasets[:2]):
                 raise TcplError(RGB_ONLY)
-            self._data = ScriptData(datasets[0], datasets[1], given["val_transform"], list(datasets[5]))
+            self._data = ScriptData(datasets[0], datasets[1], given["val_transform"], is_open_set)
             return datasets
 
         return watch
@@ -174,37 +179,46 @@ class Hooks:
         return make
 
     def _classifier_maker(self, stock: type) -> Callable[..., DropInClassifier]:
-        name = self.config.head
-        kind = type(f"{name.title()}Classifier", (FORMS[stock.__module__],), {"head_name": name})
+        name, forms = self.config.head, (_ForAScript, *[DropInMddClassifier] * (stock.__module__ == MDD))
+        kind = type(f"{name.title()}Classifier", forms, {"head_name": name})
 
-        def make(backbone: nn.Module, num_classes: int, *afn_blocks: int, **named: Any) -> DropInClassifier:
+        def make(*positional: Any, **named: Any) -> DropInClassifier:
+            given = inspect.signature(stock).bind(*positional, **named).arguments
+            given |= given.pop("kwargs", {})
             if self._data is None or self._batches is None:
                 raise self.refusal("it builds its classifier before its source iterator")
-            if next((part.in_channels for part in backbone.modules() if isinstance(part, nn.Conv2d)), 3) == 1:
+            layers = given["backbone"].modules()
+            if next((part.in_channels for part in layers if isinstance(part, nn.Conv2d)), 3) == 1:
                 raise TcplError(RGB_ONLY)
-            if afn_blocks not in [(), (1,)]:
+            if given.pop("num_blocks", 1) != 1:
                 raise self.refusal("our bottleneck has one block, so --num-blocks must be 1")
-            if "dropout_p" in named:
-                named["dropout"] = named.pop("dropout_p")
+            if given.pop("head", None) is not None:
+                raise self.refusal("on this dataset it keeps the backbone's own ImageNet classifier")
+            if "dropout_p" in given:
+                given["dropout"] = given.pop("dropout_p")
             options = self._section(name)
             if "width" in options:
                 raise TcplError(f"Set the bottleneck's width with the script's --bottleneck-dim, not --{name}.width.")
-            classifier = kind(backbone, num_classes, **named | options)
+            given["num_classes"] -= self._data.is_open_set
+            classifier = kind(**given | options)
+            classifier.spare_columns = int(self._data.is_open_set)
             self._attach(classifier, self._data, self._batches)
             return classifier
 
         return make
 
     def _attach(self, classifier: DropInClassifier, data: ScriptData, batches: SourceBatches) -> None:
-        arguments, labeler = self._arguments, None
+        arguments = self._arguments
         # bsp.py builds a second classifier, to train on the source alone before the first takes its weights.
         if self._classifiers and not hasattr(arguments, "pretrain_epochs"):
             raise self.refusal("it builds more than one classifier")
-        epochs = arguments.pretrain_epochs if self._classifiers else arguments.epochs
-        if self.config.pseudo_labels and not self._classifiers:
-            sections = {"tsallis": self._section("tsallis"), "augment": self._section("augment")}
-            labeler = ConsistencyPseudoLabeler(data.target, **self._section("committee"), **sections)
-        classifier.attach(batches, data.val_transform, epochs * arguments.iters_per_epoch, labeler)
-        assert classifier._attachment is not None
-        classifier._attachment.on_settled = lambda record: print("tcpl:", describe(record))
+        if self._classifiers:
+            epochs, target, settings = max(1, arguments.pretrain_epochs), None, {"pseudo_labels": False}
+        else:
+            pretrained = not getattr(arguments, "scratch", False)
+            epochs, target = arguments.epochs, data.target
+            settings = {"unknown": data.is_open_set, "pretrained": pretrained} | self.settings
+        steps = epochs * arguments.iters_per_epoch
+        attachment = classifier._attach(batches, data.val_transform, steps, target, settings)
+        attachment.on_settled = lambda record: print("tcpl:", describe(record))
         self._classifiers.append(classifier)

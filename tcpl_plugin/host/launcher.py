@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from tcpl_plugin.errors import TcplError, flags_spelt, suggestion
 from tcpl_plugin.host.hooks import Hooks
 from tcpl_plugin.host.registration import register
+from tcpl_plugin.host.scripts import obstacle
 
 EXAMPLES = Path("examples", "domain_adaptation", "image_classification")
 SCRIPT_FLAGS = {"--steps": "--epochs", "--optimizer.lr": "--lr", "--backbone": "-a", "--out": "--log"}
@@ -24,15 +25,17 @@ def run_script(script: Path, arguments: Sequence[str], settings: dict[str, Any])
     if not script.is_file():
         raise TcplError(f"The script {script} does not exist. Give its path in your tllib checkout.")
     hooks, script = Hooks(script.name, settings), script.resolve()
-    _prepare_imports(script)
-    register()
     try:
-        statements = ast.parse(script.read_bytes(), str(script)).body
+        statements = (tree := ast.parse(script.read_bytes(), str(script))).body
     except SyntaxError as error:
         raise TcplError(f"{script} is not a Python script: {error}") from error
     split = next((index for index, statement in enumerate(statements) if _is_main_block(statement)), None)
     if split is None and hooks.swaps_classifier:
         raise hooks.refusal("it has no `if __name__ == '__main__'` block")
+    if hooks.swaps_classifier and (reason := obstacle(tree)):
+        raise hooks.refusal(reason)
+    _prepare_imports(script)
+    register()
     # Our own module stays sys.modules["__main__"], so that spawned workers do not import the script.
     names: dict[str, Any] = {"__name__": "__main__", "__file__": str(script)}
     sys.argv, streams = [str(script), *arguments], (sys.stdout, sys.stderr)

@@ -1,10 +1,12 @@
 """An endless source iterator that knows which images are in the batch it has just given out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from tcpl_plugin.errors import TcplError
 from tcpl_plugin.host.compatibility import with_a_full_batch
@@ -18,27 +20,28 @@ class _Numbered(Dataset[tuple[Any, ...]]):
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return (*self.dataset[index], index)
+        return self.dataset[index], index
+
+
+def _collate(collate: Callable[[Any], Any], numbered: list[tuple[Any, int]]) -> tuple[Any, Tensor]:
+    return collate([item for item, _ in numbered]), torch.tensor([index for _, index in numbered])
 
 
 class SourceBatches:
     """Stands in for tllib's `ForeverDataIterator`, and gives the same batches."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            raise TcplError("Evidence points to images by their index, so the loader must batch an indexed Dataset.")
         loader = with_a_full_batch(loader)
         self.dataset = loader.dataset
-        copied: tuple[str, ...] = (
-            "batch_sampler",
-            "num_workers",
-            "collate_fn",
-            "pin_memory",
-            "worker_init_fn",
-            "generator",
-        )
-        copied += ("multiprocessing_context", "prefetch_factor", "persistent_workers")
-        self._loader = DataLoader(_Numbered(loader.dataset), **{name: getattr(loader, name) for name in copied})
+        copied = ["batch_sampler", "num_workers", "pin_memory", "worker_init_fn", "generator"]
+        copied += ["multiprocessing_context", "prefetch_factor", "persistent_workers"]
+        settings = {name: getattr(loader, name) for name in copied}
+        self._loader = DataLoader(_Numbered(self.dataset), collate_fn=partial(_collate, loader.collate_fn), **settings)
         self._batches = iter(self._loader)
-        self._untaken: tuple[Tensor, Tensor, Tensor] | None = None
+        self.latest: tuple[Tensor, Tensor, Tensor] | None = None
+        """The images, labels and indices that were last given out."""
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -50,13 +53,10 @@ class SourceBatches:
         if (numbered := next(self._batches, None)) is None:
             self._batches = iter(self._loader)
             numbered = next(self._batches)
-        *batch, indices = numbered
+        batch, indices = numbered
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise TcplError("A source batch must be a list or a tuple that begins with the images and their labels.")
         if not isinstance(batch[0], Tensor):
             raise TcplError("The source loader gives several views of each image, which our classifiers do not take.")
-        self._untaken = batch[0], batch[1], indices
-        return batch
-
-    def take(self) -> tuple[Tensor, Tensor, Tensor] | None:
-        """The latest batch's images, labels and indices, once."""
-        untaken, self._untaken = self._untaken, None
-        return untaken
+        self.latest = batch[0], batch[1], indices
+        return list(batch)
