@@ -103,7 +103,7 @@ function folded(summary, contents) {
 function card(item, ...tools) {
   const heading = make("div", {className: "row"},
     make("h3", {}, item.label),
-    make("span", {}, `${percent(item.confidence)} sure`),
+    make("span", {}, `${item.confidence < 0.995 ? percent(item.confidence) : "over 99%"} sure`),
     item.truth !== null && (item.wrong ? tag(`wrong: it is ${item.truth}`, "wrong") : tag("right", "right")),
     wasChanged(item) && tag(`before adapting: ${item.before}`),
     make("span", {className: "quiet name", title: item.path, style: "margin-right:auto"}, shortName(item.path)),

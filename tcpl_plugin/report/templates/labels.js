@@ -22,9 +22,9 @@ function recall() {
 
 // An empty name takes the label back. One that differs from a class only in case or spacing is that class.
 function setLabel(item, typed) {
+  labels.delete(item.path);
   const name = typed.trim(), known = classNames();
   if (name) labels.set(item.path, known.includes(name) ? name : known.find(other => letters(other) === letters(name)) ?? name);
-  else labels.delete(item.path);
   withStorage(() => localStorage.setItem(data.key, JSON.stringify([...labels])));
   showLabels();
 }
@@ -32,7 +32,6 @@ function setLabel(item, typed) {
 function showLabels() {
   byId("classes").replaceChildren(...classNames().map(value => make("option", {value})));
   byId("save").textContent = `Save ${labels.size} label${labels.size === 1 ? "" : "s"}`;
-  byId("save").disabled = !labels.size;
 }
 
 function isNewClass(name) {
