@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 from statistics import mean
 
-from common import print_hardware, print_table
+from common import print_table
 from pairs import RESNET, Bench, Pair, arrow, write_labels
 
 from tcpl_plugin.workflows.stored_run import StoredRun
@@ -15,12 +15,12 @@ SEEDS = (0, 1, 2)
 
 
 def labels_for(bench: Bench, pair: Pair, seed: int, random: bool) -> Path:
-    """What `tcpl suggest` asks for, filled in with the true classes. The seed is that of the choice."""
-    bench.run(pair, "tcpl", keep=True, **RESNET)
+    """What `tcpl suggest` asks for, filled in with the true classes."""
+    bench.run(pair, first := f"tcpl-{seed}" if seed else "tcpl", keep=True, seed=seed, **RESNET)
     file = bench.folder(pair, "labels") / f"{'random' if random else 'suggested'}-{seed}.csv"
     if not file.exists():
-        run = StoredRun(bench.folder(pair, "tcpl") / "run")
-        suggest(run, COUNTS[pair.name[:2]], asked := file.with_stem("asked"), random=random, seed=seed)
+        run = StoredRun(bench.folder(pair, first) / "run")
+        suggest(run, COUNTS[pair.name[:2]], asked := file.with_stem("asked"), random=random)
         rows = csv.DictReader(asked.read_text(encoding="utf-8-sig").splitlines())
         write_labels(file, [Path(row["path"]) for row in rows])
     return file
@@ -28,7 +28,9 @@ def labels_for(bench: Bench, pair: Pair, seed: int, random: bool) -> Path:
 
 def with_labels(bench: Bench, pair: Pair, seed: int, recipe: str = "tcpl", random: bool = False) -> float:
     labels = labels_for(bench, pair, seed, random)
-    return bench.run(pair, f"{recipe}-{labels.stem}", recipe=recipe, labels=labels, seed=seed, **RESNET)["target_accuracy"]
+    return bench.run(pair, f"{recipe}-{labels.stem}", recipe=recipe, labels=labels, seed=seed, **RESNET)[
+        "target_accuracy"
+    ]
 
 
 def labels(bench: Bench) -> None:
@@ -38,8 +40,11 @@ def labels(bench: Bench) -> None:
             choices = [{}, {"random": True}, {"recipe": "source-only"}]
             found = [[with_labels(bench, pair, seed, **choice) for seed in seeds] for choice in choices]
             lead = min(ours - theirs for ours, theirs in zip(found[0], found[2], strict=True))
-            rows.append([arrow(pair.name), count, bench.run(pair, "tcpl")["accuracy"], *map(mean, found), lead])
-    print_table(["Task", "Labels", "None", "Suggested", "Random", "Suggested, source-only", "Least lead over that"], rows)
+            before = bench.run(pair, "tcpl", keep=True, **RESNET)["accuracy"]
+            rows.append([arrow(pair.name), count, before, *map(mean, found), lead])
+    print_table(
+        ["Task", "Labels", "None", "Suggested", "Random", "Suggested, source-only", "Least lead over that"], rows
+    )
 
 
 def source_free(bench: Bench) -> None:
@@ -61,8 +66,4 @@ def source_free(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (labels, source_free)}
-    bench = Bench(__doc__, list(parts))
-    for name in bench.parts:
-        parts[name](bench)
-    print_hardware()
+    Bench.main(__doc__, labels, source_free)

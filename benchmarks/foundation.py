@@ -4,9 +4,9 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-import torch
-from common import TASKS, print_hardware, print_table, remembered, task_names
+from common import TASKS, print_table, remembered, task_names
 from pairs import BASELINES, Bench, Pair, arrow
+from tcpl_plugin.workflows.comparing.zero_shot import zero_shot
 
 from tcpl_plugin import recipes
 from tcpl_plugin.outputs import Output
@@ -18,7 +18,7 @@ DINO = {"backbone": "facebook/dinov2-small", "freeze_backbone": True}
 
 
 def accuracy(bench: Bench, pair: Pair, recipe: str = "foundation") -> float:
-    return bench.run(pair, f"siglip-{recipe}", recipe=recipe, **SIGLIP)["accuracy"]
+    return bench.run(pair, f"siglip-{recipe}", recipe=recipe, keep=recipe == "foundation", **SIGLIP)["accuracy"]
 
 
 def print_office(results: dict[str, list[float]]) -> None:
@@ -28,12 +28,13 @@ def print_office(results: dict[str, list[float]]) -> None:
 def office(bench: Bench) -> None:
     pairs = [bench.pair(task) for task in TASKS]
     results = {recipe: [accuracy(bench, pair, recipe) for pair in pairs] for recipe in ["foundation", *BASELINES]}
-    results["zero-shot"] = [remembered(bench.folder(pair, "zero-shot"), zero_shot, pair)["accuracy"] for pair in pairs]
+    results["zero-shot"] = [remembered(bench.folder(pair, "zero-shot"), by_names, pair)["accuracy"] for pair in pairs]
     print_office(results)
 
 
-def zero_shot(folder: Path, pair: Pair) -> dict[str, Any]:
-    raise NotImplementedError
+def by_names(folder: Path, pair: Pair) -> dict[str, Any]:
+    config = recipes.resolve("foundation", {"source": pair.source, "target": pair.target})
+    return zero_shot(config, read_task(config))
 
 
 def new_images(bench: Bench) -> None:
@@ -68,8 +69,4 @@ def dino(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (office, new_images, numbers, aerial, dino)}
-    bench = Bench(__doc__, list(parts))
-    for name in bench.parts:
-        parts[name](bench)
-    print_hardware()
+    Bench.main(__doc__, office, new_images, numbers, aerial, dino)

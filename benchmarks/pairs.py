@@ -3,12 +3,12 @@
 import argparse
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import remembered
+from common import print_hardware, remembered
 from sklearn.metrics import roc_auc_score
 
 import tcpl_plugin
@@ -47,6 +47,14 @@ class Bench:
         arguments = parser.parse_args()
         self.data, self.out, self.parts = arguments.data.absolute(), arguments.out.absolute(), arguments.parts
         logging.disable(logging.WARNING)
+
+    @classmethod
+    def main(cls, description: str | None, *parts: Callable[["Bench"], None]) -> None:
+        by_name = {part.__name__: part for part in parts}
+        bench = cls(description, list(by_name))
+        for name in bench.parts:
+            by_name[name](bench)
+        print_hardware()
 
     def pair(self, letters: str, shape: str = "whole", draw: int = 0) -> Pair:
         source, target = (self.data / FOLDERS[letter] for letter in letters)

@@ -3,7 +3,7 @@
 from statistics import mean
 from typing import Any
 
-from common import TASKS, print_hardware, print_table, task_names
+from common import TASKS, print_table, task_names
 from pairs import BASELINES, RESNET, Bench, Pair, arrow
 
 PAIRS, DRAWS = ["RM", "MR", "AW", "WA"], (0, 1)
@@ -74,8 +74,4 @@ def office(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (shapes, verdicts, new_images, unknown, office)}
-    bench = Bench(__doc__, list(parts))
-    for name in bench.parts:
-        parts[name](bench)
-    print_hardware()
+    Bench.main(__doc__, shapes, verdicts, new_images, unknown, office)

@@ -106,7 +106,10 @@ def test_tempering_keeps_the_order_and_gives_the_confidence():
     ],
 )
 def test_the_verdict(right_before, right_after, verdict, opening):
-    labels, (before, after) = torch.zeros(100).long(), ((torch.arange(100) >= n).long() for n in (right_before, right_after))
+    labels, (before, after) = (
+        torch.zeros(100).long(),
+        ((torch.arange(100) >= n).long() for n in (right_before, right_after)),
+    )
     votes = Votes(labels, F.one_hot(labels, 3).float(), before, torch.full((100, 2), 0.5), torch.tensor(0))
     found = judge(votes, after, ["a", "b"], labels == 0, adapted=True)
     assert (found["verdict"], found["estimated_source_only_accuracy"]) == (verdict, pytest.approx(right_before))

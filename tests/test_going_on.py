@@ -56,7 +56,9 @@ def test_suggestions_filled_in_in_part_are_trained_on_and_not_suggested_again(tr
 
 @pytest.mark.parametrize("head", HEADS)
 def test_a_label_may_name_a_new_class(train, target, tmp_path, head):
-    four = write_domain(tmp_path / "four", seed=2, classes=[f"c{n}" for n in range(6)], counts=[0, 0, 0, 8, 0, 0]) / "c3"
+    four = (
+        write_domain(tmp_path / "four", seed=2, classes=[f"c{n}" for n in range(6)], counts=[0, 0, 0, 8, 0, 0]) / "c3"
+    )
     labels = write_labels(tmp_path / "labels.csv", [(path, "kettle") for path in sorted(four.iterdir())[:3]])
     earlier = train(head=head, **FROZEN)
     tcpl_plugin.train(target=[target, four], out=tmp_path / "run", from_run=earlier, labels=labels, steps=150)
@@ -108,7 +110,7 @@ def test_what_cannot_go_on_is_refused(trained, refused, target, tmp_path):
     going_on = "train", "--from", run, "--out", tmp_path / "run"
     assert "Leave out --backbone" in refused(*going_on, "--backbone", "resnet18")
     assert "Give --source" in refused(*going_on, "--alignment", "dann")
-    for message, names in {"has a label": [""], "two classes": CLASSES[:2], "Did you mean 'mug'": ["Mug"]}.items():
+    for message, names in {"has a label": [""], "cannot be used": CLASSES[:2], "Did you mean 'mug'": ["Mug"]}.items():
         assert message in refused(*going_on, "--labels", write_labels(tmp_path / "l.csv", [(image, n) for n in names]))
 
 
@@ -132,5 +134,5 @@ def test_tensorboard_reads_the_log(train):
     run = train(tensorboard=True, steps=20)
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss/source")
     first = next(line for line in map(json.loads, (run / "log.jsonl").read_text().splitlines()))
-    assert [event.step for event in events] == [10, 20]
+    assert [event.step for event in events] == list(range(2, 21, 2))
     assert events[0].value == pytest.approx(first["losses"]["source"])
