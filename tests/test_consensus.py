@@ -43,8 +43,11 @@ def test_it_beats_the_source_alone_whatever_the_shares_and_finds_them(shape):
     assert accuracy(votes.labels, truth) > max(90, accuracy(votes.source_only, truth) + 5)
     found = judge(votes, votes.labels, list("abcdef"), torch.ones(len(truth), dtype=torch.bool), adapted=True)
     assert list(found["class_shares"].values()) == pytest.approx([n / len(truth) for n in SHAPES[shape]], abs=0.05)
-    assert found["verdict"] == "helped"
-    assert found["estimated_accuracy"] == pytest.approx(accuracy(votes.labels, truth), abs=10)
+    if shape == "partial":  # the source alone gets half of it wrong, which is too little to vouch for anything
+        assert found["verdict"] == "unsure"
+    else:
+        assert found["verdict"] == "helped"
+        assert found["estimated_accuracy"] == pytest.approx(accuracy(votes.labels, truth), abs=10)
 
 
 def test_strangers_are_found_only_on_request_and_only_where_there_are_some():

@@ -1,0 +1,31 @@
+"""The whole product on a generated shift: five hues, on a ground that turns from grey to orange."""
+
+import pytest
+from synthetic import read_json, write_domain
+
+NAMES = list("abcde")
+
+
+@pytest.fixture
+def adapted(train, tmp_path):
+    def run(counts, *recipes):
+        source = write_domain(tmp_path / "grey", seed=0, classes=NAMES, counts=16)
+        target = write_domain(tmp_path / "orange", seed=1, classes=NAMES, counts=counts, ground=(130, 55, 20))
+        shared = {"source": source, "target": target, "freeze_backbone": True, "steps": 160, "batch_size": 16}
+        return [read_json(train(**shared, **recipe) / "metrics.json") for recipe in recipes]
+
+    return run
+
+
+def test_the_default_beats_the_source_alone_and_says_so(adapted):
+    before, after = adapted([24] * 5, {"recipe": "source-only"}, {})
+    assert after["target_accuracy"] > max(95, before["target_accuracy"] + 5)
+    assert after["verdict"] == "helped"
+
+
+def test_missing_classes_do_the_default_no_harm_and_the_harm_to_mcc_is_named(adapted):
+    counts = [0, 40, 0, 40, 0]
+    before, after, mcc = adapted(counts, {"recipe": "source-only"}, {"head": "memory"}, {"recipe": "mcc"})
+    assert after["target_accuracy"] >= before["target_accuracy"] > mcc["target_accuracy"] + 10
+    assert list(after["class_shares"].values()) == pytest.approx([0, 0.5, 0, 0.5, 0], abs=0.03)
+    assert mcc["verdict"] == "harmed"
