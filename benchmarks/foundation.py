@@ -6,10 +6,10 @@ from typing import Any
 
 from common import TASKS, print_table, remembered, task_names
 from pairs import BASELINES, Bench, Pair, arrow
-from tcpl_plugin.workflows.comparing.zero_shot import zero_shot
 
 from tcpl_plugin import recipes
 from tcpl_plugin.outputs import Output
+from tcpl_plugin.workflows.comparing.zero_shot import zero_shot
 from tcpl_plugin.workflows.task import read_task
 
 SHARED = ("backbone", "freeze_backbone", "crop_fraction")

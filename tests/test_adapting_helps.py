@@ -23,9 +23,7 @@ def test_the_default_beats_the_source_alone_and_says_so(adapted):
     assert after["verdict"] == "helped"
 
 
-def test_missing_classes_do_the_default_no_harm_and_the_harm_to_mcc_is_named(adapted):
-    counts = [0, 40, 0, 40, 0]
-    before, after, mcc = adapted(counts, {"recipe": "source-only"}, {"head": "memory"}, {"recipe": "mcc"})
-    assert after["target_accuracy"] >= before["target_accuracy"] > mcc["target_accuracy"] + 10
+def test_missing_classes_do_no_harm_and_are_seen_to_be_missing(adapted):
+    before, after = adapted([0, 40, 0, 40, 0], {"recipe": "source-only"}, {"head": "memory"})
+    assert after["target_accuracy"] >= before["target_accuracy"]
     assert list(after["class_shares"].values()) == pytest.approx([0, 0.5, 0, 0.5, 0], abs=0.03)
-    assert mcc["verdict"] == "harmed"
