@@ -15,19 +15,20 @@ from tcpl_plugin.heads.base import Step
 BATCH = 36
 CASES = {
     "linear, 31 classes": ("linear", 31, {}),
-    "memory, 31 × 512, k = 4": ("memory", 31, {}),
+    "memory, 31 × 512, k = 3": ("memory", 31, {}),
     "memory, 12 × 8,192, k = 64": ("memory", 12, {"slots": 8192, "neighbours": 64}),
-    "memory, 345 × 512, k = 4": ("memory", 345, {}),
-    "prototype, 31 × 10": ("prototype", 31, {}),
-    "prototype, 345 × 10": ("prototype", 345, {}),
+    "memory, 345 × 512, k = 3": ("memory", 345, {}),
+    "prototype, 31 × 3": ("prototype", 31, {}),
+    "prototype, 345 × 3": ("prototype", 345, {}),
 }
 
 
-def backbone_seconds(repeats: int) -> float:
+def backbone_cost(name: str, size: int, repeats: int) -> tuple[float, torch.Size]:
+    """Seconds for a step, and the shape of an image's maps."""
     device = choose_device("auto")
     prepare_device(device)
-    backbone = create_backbone("resnet50", 224, pretrained=False).to(device, memory_format=torch.channels_last)
-    images = torch.randn(2 * BATCH, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
+    backbone = create_backbone(name, size, pretrained=False).placed(device)
+    images = torch.randn(2 * BATCH, 3, size, size, device=device).contiguous(memory_format=torch.channels_last)
 
     def step() -> None:
         with autocast(device, choose_dtype("auto", device)):
@@ -35,14 +36,14 @@ def backbone_seconds(repeats: int) -> float:
         maps.float().mean().backward()
 
     step()
-    return seconds_of(step, repeats)
+    return seconds_of(step, repeats), backbone(images[:2]).shape[1:]
 
 
-def head_cost(name: str, classes: int, options: dict[str, Any], repeats: int) -> tuple[float, float]:
+def head_cost(name: str, classes: int, options: dict[str, Any], shape: torch.Size, repeats: int) -> tuple[float, float]:
     """Seconds for a step, and GiB for the head's state and its work together."""
     device = choose_device("auto")
-    maps = torch.randn(2 * BATCH, 7, 7, 2048, device=device).permute(0, 3, 1, 2).requires_grad_()
-    before, head = peak_gib(), HEADS[name](2048, classes, HEADS[name].options_type(**options)).to(device)
+    maps = torch.randn(2 * BATCH, *shape, device=device).contiguous(memory_format=torch.channels_last).requires_grad_()
+    before, head = peak_gib(), HEADS[name](shape[0], classes, HEADS[name].options_type(**options)).to(device)
     if bank := getattr(head, "bank", None):
         bank.keys.normal_(std=bank.keys.shape[2] ** -0.5)
         bank.images.copy_(torch.arange(bank.images.numel()).view_as(bank.images))
@@ -60,10 +61,13 @@ def head_cost(name: str, classes: int, options: dict[str, Any], repeats: int) ->
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backbone", default="resnet50")
+    parser.add_argument("--image-size", type=int, default=224)
+    arguments = parser.parse_args()
     repeats = 50 if torch.cuda.is_available() else 1
-    backbone = in_new_process(backbone_seconds, repeats)
-    costs = {title: in_new_process(head_cost, *case, 5 * repeats) for title, case in CASES.items()}
+    backbone, shape = in_new_process(backbone_cost, arguments.backbone, arguments.image_size, repeats)
+    costs = {title: in_new_process(head_cost, *case, shape, 5 * repeats) for title, case in CASES.items()}
     rows = [
         [title, 1000 * seconds, f"{seconds / backbone:.1%}", f"{gib:.2f}"] for title, (seconds, gib) in costs.items()
     ]

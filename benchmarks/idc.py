@@ -59,11 +59,12 @@ def compare_selections(folder: Path, run_folder: Path) -> dict[str, float]:
 
     def accuracy(chosen: torch.Tensor) -> float:
         trainer.load_state_dict(torch.load(start, weights_only=True))
-        trainer.taught = chosen.sort().values
+        trainer.training.training_indices = chosen.sort().values
         for _ in range(config.steps):
             trainer.step()
+            trainer.training.run_callbacks()
         return 100 * float(
-            (predict(trainer.method.classifier, trainer.target).classes == task.target_labels.numpy()).mean()
+            (predict(trainer.training.classifier, trainer.training.target).classes == task.target_labels.numpy()).mean()
         )
 
     results = {"all": accuracy(torch.arange(len(task.source)))}

@@ -12,12 +12,13 @@ from common import in_new_process, peak_gib, print_hardware, print_table, second
 
 from tcpl_plugin import recipes
 from tcpl_plugin.devices import choose_device
+from tcpl_plugin.engine.callbacks import Projection
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.workflows.task import read_task
 from tcpl_plugin.workflows.training.assembly import assemble
 
 SIZES = [(4100, 31), (41000, 31), (41000, 345)]
-TARGET_SHARE = 0.2
+TARGET_SHARE = 0.5
 SETTINGS = {"backbone": "small-cnn", "pretrained": False, "image_size": 28, "image_cache_gib": 0.002}
 STEPS = 30
 
@@ -25,12 +26,14 @@ STEPS = 30
 def measure(source: Path, target: Path) -> list[object]:
     config = recipes.resolve("tcpl", SETTINGS | {"source": source, "target": target})
     trainer = assemble(config, read_task(config), choose_device("auto")).trainer
+    training, consensus = trainer.training, trainer.training.callbacks[0]
+    consensus.label(training)
     seconds_of(trainer.step, 5)
     per_image = [
         seconds_of(trainer.step, STEPS) / trainer.images_per_step,
-        seconds_of(lambda: trainer.upkeep.refresh(1)) / len(trainer.target),
-        seconds_of(trainer.upkeep.anchor) / (len(trainer.source) + int(trainer.upkeep.store.accepted.sum())),
-        seconds_of(lambda: predict(trainer.method.classifier, trainer.target)) / len(trainer.target),
+        seconds_of(lambda: consensus.label(training)) / len(training.target),
+        seconds_of(lambda: Projection.project(training)) / len(training.source),
+        seconds_of(lambda: predict(training.classifier, training.target)) / len(training.target),
     ]
     return [*(f"{1000 * seconds:.2f}" for seconds in per_image), f"{peak_gib():.2f}"]
 

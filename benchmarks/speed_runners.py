@@ -17,7 +17,8 @@ from torchvision import datasets, transforms
 
 from tcpl_plugin import devices, recipes
 from tcpl_plugin.backbones import create_backbone
-from tcpl_plugin.engine.loop import LOG_EVERY, checked_means
+from tcpl_plugin.engine.callbacks import Projection
+from tcpl_plugin.engine.labelling import refresh_steps
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.host.compared import size_flags
 from tcpl_plugin.host.launcher import run_script
@@ -65,24 +66,32 @@ def script(setup: Namespace, file: Path, workers: int) -> Timing:
 
 
 def recipe(setup: Namespace, name: str) -> Timing:
-    """One refresh and one anchoring are timed, and counted as often as the recipe's whole schedule has them."""
-    method, trainers = Method.parse(name), []
+    """Each kind of pass between steps is timed, and counted as often as the recipe's whole schedule has it."""
+    method, trainers, callbacks = Method.parse(name), [], []
     shared = {key: getattr(setup, key) for key in ("source", "target", "backbone", "image_size", "batch_size")}
     config = recipes.resolve(method.recipe, shared | method.settings | {"pretrained": False})
 
     def train() -> None:
         devices.prepare_device(device := devices.choose_device("auto"))
-        trainers.append(assemble(config, read_task(config), device).trainer)
+        trainers.append(trainer := assemble(config, read_task(config), device).trainer)
+        callbacks[:], trainer.training.callbacks = trainer.training.callbacks, []
         while True:
-            checked_means([trainers[0].step() for _ in range(LOG_EVERY)], 0)
+            trainer.step()
+            trainer.training.run_callbacks()
 
-    timing, upkeep = timed(setup, train), trainers[0].upkeep
-    between = len(upkeep.refresh_steps) * seconds_of(lambda: upkeep.refresh(1)) if upkeep.refresh_steps else 0
-    upkeep.store.answers.clamp_(min=0)
-    upkeep.store.accepted.fill_(config.pseudo_labels)  # late in a run, projection searches most of the target too
-    between += len(upkeep.anchor_steps) * seconds_of(upkeep.anchor)
-    profile = _profile(trainers[0].step) if setup.profile and name == "dann" else ""
+    timing = timed(setup, train)
+    trainer, training, consensus = trainers[0], trainers[0].training, callbacks[0]
+    labellings = 1 + consensus.teaches * len(refresh_steps(config.committee.refreshes, training))
+    between = labellings * _warm_seconds(lambda: consensus.label(training))
+    between += len(Projection.steps(training) | {config.steps}) * _warm_seconds(lambda: Projection.project(training))
+    profile = _profile(trainer.step) if setup.profile and name == "dann" else ""
     return timing._replace(step=timing.step + between / config.steps, gib=peak_gib(), profile=profile)
+
+
+def _warm_seconds(work: Callable[[], object]) -> float:
+    """The first pass also chooses kernels and imports libraries, which later ones do not repeat."""
+    work()
+    return seconds_of(work)
 
 
 def _profile(step: Callable[[], object]) -> str:
@@ -95,8 +104,7 @@ def _profile(step: Callable[[], object]) -> str:
 def floor(setup: Namespace) -> Timing:
     def train() -> None:
         devices.prepare_device(device := devices.choose_device("auto"))
-        backbone = create_backbone(setup.backbone, setup.image_size, pretrained=False)
-        backbone.to(device, memory_format=torch.channels_last)
+        backbone = create_backbone(setup.backbone, setup.image_size, pretrained=False).placed(device)
         optimizer = torch.optim.SGD(backbone.parameters(), 1e-3, momentum=0.9, nesterov=True, fused=True)
         forward = devices.compiled(backbone, device) if devices.can_compile_for(device) else backbone
         images = torch.randn(2 * setup.batch_size, setup.image_size, setup.image_size, 3, device=device)

@@ -9,7 +9,7 @@ from statistics import mean
 from common import print_table
 from scipy.stats import spearmanr
 
-from tcpl_plugin.evaluation.validators import VALIDATORS
+from tcpl_plugin.evaluation.validators import VALIDATOR_NAMES
 from tcpl_plugin.workflows.comparing.compare import RESULT_FILE
 
 
@@ -23,11 +23,11 @@ def main() -> None:
         along_a_run += [[*result["snapshots"], result]] * bool(result["snapshots"])
 
     choices = {"Methods": list(last_models.values()), "Checkpoints": along_a_run}
-    header, rows = ["Validator"], [[name] for name in VALIDATORS]
+    header, rows = ["Validator"], [[name] for name in VALIDATOR_NAMES]
     for title, groups in choices.items():
         if groups:
             header += [f"{title}: rank correlation", "points below the best"]
-            for row, name in zip(rows, VALIDATORS, strict=True):
+            for row, name in zip(rows, VALIDATOR_NAMES, strict=True):
                 pairs = [[(model[name], model["accuracy"]) for model in group] for group in groups]
                 row.append(f"{mean(spearmanr(group).statistic for group in pairs):.2f}")
                 row.append(mean(max(accuracy for _, accuracy in group) - max(group)[1] for group in pairs))
