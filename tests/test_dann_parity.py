@@ -98,7 +98,7 @@ def test_the_same_batches_give_the_same_weights_and_statistics(script, assembled
 
 @pytest.mark.parametrize(
     "labeler",
-    [{"refreshes": 2}, {"refreshes": 2, "confidence": False, "prediction": False}],
+    [{"refreshes": 2}, {"refreshes": 2, "confidence": False, "prediction": False, "prototype": False}],
     ids=["consensus", "committee"],
 )
 def test_so_they_do_with_prototypes_and_pseudo_labels(script, assembled, labeler):
