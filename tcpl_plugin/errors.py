@@ -10,7 +10,7 @@ _spellings: ContextVar[dict[str, str] | None] = ContextVar("spellings", default=
 
 
 class TcplError(ValueError):
-    """A fault in the user's input. The message names the cause and the mend."""
+    """A fault in the user's input. The message names the cause and the fix."""
 
 
 def flag(name: str) -> str:
@@ -46,7 +46,7 @@ def suggestion(word: str, known: Iterable[str], closeness: float = 0.5) -> str:
 
 
 def bulleted(lines: Sequence[str]) -> str:
-    """Faults of one kind, listed together so that one attempt can mend them all."""
+    """Faults of one kind, listed together so that one attempt can fix them all."""
     shown = [f"\n  {line}" for line in lines[:LISTED_AT_MOST]]
     if len(lines) > LISTED_AT_MOST:
         shown.append(f"\n  ... and {len(lines) - LISTED_AT_MOST} more")

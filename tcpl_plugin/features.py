@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class Features(NamedTuple):
+    """A head's input: `maps` (B, D, H, W) and `pooled` (B, D). `Features.of(maps)` pools bare maps by their mean."""
+
     maps: Tensor
     """(B, D, H, W). The patches, in the image's order."""
     pooled: Tensor

@@ -11,7 +11,15 @@ Repeats = PositiveInt | Literal["epoch"]
 
 
 class Options(BaseModel):
-    """Immutable settings. An unknown key is an error; a field's docstring is its `--help` text."""
+    """A part's settings. An unknown key is an error; a field's docstring is its `--help` text.
+
+    Example:
+        class EntropyOptions(tcpl_plugin.Options):
+            trade_off: float = 0.1  # the weight of a loss
+            temperature: float = 2
+
+        Entropy.options_type = EntropyOptions
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 

@@ -47,6 +47,14 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the `tcpl` command in this process, with the parts that it has registered, and return the exit status.
+
+    Args:
+        arguments: The words after `tcpl`. By default, those of this process.
+
+    Example:
+        tcpl_plugin.main(["predict", "run", "sketches", "--out", "answers.csv"])
+    """
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console's encoding may lack a class name's letters

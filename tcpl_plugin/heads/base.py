@@ -13,6 +13,8 @@ from tcpl_plugin.options import Options
 
 
 class HeadOutput(NamedTuple):
+    """`logits` (B, C), `features` (B, features_dim), and the head's own `detail`. `.rows(start, stop)` slices them."""
+
     logits: Tensor
     """(B, C). Cross-entropy, alignment and the committee use these."""
     features: Tensor
@@ -63,6 +65,16 @@ class Head(nn.Module):
         in_features: D, the backbone's width.
         num_classes: How many classes there are.
         options: An `options_type`, whose fields become flags and recipe keys. Its `width` is that of the features.
+
+    Example:
+        class Plain(tcpl_plugin.Head):
+            def __init__(self, in_features, num_classes, options=None):
+                super().__init__(in_features, num_classes, options)
+                self.layer = torch.nn.Linear(in_features, num_classes)
+
+            def forward(self, encoded):
+                pooled = tcpl_plugin.nn.Features.of(encoded).pooled
+                return tcpl_plugin.nn.HeadOutput(self.layer(pooled), pooled)
     """
 
     options_type: ClassVar[type[Options]] = Options

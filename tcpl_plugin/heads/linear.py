@@ -26,7 +26,12 @@ def two_layer_classifier(in_features: int, hidden: int, num_classes: int, dropou
 
 
 class LinearHead(Head):
-    """The pooled vector, a bottleneck with batch norm, and a linear classifier."""
+    """The pooled vector, a bottleneck with batch norm, and a linear classifier. Its arguments are a `Head`'s.
+
+    Example:
+        head = LinearHead(512, 31, LinearHead.options_type(width=128))
+        logits, features, _ = head(torch.randn(8, 512, 7, 7))  # (8, 31), (8, 128)
+    """
 
     options_type = LinearOptions
 

@@ -24,7 +24,14 @@ class MemoryOptions(LinearOptions):
 
 
 class MemoryHead(LinearHead, EvidenceHead):
-    """A linear head that trains the features, and a memory of source images that gives the prediction."""
+    """IDC (arXiv 2211.08249): a linear head trains the features, and a memory of source images gives the prediction.
+
+    Example:
+        head = MemoryHead(512, 31)
+        output = head(maps)  # (B, 512, H, W)
+        head.observe(Step(output, labels, image_indices))  # writes to the memory
+        scores = head.scores(output)  # (B, 31)
+    """
 
     options_type = MemoryOptions
     unit_name = "source image"

@@ -72,9 +72,16 @@ class PrototypeOptions(LinearOptions):
 
 
 class PrototypeHead(EvidenceHead):
-    """A class's score is Σ weight × (the best similarity of any patch to a prototype).
+    """TCPL (arXiv 2310.08071): a class's score is Σ weight × (the best similarity of any patch to a prototype).
 
-    `HeadOutput.detail` is (B, 2, C, M): those best similarities, and the best cosines.
+    `HeadOutput.detail` is (B, 2, C, M): those best similarities, and the best cosines. Used alone, its prototypes
+    are never projected onto images; `PrototypeClassifier` does that.
+
+    Example:
+        head = PrototypeHead(512, 31)
+        output = head(maps)  # (B, 512, H, W)
+        loss = F.cross_entropy(output.logits, labels) + sum(head.losses(Step(output, labels)).values())
+        scores = head.scores(output)  # (B, 31)
     """
 
     options_type = PrototypeOptions

@@ -31,7 +31,12 @@ class TimmBackbone:
 
 @functools.cache
 def register() -> None:
-    """Call it before importing tllib. A second call does nothing."""
+    """Patch tllib for a current torch, and add our classifiers, dataset and backbones to it. Call it before importing.
+
+    Example:
+        tcpl_plugin.register()
+        from tllib.alignment.dann import DomainAdversarialLoss
+    """
     if find_spec("tllib") is None:
         raise TcplError(
             "tllib cannot be imported. It is not on PyPI: get a checkout of thuml/Transfer-Learning-Library, and put "

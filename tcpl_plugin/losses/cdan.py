@@ -20,7 +20,12 @@ class CdanOptions(DiscriminatorOptions):
 
 
 class Cdan(Loss):
-    """The discriminator sees prediction ⊗ features, or (R_g · prediction) ⊙ (R_f · features) / √d in its place."""
+    """CDAN (Long et al., 2018): the discriminator sees prediction g ⊗ features f, or (R_g · g) ⊙ (R_f · f) / √d.
+
+    Example:
+        cdan = Cdan(head.features_dim, 31, Cdan.options_type(entropy_weights=True))
+        loss = cdan(head(source_maps), head(target_maps))
+    """
 
     options_type = CdanOptions
     feature_map: Tensor

@@ -9,7 +9,12 @@ from tcpl_plugin.losses.base import Loss
 
 
 class Dann(Loss):
-    """The discriminator sees the features."""
+    """DANN (Ganin and Lempitsky, 2015): a discriminator sees the features. Its arguments are a `Loss`'s.
+
+    Example:
+        dann = Dann(head.features_dim, 31)  # give its parameters to the optimizer too
+        loss = dann(head(source_maps), head(target_maps))  # a scalar
+    """
 
     options_type = DiscriminatorOptions
 

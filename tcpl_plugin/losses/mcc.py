@@ -13,7 +13,11 @@ class MccOptions(LossOptions):
 
 
 class Mcc(Loss):
-    """The share of each class's target mass that also goes to other classes, averaged over classes."""
+    """MCC (Jin et al., 2020): the mean share of each class's target mass that also goes to other classes.
+
+    Example:
+        loss = Mcc(head.features_dim, 31)(head(source_maps), head(target_maps))
+    """
 
     options_type = MccOptions
     needs = ("target",)

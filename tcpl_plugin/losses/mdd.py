@@ -31,7 +31,12 @@ def disparity_loss(
 
 
 class Mdd(Loss):
-    """An adversarial classifier learns to agree with the head on the source and to differ from it on the target."""
+    """MDD (Zhang et al., 2019): an adversary learns to agree with the head on the source and to differ on the target.
+
+    Example:
+        mdd = Mdd(head.features_dim, 31, Mdd.options_type(margin=4))
+        loss = mdd(head(source_maps), head(target_maps))
+    """
 
     options_type = MddOptions
 

@@ -18,6 +18,12 @@ class TsallisOptions(Options):
 
 
 class Tsallis(Loss):
+    """Tsallis entropy (Liu et al., 2021): least when the target's predictions are sure and cover every class.
+
+    Example:
+        loss = Tsallis(head.features_dim, 31)(head(source_maps), head(target_maps))
+    """
+
     options_type = TsallisOptions
     needs = ("target",)
 

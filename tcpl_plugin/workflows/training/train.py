@@ -51,8 +51,22 @@ def train(
 ) -> dict[str, Any]:
     """Adapt a classifier from `source` to `target`, write the run to `out`, and return its metrics.
 
-    `settings` override the recipe, as flags do: `steps=500, optimizer={"lr": 0.01}`. With `resume` and no recipe,
-    the run's own config.yaml is the recipe. Under `torchrun`, only the first process gets metrics.
+    Under `torchrun`, only the first process gets metrics.
+
+    Args:
+        source: Labelled images: a folder, a list file, or a Dataset of (image, label) pairs. An image is a PIL
+            image, or a uint8 array or tensor.
+        target: Images to adapt to, in the same forms. Any labels only score the finished run.
+        out: The run's folder.
+        recipe: A shipped recipe's name, or a file. With `resume`, it is by default the run's own config.yaml.
+        resume: Go on from the checkpoint in `out`.
+        overwrite: Replace a run that is in `out`.
+        callbacks: Your own `Callback`s.
+        **settings: Override the recipe, as flags do. `--from` is `from_run`, and `backbone` may be a module.
+
+    Example:
+        metrics = tcpl_plugin.train("photos", "sketches", out="run", steps=500, optimizer={"lr": 0.01})
+        print(metrics["verdict"], metrics["estimated_accuracy"])
     """
     folder = RunFolder(Path(out).expanduser())
     if resume and overwrite:

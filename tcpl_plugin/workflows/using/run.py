@@ -30,13 +30,14 @@ class Prediction:
 
 
 class Run:
-    """A trained model. `data` is a path, a PIL image, an array, a tensor, a Dataset, or a list of these."""
+    """What `load` returns. Its methods' `data` is a path, a PIL image, an array, a tensor, a Dataset or a list."""
 
     def __init__(self, stored: StoredRun) -> None:
         self._stored = stored
 
     @property
     def classes(self) -> list[str]:
+        """The names of the C classes."""
         return list(self._stored.card.classes.names)
 
     @property
@@ -53,7 +54,15 @@ class Run:
     def predict(
         self, data: Images, *, reject_below: float | None = None, reject_rate: float | None = None
     ) -> list[Prediction]:
-        """Mark as rejected those whose confidence is under `reject_below`, or the least certain `reject_rate`."""
+        """For each image: its `path`, `label`, `confidence`, `probabilities` by class, and whether it is `rejected`.
+
+        Args:
+            reject_below: Reject those whose confidence is lower.
+            reject_rate: Or reject this share, the least certain.
+
+        Example:
+            (prediction,) = run.predict(PIL.Image.open("mug.jpg"), reject_below=0.8)
+        """
         if reject_below is not None and reject_rate is not None:
             raise TcplError("Reject by a threshold or by a rate, not both.")
         if not 0 <= (reject_below or reject_rate or 0) <= 1:
@@ -79,7 +88,14 @@ class Run:
         return result
 
     def explain(self, data: Images, *, out: str | Path | None = None) -> list[Explanation]:
-        """With `out`, also write index.html and explanations.json in that folder."""
+        """For each image: its `label`, `score` and `evidence`, with the other fields of explanations.json.
+
+        Args:
+            out: Also write index.html and explanations.json in this folder.
+
+        Example:
+            run.explain("mug.jpg")[0].save("why.pdf")
+        """
         domain = self._stored.read(data)
         if out is None:
             return self._stored.explain(domain)
@@ -102,7 +118,19 @@ def load(
 ) -> Run:
     """Open a run's folder. It needs neither the training data nor a download, and no code in it is executed.
 
-    So a run that was trained on a module of your own needs one like it as `backbone`. Its weights do not matter.
+    Args:
+        run: The folder.
+        device: auto, cpu, cuda, cuda:N or mps.
+        data_root: Where the files of image lists lie, if not where the lists say.
+        skip_bad: Leave out images that cannot be read, with a warning.
+        path_column: A table's column of image paths.
+        label_column: A table's column of classes.
+        pixel_range: Black and white in deep images. By default, as in the run's target.
+        backbone: For a run that was trained on a module of your own, one like it. Its weights do not matter.
+
+    Example:
+        run = tcpl_plugin.load("run")
+        scores = run.model(run.transform("mug.jpg")[None])
     """
     reading = {"path_column": path_column, "label_column": label_column, "pixel_range": pixel_range}
     return Run(StoredRun(run, device, data_root, skip_bad, backbone, **reading))
