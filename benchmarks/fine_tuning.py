@@ -1,27 +1,44 @@
 """Fine-tuning ResNet-18 at a size that a CPU can afford, beside the frozen run at the same size."""
 
-from common import print_hardware, print_table
-from pairs import RESNET, Bench, arrow
+from common import print_table
+from pairs import RESNET, Bench, Pair, arrow
 
-FROZEN = RESNET | {"image_size": 96}
+from tcpl_plugin import recipes
+
+FROZEN = RESNET | {"image_size": 112}
 TUNED = FROZEN | {"freeze_backbone": False, "steps": 300, "batch_size": 16}
+OURS = recipes.resolve("tcpl", {}).model_dump(include={"optimizer", "freeze_batch_norm", "augment"})
+CDAN = TUNED | {"recipe": "cdan", "cdan.ramp_steps": 100}
 RUNS = {
     "frozen tcpl": FROZEN,
-    "tcpl": TUNED | {"committee.refreshes": 3},
-    "cdan": TUNED | {"recipe": "cdan", "cdan.ramp_steps": 100},
+    "tcpl": TUNED,
+    "cdan": CDAN,
+    "cdan, trained as tcpl is": CDAN | OURS,
     "source-only": TUNED | {"recipe": "source-only"},
 }
-PARTS = {
-    "aerial": (("RM",), ["frozen tcpl", "tcpl", "cdan"]),
-    "office": (("AW",), ["frozen tcpl", "tcpl", "cdan"]),
-    "tail": (("RM", "tail"), ["tcpl", "source-only"]),
-}
+
+
+def print_runs(bench: Bench, pair: Pair, *names: str) -> None:
+    found = [bench.run(pair, f"{name} at 112", **RUNS[name])["accuracy"] for name in names]
+    print_table(["Task", *names], [[arrow(pair.name), *found]])
+
+
+def aerial(bench: Bench) -> None:
+    print_runs(bench, bench.pair("RM"), "frozen tcpl", "tcpl", "cdan, trained as tcpl is")
+
+
+def office(bench: Bench) -> None:
+    print_runs(bench, bench.pair("AW"), "frozen tcpl", "tcpl", "cdan, trained as tcpl is")
+
+
+def tail(bench: Bench) -> None:
+    print_runs(bench, bench.pair("RM", "tail"), "source-only", "tcpl")
+
+
+def tllib_schedule(bench: Bench) -> None:
+    for letters in ("RM", "AW"):
+        print_runs(bench, bench.pair(letters), "cdan")
+
 
 if __name__ == "__main__":
-    bench, rows = Bench(__doc__, list(PARTS)), []
-    for task, names in map(PARTS.get, bench.parts):
-        pair = bench.pair(*task)
-        found = {name: bench.run(pair, f"{name} at 96", **RUNS[name])["accuracy"] for name in names}
-        rows.append([arrow(pair.name), *(found.get(name, "") for name in RUNS)])
-    print_table(["Task", *RUNS], rows)
-    print_hardware()
+    Bench.main(__doc__, aerial, office, tail, tllib_schedule)

@@ -81,7 +81,7 @@ def recipe(setup: Namespace, name: str) -> Timing:
 
     timing = timed(setup, train)
     trainer, training, consensus = trainers[0], trainers[0].training, callbacks[0]
-    labellings = 1 + consensus.teaches * len(refresh_steps(config.committee.refreshes, training))
+    labellings = 1 + consensus.teaches * len(refresh_steps(consensus.refreshes, training))
     between = labellings * _warm_seconds(lambda: consensus.label(training))
     between += len(Projection.steps(training) | {config.steps}) * _warm_seconds(lambda: Projection.project(training))
     profile = _profile(trainer.step) if setup.profile and name == "dann" else ""

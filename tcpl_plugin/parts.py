@@ -2,7 +2,7 @@
 
 from tcpl_plugin.config import Config
 from tcpl_plugin.engine.callbacks import Projection
-from tcpl_plugin.engine.labelling import Committee, Consensus, Knowledge
+from tcpl_plugin.engine.labelling import CONSENSUS_REFRESHES, Committee, Consensus, Knowledge
 from tcpl_plugin.engine.training import Callback
 from tcpl_plugin.heads import Head
 from tcpl_plugin.losses import LOSSES, Loss
@@ -35,10 +35,11 @@ def label_store(config: Config, target_size: int, num_classes: int) -> LabelStor
 
 
 def own_callbacks(config: Config, knowledge: Knowledge | None = None) -> list[Callback]:
+    knowledge, refreshes = knowledge or Knowledge(), config.committee.refreshes or CONSENSUS_REFRESHES
     consensus = Consensus(
-        knowledge := knowledge or Knowledge(),
+        knowledge,
         teaches=config.pseudo_labels and not config.uses_committee,
-        refreshes=None if config.freeze_backbone or knowledge.is_stored else config.committee.refreshes,
+        refreshes=None if config.freeze_backbone or knowledge.is_stored else refreshes,
         pretrained=config.starts_trained or config.freeze_backbone,
         unknown=config.unknown,
     )

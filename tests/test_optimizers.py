@@ -44,9 +44,9 @@ def test_the_gradient_is_clipped_at_its_true_size(assembled, precision):
     assert norm(0.01) == pytest.approx(0.01, rel=1e-3)
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_frozen_batch_norm_keeps_its_statistics_while_the_weights_train(assembled, frozen):
-    trainer = assembled(freeze_batch_norm=frozen).trainer
+@pytest.mark.parametrize(("asked", "pretrained"), [(False, True), (True, True), (True, False)])
+def test_frozen_batch_norm_keeps_pretrained_statistics_while_the_weights_train(assembled, asked, pretrained):
+    trainer, frozen = assembled(freeze_batch_norm=asked, pretrained=pretrained).trainer, asked and pretrained
     backbone = trainer.training.classifier.backbone
     before = {name: tensor.clone() for name, tensor in backbone.state_dict().items()}
     for _ in range(2):

@@ -35,6 +35,16 @@ def test_every_format_has_a_run_of_each_head():
     assert wanted <= {run.parts[-2:] for run in RUNS}
 
 
+@pytest.mark.parametrize("first_line", ["", "format: 1"])
+@pytest.mark.parametrize("base", ["tcpl", "source-only"])
+def test_a_recipe_of_format_1_fine_tunes_as_it_did(tmp_path, base, first_line):
+    (tmp_path / "mine.yaml").write_text(f"{first_line}\nextends: {base}\nsteps: 10\n")
+    then, now = recipes.resolve(tmp_path / "mine.yaml", {}), recipes.resolve(base, {})
+    assert (then.optimizer.lr, then.optimizer.backbone_factor, then.optimizer.warmup) == (1e-3, 0.1, 0)
+    assert (then.freeze_batch_norm, then.labeler) == (False, "committee")
+    assert (now.freeze_batch_norm, now.labeler) == (True, "consensus")
+
+
 @each_run
 def test_it_gives_the_answers_that_it_gave(run):
     expected = read_json(run / "expected.json")

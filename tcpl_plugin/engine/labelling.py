@@ -18,6 +18,7 @@ from tcpl_plugin.pseudo_labels.committee import CRITERIA, CommitteeOptions, Verd
 from tcpl_plugin.pseudo_labels.consensus import Votes, consensus
 from tcpl_plugin.pseudo_labels.probe import probe_logits, text_scale
 
+COMMITTEE_REFRESHES, CONSENSUS_REFRESHES = 11, 3
 SOURCE_SAMPLE = 4096
 LABELS_WEIGH = 0.5
 """All the target's given labels together, as a share of the source."""
@@ -39,7 +40,7 @@ class Committee(Callback):
     options: CommitteeOptions
 
     def on_step(self, training: Training) -> None:
-        if training.steps_done in refresh_steps(self.options.refreshes, training):
+        if training.steps_done in refresh_steps(self.options.refreshes or COMMITTEE_REFRESHES, training):
             ranks.share_buffers(training.classifier)
             seed, target = derive_seed(training.seed, "committee", training.steps_done), training.views("target")
             with autocast(training.device, training.dtype):

@@ -41,26 +41,27 @@ class TrainingOptions(Options):
     source_view: Literal["weak", "strong"] = "weak"
     """The view of the source that is trained on."""
     freeze_batch_norm: bool = False
-    """While the backbone trains, its batch norm keeps the statistics that it started with."""
+    """While a pretrained backbone trains, its batch norm keeps the statistics that it started with."""
     optimizer: OptimizerOptions = OptimizerOptions()
 
 
 class Trainer:
-    """Our own loop's optimizer. `backbone_factor` scales the backbone's rate."""
+    """Our own loop's optimizer. Only a `pretrained` backbone learns more slowly, or has statistics worth keeping."""
 
-    def __init__(self, training: Training, options: TrainingOptions, backbone_factor: float) -> None:
+    def __init__(self, training: Training, options: TrainingOptions, pretrained: bool) -> None:
         self.training, self.options, method = training, options, training.method
         self.device, backbone = training.device, list(method.classifier.backbone.parameters())
         training.dtype = choose_dtype(options.precision, self.device) if backbone else torch.float32
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=training.dtype == torch.float16)
         in_backbone = set(backbone)
         others = [parameter for parameter in method.parameters() if parameter not in in_backbone]
-        groups = backbone_groups(method.classifier.backbone, backbone_factor, options.optimizer.layer_decay)
+        factor = options.optimizer.backbone_factor if pretrained else 1
+        groups = backbone_groups(method.classifier.backbone, factor, options.optimizer.layer_decay)
         self.optimizer = create_optimizer([*groups, {"params": others, "factor": 1.0}], options.optimizer)
         pays = bool(backbone) and options.steps >= STEPS_THAT_REPAY_COMPILING
         self.compiles = (pays and can_compile_for(self.device)) if options.compile is None else options.compile
         self._forward = ranks.replicated(compiled(method.train(), self.device) if self.compiles else method.train())
-        for part in method.classifier.backbone.modules() if options.freeze_batch_norm else ():
+        for part in method.classifier.backbone.modules() if pretrained and options.freeze_batch_norm else ():
             if isinstance(part, _BatchNorm):
                 part.eval()
 

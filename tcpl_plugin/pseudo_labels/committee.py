@@ -22,8 +22,8 @@ class CommitteeOptions(Options):
     """Require that most views give the clean image's answer."""
     prototype: bool = True
     """Require that most views' nearest prototype or slot is of that class."""
-    refreshes: Repeats = 11
-    """How many times in a run the labels are rebuilt, or 'epoch'. The consensus needs none on a frozen backbone."""
+    refreshes: Repeats | None = None
+    """Times that the labels are rebuilt, or 'epoch'. By default 11; for the consensus 3, and none while frozen."""
     balanced: bool = True
     """Draw each pseudo-labelled class equally often."""
     weight: float = Field(default=1, ge=0)

@@ -2,7 +2,7 @@
 steps: 600
 batch_size: 32
 source_view: weak
-optimizer: {name: adamw, lr: 3.0e-3, weight_decay: 0.01, schedule: cosine}
+optimizer: {name: adamw, lr: 3.0e-3, weight_decay: 0.01, schedule: cosine, warmup: 0}
 augment: {crop: resized, min_area: 0.5}
 dann: {ramp_steps: 100}
 cdan: {ramp_steps: 100, hidden: 256}

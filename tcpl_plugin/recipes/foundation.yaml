@@ -5,3 +5,5 @@ pseudo_labels: on
 backbone: google/siglip-base-patch16-224
 freeze_backbone: on
 crop_fraction: 1  # as SigLIP was trained
+optimizer: {lr: 3.0e-3, backbone_factor: 0.033, warmup: 0.05}
+freeze_batch_norm: on

@@ -97,7 +97,7 @@ def assemble(config: Config, task: Task, device: torch.device, parent: Parent | 
         config.source_view,
         view,
     )
-    trainer = Trainer(training, config, config.optimizer.backbone_factor if config.starts_trained else 1)
+    trainer = Trainer(training, config, config.starts_trained)
     card = ModelCard(
         classes=task.classes,
         preprocessing=preprocessing,
