@@ -9,6 +9,7 @@ FORMAT = 2
 
 FORMAT_1_DEFAULTS: dict[str, Any] = {
     "labeler": "committee",
+    "committee.refreshes": 11,
     "pooled_output": False,
     "text": False,
     "calibrate": False,

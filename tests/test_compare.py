@@ -88,20 +88,8 @@ def test_zero_shot_gives_each_image_the_nearest_name(compare, source, tmp_path, 
 def test_a_comparison_of_release_0_1_goes_on_with_its_methods(tcpl, tmp_path):
     stored = Path(__file__).parent / "stored" / "format-1"
     out = shutil.copytree(stored / "comparison", tmp_path / "out")
-    settings = [
-        "--backbone",
-        "small-cnn",
-        "--pretrained",
-        "off",
-        "--image-size",
-        "16",
-        "--batch-size",
-        "6",
-        "--steps",
-        "4",
-        "--snapshots",
-        "1",
-    ]
+    settings = flags({"backbone": "small-cnn", "pretrained": "off", "image_size": 16, "batch_size": 6, "steps": 4})
+    settings += ["--snapshots", 1]
     data = ["--source", stored / "source", "--target", stored / "target", "--device", "cpu"]
     ended = tcpl("compare", *data, *settings, "--methods", "tcpl", "--seeds", 0, 1, "--out", out)
     assert (ended.status, "Chosen by class_ami" in ended.out) == (0, True)

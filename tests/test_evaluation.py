@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from sklearn.metrics import f1_score
 from synthetic import CLASSES
 from torch.nn import functional as F
@@ -50,6 +51,11 @@ def test_isotonic_calibration_pools_what_is_out_of_order():
 
 @pytest.mark.parametrize("head", HEADS)
 def test_predict_rejects_by_rate_or_threshold_and_evaluate_agrees(tcpl, trained, target, tmp_path, head):
+    target = shutil.copytree(target, tmp_path / "mixed")
+    mug, pack = (Image.open(min(target.glob(f"{name}/*"))).convert("RGB") for name in ("mug", "back_pack"))
+    for number, file in enumerate(sorted(target.glob("mug/*"))):  # images that it is less sure of
+        Image.blend(mug, pack.resize(mug.size), 0.3 + number / 20).save(file)
+
     def predict(*flags):
         assert tcpl("predict", trained(head), target, "--out", tmp_path / "p.csv", *flags).status == 0
         return list(csv.DictReader((tmp_path / "p.csv").read_text(encoding="utf-8").splitlines()))
@@ -61,7 +67,8 @@ def test_predict_rejects_by_rate_or_threshold_and_evaluate_agrees(tcpl, trained,
     assert max(rejected) <= min(kept)
     assert {row["rejected"] for row in predict()} == {"false"}
     confidences = sorted(item.confidence for item in load(trained(head)).predict(target))
-    assert sum(row["rejected"] == "true" for row in predict("--reject-below", confidences[1])) == 1
+    second = sorted(set(confidences))[1]
+    assert sum(row["rejected"] == "true" for row in predict("--reject-below", second)) == confidences.index(second)
 
     scores = json.loads(tcpl("evaluate", trained(head), target).out)
     assert scores["accuracy"] == pytest.approx(100 * np.mean([f"/{r['label']}/" in r["path"] for r in rows]))

@@ -58,7 +58,7 @@ def commands(trained, source, target, monkeypatch):
         "train": lambda out, turn: [*data, "--report=on", "--snapshots=1", f"--seed={turn}", "--out", out],
         "demo": lambda out, turn: ["--seed", turn, "--out", out],
         "prune": lambda out, turn: [runs[turn], "--fraction", 0.5, "--out", out],
-        "predict": lambda out, turn: [runs[turn], target, "--out", out / "answers.csv"],
+        "predict": lambda out, turn: [runs[0], target, "--reject-rate", turn / 2, "--out", out / "answers.csv"],
         "export": lambda out, turn: [runs[turn], "--out", out / "model.onnx"],
         "select": lambda out, turn: [runs[turn], "--fraction=0.5", "--out", out / "a.txt", "--scores", out / "a.csv"],
         "explain": lambda out, turn: [runs[turn], target / "mug", "--out", out],

@@ -183,6 +183,14 @@ def test_a_loss_that_is_not_finite_is_named_and_the_last_good_checkpoint_kept(tr
     assert all(tensor.isfinite().all() for tensor in state["method"].values())
 
 
+def test_features_that_overflow_are_named_before_they_reach_the_consensus(assembled):
+    training = assembled(pretrained=True).trainer.training
+    with torch.no_grad():
+        training.classifier.backbone.network[0].weight.mul_(1e30)
+    with pytest.raises(TcplError, match="The features stopped being finite"):
+        training.run_callbacks()
+
+
 def test_out_of_memory_names_the_setting(train, monkeypatch):
     monkeypatch.setattr(Trainer, "step", lambda self: torch.empty(2**50))
     with pytest.raises(TcplError, match="Lower --batch-size"):

@@ -13,6 +13,7 @@ from tcpl_plugin.devices import autocast
 from tcpl_plugin.engine.callbacks import evenly_spaced
 from tcpl_plugin.engine.passes import consult_committee, pooled_features
 from tcpl_plugin.engine.training import Callback, Training
+from tcpl_plugin.errors import diverged
 from tcpl_plugin.options import Repeats, count_of
 from tcpl_plugin.pseudo_labels.committee import CRITERIA, CommitteeOptions, Verdict
 from tcpl_plugin.pseudo_labels.consensus import Votes, consensus
@@ -113,6 +114,8 @@ class Consensus(Callback):
             anchors, labels = knowledge.source_features(training) if stored is None else (target, stored.argmax(1))
         with torch.autocast("cpu", enabled=False):
             source_only = probe_logits(anchors, labels, target, count, seed) if stored is None else stored
+            if not all(rows.norm(dim=-1).isfinite().all() for rows in (anchors, target, extra, source_only)):
+                raise diverged("The features stopped being finite")
             memberships = F.one_hot(labels, count).float() if stored is None else stored.softmax(1)
             hints, start = torch.zeros_like(source_only), None
             if knowledge.text is not None:
