@@ -1,6 +1,7 @@
 """Tiny domains that a small network learns in a few steps: each class is a coloured square on a noisy ground."""
 
 import colorsys
+import csv
 import json
 
 import numpy as np
@@ -59,6 +60,16 @@ def write_domain(folder, *, seed, ground=60, classes=CLASSES, counts=8, size=(24
 
 def read_json(file):
     return json.loads(file.read_text(encoding="utf-8"))
+
+
+def write_labels(file, rows):
+    with file.open("w", newline="", encoding="utf-8") as stream:
+        csv.writer(stream).writerows([("path", "label"), *rows])
+    return file
+
+
+def read_rows(file):
+    return list(csv.DictReader(file.read_text(encoding="utf-8-sig").splitlines()))
 
 
 def differing(first, second):

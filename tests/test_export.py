@@ -29,7 +29,12 @@ def test_outputs_match_and_the_metadata_is_enough_to_use_them(tcpl, trained, tar
         names = [output.name for output in session.get_outputs()]
         outputs = dict(zip(names, session.run(None, {"images": images}), strict=True))
         np.testing.assert_allclose(outputs["scores"], run.classifier(torch.from_numpy(images)), atol=1e-4, rtol=0)
-        assert [CLASSES[label] for label in outputs["label"]] == [p.label for p in load(trained(head)).predict(paths)]
+        predictions = load(trained(head)).predict(paths)
+        assert [CLASSES[label] for label in outputs["label"]] == [p.label for p in predictions]
+        np.testing.assert_allclose(outputs["confidence"], [p.confidence for p in predictions], atol=1e-3)
+        np.testing.assert_allclose(
+            outputs["probabilities"], [[*p.probabilities.values()] for p in predictions], atol=1e-3
+        )
         if issubclass(HEADS[head], EvidenceHead):
             maps = run.classifier.backbone(torch.from_numpy(images))
             for name, part in run.classifier.head.evidence(maps, torch.from_numpy(outputs["label"]))._asdict().items():

@@ -1,28 +1,29 @@
 """From a first run to a better one: a few labels, new images, unknown classes, and no source."""
 
-import csv
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from synthetic import CLASSES, TINY, contents, differing, flags, read_json, write_domain
+from synthetic import (
+    CLASSES,
+    TINY,
+    StopAt,
+    contents,
+    differing,
+    flags,
+    read_json,
+    read_rows,
+    write_domain,
+    write_labels,
+)
 
 import tcpl_plugin
+from tcpl_plugin import recipes
 
 FORMAT_1 = Path(__file__).parent / "stored" / "format-1"
 FROZEN = {"freeze_backbone": True, "steps": 60}
 HEADS = ["linear", "prototype", "memory"]
-
-
-def write_labels(file, rows):
-    with file.open("w", newline="", encoding="utf-8") as stream:
-        csv.writer(stream).writerows([("path", "label"), *rows])
-    return file
-
-
-def read_rows(file):
-    return list(csv.DictReader(file.read_text(encoding="utf-8-sig").splitlines()))
 
 
 @pytest.fixture
@@ -98,15 +99,32 @@ def test_a_run_of_format_1_goes_on_without_its_source(tmp_path, head):
 def test_going_on_is_resumed_exactly(trained, labels, tmp_path):
     settings = {"from_run": trained("prototype"), "labels": labels, "steps": 6}
     tcpl_plugin.train(out=tmp_path / "whole", **settings)
-    shutil.copytree(tmp_path / "whole", tmp_path / "cut")
-    (tmp_path / "cut" / "model.safetensors").unlink()
-    assert tcpl_plugin.train(out=tmp_path / "cut", resume=True)["resumed_from_step"] == 6
+    with pytest.raises(KeyboardInterrupt):
+        tcpl_plugin.train(out=tmp_path / "cut", callbacks=[StopAt(3)], **settings)
+    assert 0 < tcpl_plugin.train(out=tmp_path / "cut", resume=True)["resumed_from_step"] <= 3
     assert differing(tmp_path / "whole", tmp_path / "cut") == []
+
+
+def test_another_recipe_keeps_the_data_and_the_frozen_backbone(train, tcpl, source, target, labels, tmp_path):
+    earlier = train(labels=labels, tune="none")
+    assert (
+        tcpl(
+            "train", "--from", earlier, "--source", source, "--recipe", "mcc", *flags(TINY), "--out", tmp_path / "a"
+        ).status
+        == 0
+    )
+    config = recipes.stored(tmp_path / "a" / "config.yaml")
+    assert (config.alignment, config.freeze_backbone, config.target, config.labels) == ("mcc", True, target, labels)
+    tcpl_plugin.train(from_run=earlier, tune="all", out=tmp_path / "b")
+    tcpl_plugin.train(from_run=tmp_path / "b", freeze_backbone=True, out=tmp_path / "c")
+    assert [recipes.stored(tmp_path / name / "config.yaml").freeze_backbone for name in "bc"] == [False, True]
+    assert "mug" in tcpl("check", "--from", earlier).out
 
 
 def test_what_cannot_go_on_is_refused(trained, refused, target, tmp_path):
     run, image = trained("linear"), next(target.glob("mug/*"))
     assert "new folder" in refused("train", "--from", run, "--out", run, "--overwrite")
+    assert "Leave out --from" in refused("compare", "--from", run, "--target", target, "--out", tmp_path / "all")
     going_on = "train", "--from", run, "--out", tmp_path / "run"
     assert "Leave out --backbone" in refused(*going_on, "--backbone", "resnet18")
     assert "Give --source" in refused(*going_on, "--alignment", "dann")
@@ -120,7 +138,11 @@ def test_unknown_classes_are_predicted_as_such_or_warned_of(tcpl, tmp_path):
     target = write_domain(tmp_path / "target", seed=1, classes=names, counts=[20, 20, 20, 20, 0, 40], ground=70)
     command = "train", "--source", source, "--target", target, *flags(TINY | FROZEN)
     assert "add --unknown on" in tcpl(*command, "--out", tmp_path / "closed").err
-    assert "add --unknown on" not in tcpl(*command, "--unknown", "on", "--out", tmp_path / "open").err
+    ended = tcpl(*command, "--unknown", "on", "--out", tmp_path / "open")
+    assert "add --unknown on" not in ended.err
+    assert "of images that it calls (unknown)" in ended.out
+    # Source-only knows the known classes, and the strangers that the consensus found are no proof of a gain.
+    assert read_json(tmp_path / "open" / "metrics.json")["verdict"] != "helped"
     run = tcpl_plugin.load(tmp_path / "open")
     assert run.evaluate(target)["h_score"] > 75
     stranger = next(item for item in run.predict(target / "pink") if item.label == "(unknown)")

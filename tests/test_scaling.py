@@ -109,6 +109,17 @@ def deepened(domain, folder, high):
     return folder
 
 
+def test_going_on_keeps_the_runs_scales(train, tmp_path):
+    plain = write_domain(tmp_path / "plain", seed=0, counts=2)
+    source, target = deepened(plain, tmp_path / "s", 1023), deepened(plain, tmp_path / "t", 4095)
+    earlier, bright = train(source=source, target=target), next(deepened(plain, tmp_path / "b", 9000).glob("*/*"))
+    for more in (
+        {"source": source, "target": [target, bright]},
+        {"source": None, "target": deepened(plain, tmp_path / "d", 900)},
+    ):
+        assert StoredRun(train(from_run=earlier, **more)).card.scales == StoredRun(earlier).card.scales
+
+
 def test_a_run_sees_deep_domains_as_their_pictures_and_keeps_their_scales(tcpl, train, tmp_path):
     plain = [write_domain(tmp_path / str(seed), seed=seed, counts=1) for seed in (0, 1)]
     source, target = deepened(plain[0], tmp_path / "s", 4095), deepened(plain[1], tmp_path / "t", 1023)

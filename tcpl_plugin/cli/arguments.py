@@ -51,7 +51,9 @@ def add_settings(
         form: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation in (bool, bool | None):
             form = {"metavar": "on|off", "nargs": "?", "const": "on"}
-        elif key in ("source", "target", "labels"):
+        elif key == "labels":
+            form = {"metavar": "DATA", "nargs": "*", "action": "extend"}
+        elif key in ("source", "target"):
             form = {"metavar": "DATA", "nargs": "+", "action": "store" if key == "target" else "extend"}
         elif key == "tune":
             form = {"metavar": "none|lora|all"}

@@ -12,12 +12,18 @@ from tcpl_plugin.workflows.task import read_task
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--recipe", default=recipes.DEFAULT_RECIPE, metavar="FILE", help="a recipe to check too")
+    parser.add_argument("--recipe", metavar="FILE", help="a recipe to check too")
     add_settings(parser, lambda key: key in DATA_KEYS)
 
 
 def run(arguments: Namespace) -> None:
-    task = read_task(recipes.resolve(arguments.recipe, given_settings(arguments)))
+    if "from_run" in (settings := given_settings(arguments)):
+        from tcpl_plugin.workflows.training.parent import with_parent  # slow to import
+
+        config, parent = with_parent(arguments.recipe, settings, {})
+        task = read_task(config, parent.inheritance() if parent else None)
+    else:
+        task = read_task(recipes.resolve(arguments.recipe or recipes.DEFAULT_RECIPE, settings))
     counts = [Column(title, justify="right") for title in ("source", "target")]
     table = Table(Column("class", overflow="fold"), *counts, box=None, pad_edge=False)
     for name, in_source, in_target in [*task.class_counts(), ("(all)", len(task.source), len(task.target))]:

@@ -78,7 +78,9 @@ class Classes:
             raise TcplError(f"{origin} spells some classes otherwise. Rename them:{bulleted(misspelt)}")
         if new:
             logger.warning(
-                "%s adds these classes:%s", origin, bulleted([f"'{n}'.{_typo_of(n, self.names)}" for n in new])
+                "%s adds these classes:%s",
+                origin,
+                bulleted([f"'{n}'.{_typo_of(n, self.predicted_names)}" for n in new]),
             )
         following = {name: max(self.numbers.values(), default=0) + 1 + n for n, name in enumerate(new)}
         return Classes([*self.names, *new], self.numbers and self.numbers | following, self.aliases)

@@ -25,6 +25,7 @@ CLASS_TITLES = [
     {"target", "choice", "y", "species", "diagnosis", "dx", "breed"},
 ]
 FIRST_TITLES = ("label", "class", "class_name", "category")
+ANSWER_TITLES = {"predicted", "confidence", "rejected", ""}
 UNLIKELY_CLASSES = {"", "id", "index", "width", "height", "size", "split", "fold"}
 _FLAGS = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 ONE_HOT_SHARE, ODD_SHARE = 0.75, 0.2
@@ -90,7 +91,9 @@ class Table:
         return [[] if column is None else [row[column]] for row in self.rows]
 
     def _chosen(self, wanted: str | None, flag: str, required: bool) -> int | None:
-        if wanted is None:
+        # A choice that was made for another table must not turn the model's own answers into labels.
+        is_ours = self.titles[:2] == ["path", "label"] and set(self.titles[2:]) <= ANSWER_TITLES
+        if wanted is None or (is_ours and not required):
             return None
         for names in (self.titles, [title.casefold() for title in self.titles], range(1, len(self.titles) + 1)):
             spellings = list(map(str, names))

@@ -21,14 +21,17 @@ def expected_accuracy(chances: Tensor, predictions: Tensor) -> float:
 
 
 def judge(votes: Votes, predictions: Tensor, names: list[str], judged: Tensor, adapted: bool) -> dict[str, Any]:
-    """The keys of metrics.json. `judged` marks the images whose labels were not given."""
+    """The keys of metrics.json. `judged` marks the images whose labels were not given.
+
+    Those called (unknown) are left out too: the consensus called them so, and would only agree with itself.
+    """
     shares = votes.labels.bincount(minlength=len(names)) / len(votes.labels)
-    judged = judged if judged.any() else ~judged
+    has_class = predictions < votes.support.shape[1]
+    judged = next(marks for marks in (judged & has_class, has_class, ~has_class) if marks.any())
     after = predictions[judged]
     before = votes.source_only[judged] if adapted else after
     estimate, baseline = (expected_accuracy(votes.probabilities[judged], made) for made in (after, before))
-    known = torch.where(after < votes.support.shape[1], after, before)
-    opposition = expected_accuracy(votes.support[judged], before) - expected_accuracy(votes.support[judged], known)
+    opposition = expected_accuracy(votes.support[judged], before) - expected_accuracy(votes.support[judged], after)
     verdict = "harmed" if estimate <= baseline - LEAST_CHANGE else "unsure"
     if estimate >= baseline + LEAST_CHANGE and opposition < MOST_OPPOSITION and baseline >= LEAST_FOOTHOLD:
         verdict = "helped"
@@ -39,6 +42,7 @@ def judge(votes: Votes, predictions: Tensor, names: list[str], judged: Tensor, a
         "class_shares": dict(zip(names, shares.tolist(), strict=False)),
         "adapted": adapted,
         "changed_share": float((after != before).float().mean()),
+        "unknown_share": float((~has_class).float().mean()),
         "stranger_share": float(votes.stranger_share),
     }
 
@@ -49,6 +53,8 @@ def in_words(metrics: dict[str, Any]) -> str:
     finding = f"judged without labels, accuracy is about {estimate:.0f}%"
     if metrics["adapted"]:
         finding += f", against {baseline:.0f}% from the source alone"
+    if share := metrics.get("unknown_share"):
+        finding += f", leaving out the {share:.0%} of images that it calls (unknown), which only labels can check"
     openings = {
         "helped": "Adapting helped",
         "harmed": "Adapting did harm",

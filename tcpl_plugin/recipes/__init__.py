@@ -37,6 +37,12 @@ def format_of(file: Path) -> int:
     return _read(file, finished=True).get("format", 1)
 
 
+def stated(recipe: str | Path) -> dict[str, Any]:
+    """What a user's recipe file says itself. Nothing, for a shipped recipe."""
+    is_file = recipe not in recipe_names() and Path(recipe).expanduser().is_file()
+    return _read(Path(recipe).expanduser()) if is_file else {}
+
+
 def resolve(recipe: str | Path, overrides: dict[str, Any], finished: bool = False, version: int = FORMAT) -> Config:
     """From weakest to strongest: shipped recipe, dataset, frozen schedule, the user's file, `overrides`.
 

@@ -68,13 +68,13 @@ class StoredRun:
         path, label = (given.get(key, getattr(config, key)) for key in ("path_column", "label_column"))
         columns = Columns(path, label, required=bool(given.keys() & {"path_column", "label_column"}))
         in_source = isinstance(data, str | Path) and any(map(Path(data).absolute().is_relative_to, config.sources))
-        scales = self._scales("source" if in_source else "target")
+        scales = self.scales("source" if in_source else "target")
         return read_domain(data, self.data_root, self.skip_bad, columns, given.get("pixel_range"), scales)
 
     def views(self, paths: Sequence[Path], scale: Scale = NO_SCALE) -> ImageViews:
         return ImageViews(paths, self.card.preprocessing.scaled(scale), AugmentOptions(), self.device, memory_gib=0)
 
-    def _scales(self, first: str) -> Sequence[Scale]:
+    def scales(self, first: str) -> Sequence[Scale]:
         """Those that the run was trained with."""
         return FIXED_SCALES if self.card.scales is None else [self.card.scales[first], *self.card.scales.values()]
 
@@ -102,7 +102,7 @@ class StoredRun:
                     raise TcplError(f"The run's {role}, {origin}, is no longer there. Say where it is with --{role}.")
         changes = {"data_root": self.data_root or config.data_root, "skip_bad": self.skip_bad or config.skip_bad}
         changes |= self._reading | ({"target_pixel_range": None} if "pixel_range" in self._reading else {})
-        return read_role(config.model_copy(update=changes), role, moved_to, self._scales(role)).in_content_order()
+        return read_role(config.model_copy(update=changes), role, moved_to, self.scales(role)).in_content_order()
 
     def encoded(self, domain: Domain, backbone: Any = None) -> tuple[Classifier, Views]:
         """A classifier and clean views that fit it: for a frozen run, the head alone and the cached feature maps."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,15 +11,30 @@ from torch import Tensor
 from tcpl_plugin.config import Config
 from tcpl_plugin.data.classes import UNKNOWN, Classes
 from tcpl_plugin.data.columns import Columns
+from tcpl_plugin.data.datasets import pieces
 from tcpl_plugin.data.domains import Domain, Images, read_domain
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import Scale
+from tcpl_plugin.engine.lineage import TargetRecord
 from tcpl_plugin.errors import TcplError, bulleted
 from tcpl_plugin.files import digest_of
+from tcpl_plugin.workflows.given_labels import merged_labels, names_given
 
 logger = logging.getLogger(__name__)
 
 ROLES = ("source", "target", "test", "labels")
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What an earlier run knows of the data."""
+
+    classes: Classes
+    source: Domain
+    """Its copies of the labelled images behind its evidence."""
+    originals: dict[Path, Path]
+    scales: dict[str, Sequence[Scale]]
+    record: TargetRecord
 
 
 @dataclass(frozen=True)
@@ -39,6 +54,8 @@ class Task:
     """The label that --labels gives each target image, or UNSET."""
     originals: dict[Path, Path] | None = None
     """Where the source's images came from, if they are only another run's copies."""
+    labelled_before: tuple[str, ...] = ()
+    """As in the earlier run's `TargetRecord`."""
 
     @property
     def has_source(self) -> bool:
@@ -94,55 +111,49 @@ def read_role(config: Config, role: str, data: Images = None, known_scales: Sequ
     return read_domain(data, root, config.skip_bad, columns, pixel_range, known_scales, is_source=is_source, name=role)
 
 
-def read_task(config: Config, inherited: Task | None = None, **objects: Images) -> Task:
-    """`objects` are data in memory, which a configuration cannot hold. `inherited` is what an earlier run gives."""
+def read_task(config: Config, inherited: Inheritance | None = None, **objects: Images) -> Task:
+    """`objects` are data in memory, which a configuration cannot hold."""
     data = {role: objects.get(role, getattr(config, role)) for role in ROLES}
     if (data["source"] is None and inherited is None) or data["target"] is None:
         raise TcplError("Give the labelled images with --source and the images to adapt to with --target.")
+    record = inherited.record if inherited else TargetRecord({}, [])
+
+    def read(role: str) -> Domain:
+        return read_role(config, role, data[role], inherited.scales[role] if inherited else ()).in_content_order()
+
     if inherited is not None and data["source"] is None:
-        source, classes, labels, originals = inherited.source, inherited.classes, inherited.labels, inherited.originals
+        source, classes, originals = inherited.source, inherited.classes, inherited.originals
+        labels = torch.tensor([classes.names.index(str(name)) for name in source.names], dtype=torch.long)
     else:
-        source, originals = read_role(config, "source", data["source"]).in_content_order(), None
+        source, originals = read("source"), None
         classes = Classes.of_source(source)
         classes = inherited.classes.with_new(classes.names, source.origin) if inherited else classes
         labels = classes.labels(source)
-    target = _apart_from(source, read_role(config, "target", data["target"]).in_content_order(), config.skip_bad)
-    given, labelled = dict[str, int](), None
+    target, given, labelled = _apart_from(source, read("target"), config.skip_bad), None, None
     if data["labels"] is not None:
-        labelled = _labelled_only(read_role(config, "labels", data["labels"], [target.scale]), classes)
-        classes = classes.with_new(labelled.names, labelled.origin)
-        given = {
-            d: classes.predicted_names.index(str(name))
-            for d, name in zip(labelled.digests, labelled.names, strict=True)
-        }
-        labelled = labelled.subset([row for row, name in enumerate(labelled.names) if name != UNKNOWN])
-        labels = torch.cat([labels, torch.tensor([given[digest] for digest in labelled.digests], dtype=torch.long)])
+        parts = [read_role(config, "labels", piece, [target.scale]) for piece in pieces(data["labels"])]
+        given = merged_labels(parts, classes)
+        classes = classes.with_new(given.names, given.origin)
+        if UNKNOWN in given.names and not config.unknown:
+            logger.warning("Some labels are %s, but no answer will be unless you add --unknown on.", UNKNOWN)
+        labelled = given.subset([row for row, name in enumerate(given.names) if name != UNKNOWN])
+        labels = torch.cat([labels, torch.tensor([classes.names.index(str(n)) for n in labelled.names]).long()])
+    if originals is None and (untaught := set(classes.names) - {classes.names[c] for c in labels.tolist()}):
+        logger.warning("No image is labelled with these classes, so they will be lost:%s", bulleted(sorted(untaught)))
 
-    def held_out(domain: Domain, truth: Tensor) -> Tensor:
-        return truth.masked_fill(torch.tensor([digest in given for digest in domain.digests]), UNSET)
+    def given_and_held_out(domain: Domain, truth: Tensor) -> tuple[Tensor | None, Tensor]:
+        truth = truth.masked_fill(torch.tensor(record.were_labelled(domain.digests)), UNSET)
+        if given is None:
+            return None, truth
+        found = torch.tensor([classes.predicted_names.index(n) if n else UNSET for n in names_given(given, domain)])
+        return found, truth.masked_fill(found != UNSET, UNSET)
 
     test = None
     if data["test"] is not None:
         domain = read_role(config, "test", data["test"], [target.scale])
-        test = domain, held_out(domain, classes.required_labels(domain))
-    for_target = torch.tensor([given.get(digest, UNSET) for digest in target.digests]) if given else None
-    return Task(
-        classes, source, target, labels, held_out(target, classes.labels(target)), test, labelled, for_target, originals
-    )
-
-
-def _labelled_only(domain: Domain, classes: Classes) -> Domain:
-    """A number is the class of that name or that number, whatever folder its image lies in."""
-    by_number = {number: name for name, number in classes.numbers.items()}
-    by_number |= {int(name): name for name in classes.names if name.isdecimal()}
-    names = [by_number.get(domain.numbers[name], name) if name in domain.numbers else name for name in domain.names]
-    rows = {(digest, name): row for row, (digest, name) in enumerate(zip(domain.digests, names, strict=True)) if name}
-    if not rows:
-        raise TcplError(f"No image in {domain.origin} has a label. Fill in its `label` column, or leave out --labels.")
-    row_of = {digest: row for (digest, _), row in rows.items()}
-    if twice := [str(domain.paths[row]) for (digest, _), row in rows.items() if row_of[digest] != row]:
-        raise TcplError(f"--labels gives these images two classes. Keep one:{bulleted(twice)}")
-    return replace(domain, names=names).subset(list(row_of.values())).in_content_order()
+        test = domain, given_and_held_out(domain, classes.required_labels(domain))[1]
+    for_target, truth = given_and_held_out(target, classes.labels(target))
+    return Task(classes, source, target, labels, truth, test, labelled, for_target, originals, tuple(record.labelled))
 
 
 def _apart_from(source: Domain, target: Domain, skip: bool) -> Domain:

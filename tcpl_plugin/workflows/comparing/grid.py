@@ -111,6 +111,8 @@ def plan(
     if parts:
         names.append("+".join(parts if recipe else [recipes.DEFAULT_RECIPE, *parts]))
     given = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings, version=version)
+    if given.from_run is not None:
+        raise TcplError("A comparison trains every method from the start. Leave out --from, or give --weights RUN.")
     if "default" in methods and has_zero_shot(given):
         names.insert(0, ZERO_SHOT)
     parsed = [Method.parse(name) for name in dict.fromkeys(names)]

@@ -108,7 +108,7 @@ def _concluded(trained: Trained, folder: RunFolder) -> Trained:
     if source is not None:
         write_source_features(folder.source_features, *source)
     votes, digests = training.store.votes, [digest[:DIGEST_LENGTH] for digest in task.target.digests]
-    labelled = [] if task.given is None else list(compress(digests, task.given != UNSET))
+    labelled = [*task.labelled_before, *(() if task.given is None else compress(digests, task.given != UNSET))]
     labelled += [digest[:DIGEST_LENGTH] for digest in (task.labelled.digests if task.labelled else [])]
     TargetRecord(dict(zip(digests, votes.source_only.tolist(), strict=False)), sorted(set(labelled))).write(
         folder.target_record

@@ -1,5 +1,7 @@
 """Going on from a stored run, with or without its source."""
 
+import logging
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -7,17 +9,26 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from tcpl_plugin.config import Config
+from tcpl_plugin import recipes
+from tcpl_plugin.config import DATA_KEYS, Config, several
+from tcpl_plugin.data.datasets import pieces
 from tcpl_plugin.data.domains import Domain, read_domain
 from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.engine.labelling import Knowledge
 from tcpl_plugin.engine.lineage import read_source_features
 from tcpl_plugin.engine.passes import collect
-from tcpl_plugin.errors import TcplError
+from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.formats import FORMAT
 from tcpl_plugin.heads import Head
 from tcpl_plugin.heads.evidence import SOURCE, EvidenceHead
 from tcpl_plugin.workflows.stored_run import StoredRun
-from tcpl_plugin.workflows.task import Task
+from tcpl_plugin.workflows.task import Inheritance, Task
+
+logger = logging.getLogger(__name__)
+
+OF_THE_TASK = {*DATA_KEYS, "image_size", "crop_fraction", "freeze_backbone", "tune", "unknown", "text", "class_names"}
+"""The settings that last when another recipe is named."""
 
 
 class Parent:
@@ -25,36 +36,45 @@ class Parent:
         self.run = StoredRun(path, device)
         self._labels, self.in_target = self._labelled_evidence(), set(self.run.card.labelled_target)
 
-    def settings(self, given: dict[str, Any]) -> dict[str, Any]:
-        """What must differ from the run's own settings, which `given` may then change further."""
+    def config(self, recipe: str | Path | None, given: dict[str, Any], objects: dict[str, Any], version: int) -> Config:
+        """The run's own settings, or those of `recipe` on the run's data, changed by `given`."""
         config = self.run.config()
-        kept = config.model_dump(include={"backbone", "pooled_output"})
-        if "weights" in given or given.get("backbone", config.backbone) != config.backbone:
+        if recipe is not None:
+            given = {key: value for key, value in recipes.stated(recipe).items() if key in OF_THE_TASK} | given
+        if given.get("weights") or given.get("backbone", config.backbone) != config.backbone:
             raise TcplError(f"--from goes on with its run's own {config.backbone}. Leave out --backbone and --weights.")
-        changes: dict[str, Any] = {
-            "source": None,
-            "weights": None,
-            "image_size": config.image_size,
-            "crop_fraction": config.crop_fraction,
-        }
+        given, changes = given | dict.fromkeys(objects), config.model_dump(include=OF_THE_TASK)
+        changes |= {"source": None, "weights": None}
         changes |= {"test": None} if "target" in given else {}
-        if given.get("source") is None:  # of all the methods, only this one needs no source
+        if given.keys() & {"tune", "freeze_backbone"}:
+            del changes["freeze_backbone"]
+            changes["tune"] = None
+        if given.get("source") is None and "source" not in objects:  # of all the methods, only this one needs none
             changes |= {"alignment": "none", "pseudo_labels": True, "labeler": "consensus", "holdout": 0}
             changes |= {
                 "prototype.guessed_evidence": len(set(self._labels.values())) < len(self.run.card.classes.names)
             }
-        return changes | given | kept
+        kept = config.model_dump(include={"backbone", "pooled_output"})
+        new = [Path(os.path.abspath(Path(piece).expanduser())) for piece in pieces(given.get("labels") or [])]
+        if new or "labels" in objects or "labels" not in given:  # an empty --labels leaves the earlier ones out
+            kept["labels"] = [*(file for file in self._label_files(config) if file not in new), *new]
+        return recipes.resolve(recipe or self.run.folder.config, changes | given | kept, version=version)
 
-    def task(self) -> Task:
-        """The run's classes, and as a source its copies of the labelled images behind its evidence."""
+    def inheritance(self) -> Inheritance:
         card, store = self.run.card, self.run.store
         store.check(self.run.classifier.head)
         paths = [store.picture(SOURCE, image) for image in self._labels]
         source = read_domain(paths) if paths else Domain(self.run.folder.path, [], [])
-        source = replace(source, names=[card.classes.names[label] for label in self._labels.values()])
+        scales = {role: self.run.scales(role) if card.scales else [NO_SCALE] for role in ("source", "target")}
+        names: list[str | None] = [card.classes.names[label] for label in self._labels.values()]
         originals = {path: store.original(SOURCE, image) for path, image in zip(paths, self._labels, strict=True)}
-        labels = torch.tensor(list(self._labels.values()), dtype=torch.long)
-        return Task(card.classes, source, source, labels, labels, originals=originals)
+        source = replace(source, names=names, scale=scales["source"][0])
+        return Inheritance(card.classes, source, originals, scales, self.run.target_record)
+
+    def _label_files(self, config: Config) -> list[Path]:
+        if gone := [str(file) for file in several(config.labels) if not file.exists()]:
+            logger.warning("The earlier run's labels are not here, so it goes on without them:%s", bulleted(gone))
+        return [file for file in several(config.labels) if file.exists()]
 
     def labelled_target(self) -> list[int]:
         """Which images of that source are of the target's domain."""
@@ -96,3 +116,14 @@ class Parent:
         origins = head.origins()
         places = ((origins.images != UNSET) & (origins.domains == SOURCE)).nonzero().tolist()
         return dict(sorted((int(origins.images[label, unit]), label) for label, unit in places))
+
+
+def with_parent(
+    recipe: str | Path | None, settings: dict[str, Any], objects: dict[str, Any], version: int = FORMAT
+) -> tuple[Config, Parent | None]:
+    """The configuration, and the run that it goes on from. `objects` are the data that is in memory."""
+    if (earlier := settings.get("from_run")) is not None:
+        parent = Parent(earlier, settings.get("device", "auto"))
+        return parent.config(recipe, settings, objects, version), parent
+    config = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings | dict.fromkeys(objects), version=version)
+    return config, None if config.from_run is None else Parent(config.from_run, config.device)

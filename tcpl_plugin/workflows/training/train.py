@@ -12,8 +12,8 @@ import torch
 from tcpl_plugin import ranks, recipes
 from tcpl_plugin.backbones import fingerprint
 from tcpl_plugin.backbones.own import GIVEN, name_of
-from tcpl_plugin.config import DATA_KEYS, RENAMED_KEYS, Config, flattened
-from tcpl_plugin.data.datasets import in_memory
+from tcpl_plugin.config import DATA_KEYS, RENAMED_KEYS, Config, flattened, several
+from tcpl_plugin.data.datasets import in_memory, pieces
 from tcpl_plugin.data.domains import Images
 from tcpl_plugin.devices import choose_device, prepare_device
 from tcpl_plugin.engine.checkpoints import load_checkpoint
@@ -30,7 +30,7 @@ from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.workflows.task import ROLES, Task, read_task
 from tcpl_plugin.workflows.training.assembly import Assembly, assemble
 from tcpl_plugin.workflows.training.finish import Trained, finish
-from tcpl_plugin.workflows.training.parent import Parent
+from tcpl_plugin.workflows.training.parent import Parent, with_parent
 from tcpl_plugin.workflows.training.snapshots import Snapshots
 from tcpl_plugin.workflows.training.tensorboard import TensorBoard
 
@@ -81,24 +81,21 @@ def train(
     settings = flattened({key: value for key, value in (settings | data).items() if key not in objects})
     if "backbone" in settings:
         settings["backbone"] = name_of(settings["backbone"])
-    parent: Parent | None
-    if (earlier := settings.get("from_run")) is not None:
-        parent = Parent(earlier, settings.get("device", "auto"))
-        settings, recipe = parent.settings(settings | objects), recipe or parent.run.folder.config
     version = recipes.format_of(folder.config) if resumes and folder.config.exists() else FORMAT
-    recipe = recipe or (folder.config if resumes else recipes.DEFAULT_RECIPE)
-    config = recipes.resolve(recipe, settings | dict.fromkeys(objects), version=version)
-    if earlier is None:
-        parent = None if config.from_run is None else Parent(config.from_run, config.device)
+    if recipe is None and settings.get("from_run") is None:
+        recipe = folder.config if resumes else recipes.DEFAULT_RECIPE
+    config, parent = with_parent(recipe, settings, objects, version)
+    if "labels" in objects:  # after any files, such as the earlier run's
+        objects["labels"] = [*several(config.labels), *pieces(objects["labels"])]
     if parent is not None and parent.run.folder.path.resolve() == folder.path.resolve():
         raise TcplError("--from leaves its run as it is. Give --out a new folder.")
-    task, device = read_task(config, parent.task() if parent else None, **objects), choose_device(config.device)
+    task, device = read_task(config, parent.inheritance() if parent else None, **objects), choose_device(config.device)
     if config.tensorboard:
         callbacks = [*callbacks, TensorBoard(folder.tensorboard)]
     prepare_device(device)
     keep = [folder.config] if resumes or _describes(folder.config, config) else []
     keep += [folder.checkpoint] * resumes  # reading it tells best what is wrong with it
-    inputs = [Path(recipe).expanduser(), *config.inputs, *task.files]
+    inputs = [Path(recipe).expanduser() if recipe else None, *config.inputs, *task.files]
     holding = folder.writing(overwrite or resumes, inputs, keep, advice=", or add --resume or --overwrite")
     try:
         with ranks.together(device), holding if ranks.rank() == 0 else nullcontext():

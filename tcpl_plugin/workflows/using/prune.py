@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.engine.evidence_store import EvidenceStore
+from tcpl_plugin.engine.lineage import read_source_features, write_source_features
 from tcpl_plugin.engine.model_file import save_model
 from tcpl_plugin.engine.passes import collect
 from tcpl_plugin.engine.run_folder import RUN_OUTPUT, RunFolder
@@ -20,6 +23,8 @@ from tcpl_plugin.evaluation.validators import validate
 from tcpl_plugin.features import Features
 from tcpl_plugin.workflows.stored_run import StoredRun
 from tcpl_plugin.workflows.using.audit import flagged_units, neighbours_and_predictions
+
+OF_THE_ANSWERS = ("verdict", "estimated_accuracy", "changed_share", "unknown_share")
 
 
 def prune(
@@ -39,7 +44,7 @@ def prune(
     if not 0 <= fraction < 1:
         raise TcplError("--fraction lies between 0 and 1, such as 0.5.")
     in_use, doomed = run.units_in_use(), _named(run, units) | _from_images(run, images)
-    if emptied := [name for name, left in zip(run.card.classes.names, in_use & ~doomed, strict=True) if not left.any()]:
+    if emptied := list(compress(run.card.classes.names, in_use.any(1) & ~(in_use & ~doomed).any(1))):
         raise TcplError(f"Each class must keep a {head.unit_name}, and these would have none:{bulleted(emptied)}")
     domain, folder = run.training_domain("target", target), RunFolder(out)
     # What was measured on the parent says nothing of this run, and only the target is at hand to measure again.
@@ -70,10 +75,15 @@ def prune(
                 f"In each class that lost a {head.unit_name}, the weights of those that remain rise, by up to "
                 f"{rise:.2f} times, so that its score stays comparable with the other classes'."
             )
+        if change["answers_changed"]:
+            metrics = {name: value for name, value in metrics.items() if name not in OF_THE_ANSWERS}
         metrics |= after[1] | {"validators": validate(*run.encoded(domain))}
         folder.clear()
         RUN_OUTPUT.write_bytes(folder.config, run.folder.config.read_bytes())
         EvidenceStore(folder.evidence).copy_from(run.store, head)
+        run.target_record.write(folder.target_record)
+        if not images and (features := read_source_features(run.folder.source_features)):  # they hold those images too
+            write_source_features(folder.source_features, *features)
         folder.write_log(log)
         folder.write_metrics(metrics | {"pruned": {"from": str(run.folder.path), **change}})
         save_model(folder.model, run.classifier, run.card)
@@ -121,6 +131,5 @@ def _usefulness(run: StoredRun, domain: Domain) -> Tensor:
 
 def _results(run: StoredRun, domain: Domain) -> tuple[Any, dict[str, Any]]:
     predictions, classes = predict(*run.encoded(domain)), run.card.classes
-    return predictions.classes, target_metrics(
-        score(predictions, classes.labels(domain).numpy(), classes.true_names, None)
-    )
+    truth = classes.labels(domain).masked_fill(torch.tensor(run.target_record.were_labelled(domain.digests)), UNSET)
+    return predictions.classes, target_metrics(score(predictions, truth.numpy(), classes.true_names, None))

@@ -1,5 +1,6 @@
 """A finished run, opened for use."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,8 @@ from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.report.explanation_pages import checked_output, write_explanations
 from tcpl_plugin.workflows.stored_run import StoredRun
 from tcpl_plugin.workflows.using.worksheets import explained_sheet
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,8 @@ class Run:
         """Accuracy and the accuracy-rejection curve, in percent, on the images that have a label."""
         stored, domain = self._stored, self._stored.read(data)
         card, labels = stored.card, stored.card.classes.required_labels(domain).numpy()
+        if taught := sum(stored.target_record.were_labelled(domain.digests)):
+            logger.warning("The run was given the labels of %d of these images, which flatters its accuracy.", taught)
         predictions = predict(stored.classifier, stored.views(domain.paths, domain.scale))
         result = score(predictions, labels, card.classes.true_names, card.calibration)
         assert result is not None
