@@ -57,6 +57,16 @@ def new_images(bench: Bench) -> None:
     print_table(["Accuracy, AUROC", "The half adapted to", "The other half"], rows)
 
 
+def unshifted(bench: Bench) -> None:
+    """One half of a domain to its other half, where there is nothing to adapt to."""
+    rows = []
+    for letters in ("AW", "WA", "MR"):
+        half, other = bench.halves(letters)
+        pair = Pair(letters[1] * 2, half.target, other)
+        rows.append([arrow(pair.name), *(run(bench, pair, r)["accuracy"] for r in ("source-only", "mcc", "tcpl"))])
+    print_table(["Task", "source-only", "mcc", "tcpl"], rows)
+
+
 def unknown(bench: Bench) -> None:
     for shape, key in {"open": "target_h_score", "whole": "called_unknown"}.items():
         found = {p.name: bench.run(p, "unknown", unknown=True, **RESNET)[key] for p in of_shape(bench, shape)}
@@ -74,4 +84,4 @@ def office(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    Bench.main(__doc__, shapes, verdicts, new_images, unknown, office)
+    Bench.main(__doc__, shapes, verdicts, new_images, unshifted, unknown, office)

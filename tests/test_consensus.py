@@ -12,6 +12,7 @@ from tcpl_plugin.evaluation.suggestion import worth_labelling
 from tcpl_plugin.evaluation.verdict import in_words, judge
 from tcpl_plugin.pseudo_labels import graph
 from tcpl_plugin.pseudo_labels.consensus import Votes, consensus
+from tcpl_plugin.pseudo_labels.overlap import domain_overlap
 from tcpl_plugin.pseudo_labels.probe import probe_logits, text_scale
 
 CLASSES, WIDTH = 6, 24
@@ -48,6 +49,28 @@ def test_it_beats_the_source_alone_whatever_the_shares_and_finds_them(shape):
     else:
         assert found["verdict"] == "helped"
         assert found["estimated_accuracy"] == pytest.approx(accuracy(votes.labels, truth), abs=10)
+
+
+@pytest.mark.parametrize(("shift", "low", "high"), [(0, 0.8, 1), (1.5, 0, 0)])
+@pytest.mark.parametrize("present", [2, CLASSES])
+def test_overlap_tells_one_domain_from_two_whatever_classes_are_missing(shift, low, high, present):
+    torch.manual_seed(0)
+    centres, labels = 2 * torch.randn(CLASSES, WIDTH), torch.arange(CLASSES).repeat(40)
+    truth = torch.arange(present).repeat(60)
+    source, target = (centres[part] + torch.randn(len(part), WIDTH) for part in (labels, truth))
+    assert low <= domain_overlap(source, labels, target + shift * torch.randn(WIDTH), truth) <= high
+
+
+def test_without_a_shift_classes_of_many_kinds_keep_what_the_source_taught():
+    torch.manual_seed(0)
+    kinds = torch.randn(8 * CLASSES, WIDTH)
+    seen, met = (torch.arange(len(kinds)).repeat(times) for times in (8, 2))
+    source, target = (kinds[part] + 0.4 * torch.randn(len(part), WIDTH) for part in (seen, met))
+    source_only = probe_logits(source, labels := seen % CLASSES, target, CLASSES, seed=0)
+    overlap = domain_overlap(source, labels, target, source_only.argmax(1))
+    blind, aware = (consensus(source, F.one_hot(labels).float(), target, source_only, overlap=o) for o in (0, overlap))
+    before = accuracy(source_only.argmax(1), met % CLASSES)
+    assert accuracy(aware.labels, met % CLASSES) >= before - 1 > accuracy(blind.labels, met % CLASSES) + 5
 
 
 def test_strangers_are_found_only_on_request_and_only_where_there_are_some():
@@ -113,7 +136,7 @@ def test_the_verdict(right_before, right_after, verdict, opening):
         torch.zeros(100).long(),
         ((torch.arange(100) >= n).long() for n in (right_before, right_after)),
     )
-    votes = Votes(labels, F.one_hot(labels, 3).float(), before, torch.full((100, 2), 0.5), torch.tensor(0))
+    votes = Votes(labels, F.one_hot(labels, 3).float(), before, torch.full((100, 2), 0.5), *torch.zeros(2))
     found = judge(votes, after, ["a", "b"], labels == 0, adapted=True)
     assert (found["verdict"], found["estimated_source_only_accuracy"]) == (verdict, pytest.approx(right_before))
     assert in_words(found).startswith(opening)

@@ -17,6 +17,7 @@ from tcpl_plugin.errors import diverged
 from tcpl_plugin.options import Repeats, count_of
 from tcpl_plugin.pseudo_labels.committee import CRITERIA, CommitteeOptions, Verdict
 from tcpl_plugin.pseudo_labels.consensus import Votes, consensus
+from tcpl_plugin.pseudo_labels.overlap import domain_overlap
 from tcpl_plugin.pseudo_labels.probe import probe_logits, text_scale
 
 COMMITTEE_REFRESHES, CONSENSUS_REFRESHES = 11, 3
@@ -117,7 +118,9 @@ class Consensus(Callback):
             if not all(rows.norm(dim=-1).isfinite().all() for rows in (anchors, target, extra, source_only)):
                 raise diverged("The features stopped being finite")
             memberships = F.one_hot(labels, count).float() if stored is None else stored.softmax(1)
-            hints, start = torch.zeros_like(source_only), None
+            hints, start, overlap = torch.zeros_like(source_only), None, float(training.store.votes.overlap)
+            if stored is None and not training.store.has_votes:  # later, training may have forced them together
+                overlap = domain_overlap(anchors, labels, target, source_only.argmax(1))
             if knowledge.text is not None:
                 hints += TEXT_HINT * text_scale(knowledge.text(anchors), labels) * knowledge.text(target)
             if len(extra_labels):
@@ -127,5 +130,5 @@ class Consensus(Callback):
                 hints += LABELS_HINT * start
                 anchors = torch.cat([anchors, extra])
                 memberships = torch.cat([memberships, times * F.one_hot(extra_labels, count)])
-            settings = {"start": start, "given": knowledge.given, "hints": hints}
+            settings = {"start": start, "given": knowledge.given, "hints": hints, "overlap": overlap}
             return consensus(anchors, memberships, target, source_only, **settings, unknown=self.unknown)

@@ -28,7 +28,9 @@ class LabelStore(nn.Module):
         self.register_buffer("accepted", torch.zeros(count, dtype=torch.bool))
         self.register_buffer("has_votes", torch.tensor(False))
         chances = (torch.zeros(count, width, dtype=torch.half) for width in (num_classes + 1, num_classes))
-        empty = Votes(self.answers.clone(), next(chances), self.answers.clone(), next(chances), torch.zeros(()))
+        empty = Votes(
+            self.answers.clone(), next(chances), self.answers.clone(), next(chances), torch.zeros(()), torch.zeros(())
+        )
         for name, part in empty._asdict().items():
             self.register_buffer(f"votes_{name}", part)
 

@@ -7,11 +7,11 @@ device: cpu
 precision: auto
 compile: null
 source_view: weak
-freeze_batch_norm: false
+freeze_batch_norm: true
 optimizer:
   name: adamw
   lr: 0.003
-  backbone_factor: 0.1
+  backbone_factor: 0.033
   weight_decay: 0.01
   momentum: 0.9
   nesterov: true
@@ -21,8 +21,8 @@ optimizer:
   warmup: 0.0
   clip_norm: 0.0
   layer_decay: 1.0
-source: /tmp/tmpdiorbjl7/source
-target: /tmp/tmpdiorbjl7/target
+source: /tmp/tmpilxg9v5q/source
+target: /tmp/tmpilxg9v5q/target
 labels: null
 from_run: null
 test: null
