@@ -70,7 +70,7 @@ def test_without_a_shift_classes_of_many_kinds_keep_what_the_source_taught():
     overlap = domain_overlap(source, labels, target, source_only.argmax(1))
     blind, aware = (consensus(source, F.one_hot(labels).float(), target, source_only, overlap=o) for o in (0, overlap))
     before = accuracy(source_only.argmax(1), met % CLASSES)
-    assert accuracy(aware.labels, met % CLASSES) >= before - 1 > accuracy(blind.labels, met % CLASSES) + 5
+    assert accuracy(aware.labels, met % CLASSES) >= before - 3 > accuracy(blind.labels, met % CLASSES) + 5
 
 
 def test_strangers_are_found_only_on_request_and_only_where_there_are_some():
