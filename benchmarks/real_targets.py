@@ -6,6 +6,8 @@ from typing import Any
 from common import TASKS, print_table, task_names
 from pairs import BASELINES, RESNET, Bench, Pair, arrow
 
+from tcpl_plugin.evaluation.validators import VALIDATOR_NAMES
+
 PAIRS, DRAWS = ["RM", "MR", "AW", "WA"], (0, 1)
 RECIPES = [*BASELINES, "tcpl"]
 
@@ -48,6 +50,19 @@ def verdicts(bench: Bench) -> None:
     print_table(["Runs", "Error of the estimate", "Lost 3, yet `helped`", "Gained 5, and `helped`", "AUROC"], rows)
 
 
+def validators(bench: Bench) -> None:
+    """How far below the best of a task's six models each validator's choice falls, on average."""
+    shaped, rows = shaped_runs(bench), []
+    for name in VALIDATOR_NAMES:
+
+        def loss(runs: list[dict[str, Any]], name: str = name) -> float:
+            return max(run["accuracy"] for run in runs) - max(runs, key=lambda run: run["validators"][name])["accuracy"]
+
+        tasks = [task for of_one in shaped.values() for task in of_one.values()]
+        rows.append([name, *(mean(loss([task[r] for r in among]) for task in tasks) for among in (RECIPES, BASELINES))])
+    print_table(["Validator", "Among all six", "Among the baselines"], rows)
+
+
 def new_images(bench: Bench) -> None:
     rows = []
     for letters in PAIRS:
@@ -84,4 +99,4 @@ def office(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    Bench.main(__doc__, shapes, verdicts, new_images, unshifted, unknown, office)
+    Bench.main(__doc__, shapes, verdicts, validators, new_images, unshifted, unknown, office)
