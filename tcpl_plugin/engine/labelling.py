@@ -11,7 +11,7 @@ from tcpl_plugin import ranks
 from tcpl_plugin.data.sampling import UNSET, derive_seed, sample_by_class
 from tcpl_plugin.devices import autocast
 from tcpl_plugin.engine.callbacks import evenly_spaced
-from tcpl_plugin.engine.passes import consult_committee, pooled_features
+from tcpl_plugin.engine.passes import collect, consult_committee, pooled_features
 from tcpl_plugin.engine.training import Callback, Training
 from tcpl_plugin.errors import diverged
 from tcpl_plugin.options import Repeats, count_of
@@ -25,7 +25,7 @@ SOURCE_SAMPLE = 4096
 LABELS_WEIGH = 0.5
 """All the target's given labels together, as a share of the source."""
 LABELS_HINT, TEXT_HINT = 1, 0.5
-UNTRAINED_SHARE = 0.3
+UNTRAINED_SHARE = 0.5
 """Of a run. Until then, the features of a backbone that starts from random weights say too little."""
 
 
@@ -113,8 +113,9 @@ class Consensus(Callback):
             extra = pooled_features(training.classifier, training.source, first_extra + torch.arange(len(extra_labels)))
             stored = knowledge.source_only
             anchors, labels = knowledge.source_features(training) if stored is None else (target, stored.argmax(1))
+            source_only = stored if self.pretrained or stored is not None else _own_logits(training)
         with torch.autocast("cpu", enabled=False):
-            source_only = probe_logits(anchors, labels, target, count, seed) if stored is None else stored
+            source_only = probe_logits(anchors, labels, target, count, seed) if source_only is None else source_only
             if not all(rows.norm(dim=-1).isfinite().all() for rows in (anchors, target, extra, source_only)):
                 raise diverged("The features stopped being finite")
             memberships = F.one_hot(labels, count).float() if stored is None else stored.softmax(1)
@@ -132,3 +133,11 @@ class Consensus(Callback):
                 memberships = torch.cat([memberships, times * F.one_hot(extra_labels, count)])
             settings = {"start": start, "given": knowledge.given, "hints": hints, "overlap": overlap}
             return consensus(anchors, memberships, target, source_only, **settings, unknown=self.unknown)
+
+
+def _own_logits(training: Training) -> Tensor:
+    """From random weights, the model knows more than a probe of its features, which sees no augmented view."""
+    classifier = training.classifier
+    return collect("labelling", classifier, training.views("target"), lambda seen: [classifier.head(seen).logits])[
+        0
+    ].float()

@@ -8,3 +8,4 @@ source_view: strong  # on weak views alone, the baseline gives nearly every targ
 optimizer: {lr: 3.0e-3}
 augment: {flip: off, min_area: 0.4, cutout: 0.3}
 prototype: {channels: 64}
+committee: {refreshes: 7}
