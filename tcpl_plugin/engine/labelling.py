@@ -24,7 +24,7 @@ COMMITTEE_REFRESHES, CONSENSUS_REFRESHES = 11, 3
 SOURCE_SAMPLE = 4096
 LABELS_WEIGH = 0.5
 """All the target's given labels together, as a share of the source."""
-LABELS_HINT, TEXT_HINT = 1, 0.5
+TEXT_HINT = 0.5
 UNTRAINED_SHARE = 0.5
 """Of a run. Until then, the features of a backbone that starts from random weights say too little."""
 
@@ -128,7 +128,6 @@ class Consensus(Callback):
                 times = repeats(len(extra_labels), len(labels))
                 both = torch.cat([anchors, *[extra] * times]), torch.cat([labels, *[extra_labels] * times])
                 start = probe_logits(*both, target, count, seed)
-                hints += LABELS_HINT * start
                 anchors = torch.cat([anchors, extra])
                 memberships = torch.cat([memberships, times * F.one_hot(extra_labels, count)])
             settings = {"start": start, "given": knowledge.given, "hints": hints, "overlap": overlap}
