@@ -113,15 +113,16 @@ class Consensus(Callback):
             extra = pooled_features(training.classifier, training.source, first_extra + torch.arange(len(extra_labels)))
             stored = knowledge.source_only
             anchors, labels = knowledge.source_features(training) if stored is None else (target, stored.argmax(1))
-            source_only = stored if self.pretrained or stored is not None else _own_logits(training)
         with torch.autocast("cpu", enabled=False):
-            source_only = probe_logits(anchors, labels, target, count, seed) if source_only is None else source_only
+            source_only = probe_logits(anchors, labels, target, count, seed) if stored is None else stored
             if not all(rows.norm(dim=-1).isfinite().all() for rows in (anchors, target, extra, source_only)):
                 raise diverged("The features stopped being finite")
             memberships = F.one_hot(labels, count).float() if stored is None else stored.softmax(1)
             hints, start, overlap = torch.zeros_like(source_only), None, float(training.store.votes.overlap)
             if stored is None and not training.store.has_votes:  # later, training may have forced them together
                 overlap = domain_overlap(anchors, labels, target, source_only.argmax(1))
+            if stored is None and not self.pretrained and not overlap:
+                source_only = _own_logits(training)
             if knowledge.text is not None:
                 hints += TEXT_HINT * text_scale(knowledge.text(anchors), labels) * knowledge.text(target)
             if len(extra_labels):
@@ -130,13 +131,13 @@ class Consensus(Callback):
                 start = probe_logits(*both, target, count, seed)
                 anchors = torch.cat([anchors, extra])
                 memberships = torch.cat([memberships, times * F.one_hot(extra_labels, count)])
-            settings = {"start": start, "given": knowledge.given, "hints": hints, "overlap": overlap}
-            return consensus(anchors, memberships, target, source_only, **settings, unknown=self.unknown)
+            settings = {"start": start, "given": knowledge.given, "hints": hints}
+            return consensus(
+                anchors, memberships, target, source_only, **settings, overlap=overlap, unknown=self.unknown
+            )
 
 
 def _own_logits(training: Training) -> Tensor:
-    """From random weights, the model knows more than a probe of its features, which sees no augmented view."""
-    classifier = training.classifier
-    return collect("labelling", classifier, training.views("target"), lambda seen: [classifier.head(seen).logits])[
-        0
-    ].float()
+    """Across a shift, a model from random weights knows more than a probe of it, which sees no augmented view."""
+    classifier, target = training.classifier, training.views("target")
+    return collect("labelling", classifier, target, lambda seen: [classifier.head(seen).logits.float()])[0]

@@ -209,6 +209,7 @@ class Hooks:
 
     def _attach(self, classifier: DropInClassifier, data: ScriptData, batches: SourceBatches) -> None:
         arguments = self._arguments
+        settings: dict[str, Any]
         # bsp.py builds a second classifier, to train on the source alone before the first takes its weights.
         if self._classifiers and not hasattr(arguments, "pretrain_epochs"):
             raise self.refusal("it builds more than one classifier")

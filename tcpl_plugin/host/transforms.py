@@ -54,7 +54,7 @@ class InputTransform:
 
     def __call__(self, picture: Image.Image) -> Tensor:
         image = picture.convert(self._mode) if self._takes_pictures else self._like_the_example(picture)
-        result = image if self._is_prepared and not self._takes_pictures else self._transform(image)
+        result: Any = image if self._is_prepared and not self._takes_pictures else self._transform(image)
         if not (is_float(result) and result.ndim == 3):
             raise TcplError(f"The validation transform must give floats (C, H, W), not {result!r:.60}.")
         return torch.as_tensor(result).float()

@@ -45,7 +45,7 @@ class Explainer:
             for rank in nearest.similarity[:MATCHES_KEPT, label, unit].isfinite().nonzero()[:, 0].tolist():
                 box = None if nearest.boxes is None else nearest.boxes[rank, label, unit].tolist()
                 region = None if box is None else self.preprocessing.in_whole_image(box)
-                pictures.append(Picture(paths[nearest.images[rank, label, unit]], region))
+                pictures.append(Picture(paths[int(nearest.images[rank, label, unit])], region))
             return pictures
 
         return matches
