@@ -29,7 +29,7 @@ class Votes(NamedTuple):
     source_only: Tensor
     """(T,). The source-only model's predictions."""
     support: Tensor
-    """(T, C). Its probabilities, averaged over each image's neighbourhood."""
+    """(T, C). Its probabilities, with any given labels, averaged over each image's neighbourhood."""
     stranger_share: Tensor
     overlap: Tensor
 
@@ -76,7 +76,7 @@ def consensus(
     chances = F.normalize(problem.graph.diffused(shares) ** (2 * kept - 0.05).clamp(min=0.5), p=1, dim=1)
     chances = chances.lerp(torch.cat([unshifted * (1 - outside), outside], 1), overlap)
     chances = torch.where(given[:, None] == UNSET, chances, shares)
-    support = problem.graph.diffused((source_only / 2).softmax(1), 0.8, 8)
+    support = problem.graph.diffused((start / 2).softmax(1), 0.8, 8)
     return Votes(
         shares.argmax(1),
         chances,
