@@ -37,9 +37,12 @@ class Embedding(NamedTuple):
 
 def nearest(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The largest inner products of each query with the keys, and which keys give them."""
-    parts = queries.split(max(1, PRODUCTS_AT_A_TIME // len(keys)))
-    found = [(part @ keys.T).topk(min(count, len(keys))) for part in parts]
-    return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+    # Filled in place: small results left between the large products would keep the heap from being reused.
+    rows, count = max(1, PRODUCTS_AT_A_TIME // len(keys)), min(count, len(keys))
+    values, indices = queries.new_empty(len(queries), count), queries.new_empty(len(queries), count, dtype=torch.long)
+    for part, *found in zip(queries.split(rows), values.split(rows), indices.split(rows), strict=True):
+        torch.topk(part @ keys.T, count, out=tuple(found))
+    return values, indices
 
 
 class Graph:
