@@ -29,8 +29,9 @@ def recipe_names() -> list[str]:
     return sorted(file.stem for file in _FOLDER.glob("[!_]*.yaml"))
 
 
-def format_1_defaults() -> dict[str, Any]:
-    return dict(FORMAT_1_DEFAULTS)
+def _own_file(recipe: str | Path) -> Path | None:
+    file = Path(recipe).expanduser()
+    return file if recipe not in recipe_names() and file.is_file() else None
 
 
 def format_of(file: Path) -> int:
@@ -39,8 +40,7 @@ def format_of(file: Path) -> int:
 
 def stated(recipe: str | Path) -> dict[str, Any]:
     """What a user's recipe file says itself. Nothing, for a shipped recipe."""
-    is_file = recipe not in recipe_names() and Path(recipe).expanduser().is_file()
-    return _read(Path(recipe).expanduser()) if is_file else {}
+    return _read(file) if (file := _own_file(recipe)) else {}
 
 
 def resolve(recipe: str | Path, overrides: dict[str, Any], finished: bool = False, version: int = FORMAT) -> Config:
@@ -49,8 +49,8 @@ def resolve(recipe: str | Path, overrides: dict[str, Any], finished: bool = Fals
     Whatever these leave open is as it was in the file's format, or else in `version`.
     """
     own: dict[str, Any] = {}
-    if recipe not in recipe_names() and Path(recipe).expanduser().is_file():
-        own = _read(file := Path(recipe).expanduser(), finished)
+    if file := _own_file(recipe):
+        own = _read(file, finished)
         recipe = str(own.pop("extends", DEFAULT_RECIPE))
         version = own.pop("format", None) or _undeclared(file, {*own, recipe}, version)
     if recipe not in recipe_names():
