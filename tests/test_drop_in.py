@@ -176,12 +176,12 @@ def test_a_state_dict_of_format_1_predicts_as_it_did(kind, options):
 
 @pytest.mark.parametrize("kind", HEADS)
 def test_a_saved_run_answers_and_explains_as_the_classifier_does(kind, source, target, tmp_path):
-    loop = Loop(build(kind, finetune=False), source, target, steps=20, labeler=CONSENSUS).run()
+    loop = Loop(build(kind, finetune=False), source, target, steps=150, labeler=CONSENSUS).run()
     scores, metrics = loop.scores(), loop.classifier.save(tmp_path / "run")
     run = load(tmp_path / "run")
     torch.testing.assert_close(run.model(loop.target_images), scores, atol=1e-3, rtol=0)
     assert metrics["target_accuracy"] == run.evaluate(target)["accuracy"] >= 90
-    assert 50 < metrics["estimated_accuracy"] <= 100  # modest, as it grows from a model of ten steps
+    assert metrics["estimated_accuracy"] >= 80
     for ours, stored in zip(loop.classifier.explain(target / "mug"), run.explain(target / "mug"), strict=True):
         assert ours.label == stored.label
         assert (ours.score, ours.confidence) == pytest.approx((stored.score, stored.confidence), abs=1e-3)

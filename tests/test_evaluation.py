@@ -117,19 +117,19 @@ def test_select_writes_a_list_that_trains(tcpl, trained, train, tmp_path, measur
     assert load(train(source=chosen)).classes == CLASSES
 
 
-def test_idc_importance_is_value_times_similarity(tcpl, trained, tmp_path):
+def test_idc_importance_is_value_times_similarity(tcpl, train, tmp_path):
+    run = train(head="memory", steps=20)  # longer, and a class's keys grow too alike to tell each image's own slot
+
     def importance(measure):
         outputs = ["--out", tmp_path / "list.txt", "--scores", tmp_path / "scores.csv"]
-        tcpl("select", trained("memory"), "--fraction", 1, "--measure", measure, *outputs)
+        tcpl("select", run, "--fraction", 1, "--measure", measure, *outputs)
         rows = csv.DictReader((tmp_path / "scores.csv").read_text(encoding="utf-8").splitlines())
         return torch.tensor([float(row["importance"]) for row in rows])
 
-    bank = StoredRun(trained("memory"), "cpu").classifier.head.bank
+    bank = StoredRun(run, "cpu").classifier.head.bank
     values = bank.values[bank.images >= 0][bank.images[bank.images >= 0].argsort()]
     assert values.std() > 0
-    # Two images whose keys are equal to the last digit may read each other's slot.
-    assert importance("idc").isclose(values * importance("adapted"), atol=1e-5).sum() >= len(values) - 2
-    assert not importance("idc").allclose(importance("adapted"), atol=1e-4)
+    torch.testing.assert_close(importance("idc"), values * importance("adapted"))
 
 
 @pytest.mark.parametrize("name", ["im", "bnm", "class_ami"])
