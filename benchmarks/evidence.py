@@ -11,8 +11,8 @@ from typing import Any
 from common import TASKS, print_table, remembered
 from pairs import RESNET, Bench, arrow
 
-from tcpl_plugin.workflows.stored_run import StoredRun
-from tcpl_plugin.workflows.using.audit import audit
+from tcpl_plugin.runs.audit import audit
+from tcpl_plugin.runs.reader import StoredRun
 
 MEASURES = {
     "Shown share": "shown_share",

@@ -7,8 +7,8 @@ from statistics import mean
 from common import print_table
 from pairs import RESNET, Bench, Pair, arrow, write_labels
 
-from tcpl_plugin.workflows.stored_run import StoredRun
-from tcpl_plugin.workflows.using.suggest import suggest
+from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.runs.suggest import suggest
 
 COUNTS = {"AW": 93, "RM": 20}
 SEEDS = (0, 1, 2)

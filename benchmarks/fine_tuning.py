@@ -3,7 +3,7 @@
 from common import print_table
 from pairs import RESNET, Bench, Pair, arrow
 
-from tcpl_plugin import recipes
+from tcpl_plugin.config import recipes
 
 FROZEN = RESNET | {"image_size": 112}
 TUNED = FROZEN | {"freeze_backbone": False, "steps": 300, "batch_size": 16}

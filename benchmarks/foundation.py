@@ -7,10 +7,10 @@ from typing import Any
 from common import TASKS, print_table, remembered, task_names
 from pairs import BASELINES, Bench, Pair, arrow
 
-from tcpl_plugin import recipes
-from tcpl_plugin.outputs import Output
-from tcpl_plugin.workflows.comparing.zero_shot import zero_shot
-from tcpl_plugin.workflows.task import read_task
+from tcpl_plugin.compare.zero_shot import zero_shot
+from tcpl_plugin.config import recipes
+from tcpl_plugin.training.task import read_task
+from tcpl_plugin.utils.outputs import Output
 
 SHARED = ("backbone", "freeze_backbone", "crop_fraction")
 SIGLIP = recipes.resolve("foundation", {}).model_dump(include=set(SHARED))

@@ -8,9 +8,9 @@ from common import in_new_process, peak_gib, print_hardware, print_table, second
 from torch import nn
 
 from tcpl_plugin.backbones import create_backbone
-from tcpl_plugin.devices import autocast, choose_device, choose_dtype, prepare_device
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.heads.base import Step
+from tcpl_plugin.utils.devices import autocast, choose_device, choose_dtype, prepare_device
 
 BATCH = 36
 CASES = {

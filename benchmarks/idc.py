@@ -11,13 +11,13 @@ import torch
 from common import domains, mean, office_parser, print_hardware, print_table, remembered, task_names
 
 import tcpl_plugin
-from tcpl_plugin import recipes
+from tcpl_plugin.config import recipes
 from tcpl_plugin.evaluation.predictions import predict, score
 from tcpl_plugin.evaluation.selection import STRATEGIES
-from tcpl_plugin.workflows.stored_run import StoredRun
-from tcpl_plugin.workflows.task import read_task
-from tcpl_plugin.workflows.training.assembly import assemble
-from tcpl_plugin.workflows.using.select import MEASURES
+from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.runs.select import MEASURES
+from tcpl_plugin.training.builder import assemble
+from tcpl_plugin.training.task import read_task
 
 FRACTIONS = (0.1, 0.2, 0.6)
 MODELS = ("Linear classifier", "IDC", "SIM", "CB")

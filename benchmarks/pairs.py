@@ -12,12 +12,12 @@ from common import print_hardware, remembered
 from sklearn.metrics import roc_auc_score
 
 import tcpl_plugin
-from tcpl_plugin import recipes
+from tcpl_plugin.compare.shapes import cut
+from tcpl_plugin.config import recipes
 from tcpl_plugin.evaluation.predictions import predict
-from tcpl_plugin.outputs import Output
-from tcpl_plugin.workflows.comparing.shapes import cut
-from tcpl_plugin.workflows.stored_run import StoredRun
-from tcpl_plugin.workflows.task import read_task
+from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.training.task import read_task
+from tcpl_plugin.utils.outputs import Output
 
 FOLDERS = {
     "A": "office31/amazon",

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from common import in_new_process, peak_gib, print_hardware, print_table, seconds_of, write_images
 
-from tcpl_plugin import recipes
-from tcpl_plugin.devices import choose_device
-from tcpl_plugin.engine.callbacks import Projection
+from tcpl_plugin.config import recipes
 from tcpl_plugin.evaluation.predictions import predict
-from tcpl_plugin.workflows.task import read_task
-from tcpl_plugin.workflows.training.assembly import assemble
+from tcpl_plugin.training.builder import assemble
+from tcpl_plugin.training.callbacks import Projection
+from tcpl_plugin.training.task import read_task
+from tcpl_plugin.utils.devices import choose_device
 
 SIZES = [(4100, 31), (41000, 31), (41000, 345)]
 TARGET_SHARE = 0.5

@@ -13,7 +13,7 @@ import speed_runners as runners
 import torch
 from common import in_new_process, print_hardware, print_table, write_images
 
-from tcpl_plugin.host.launcher import EXAMPLES
+from tcpl_plugin.tllib.launcher import EXAMPLES
 
 METHODS = ("dann", "cdan", "mdd")
 OURS = (*METHODS, "dann+prototype", "dann+memory", "idc", "tcpl")

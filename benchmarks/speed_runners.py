@@ -15,17 +15,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from tcpl_plugin import devices, recipes
 from tcpl_plugin.backbones import create_backbone
-from tcpl_plugin.engine.callbacks import Projection
-from tcpl_plugin.engine.labelling import refresh_steps
+from tcpl_plugin.compare.grid import Method
+from tcpl_plugin.config import recipes
 from tcpl_plugin.heads import HEADS
-from tcpl_plugin.host.compared import size_flags
-from tcpl_plugin.host.launcher import run_script
 from tcpl_plugin.losses import LOSSES
-from tcpl_plugin.workflows.comparing.grid import Method
-from tcpl_plugin.workflows.task import read_task
-from tcpl_plugin.workflows.training.assembly import assemble
+from tcpl_plugin.tllib.compared import size_flags
+from tcpl_plugin.tllib.launcher import run_script
+from tcpl_plugin.training.builder import assemble
+from tcpl_plugin.training.callbacks import Projection
+from tcpl_plugin.training.labelling import refresh_steps
+from tcpl_plugin.training.task import read_task
+from tcpl_plugin.utils import devices
 
 
 class Timing(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 
 import tcpl_plugin
 from tcpl_plugin import nn
-from tcpl_plugin.host.classifiers import DropInClassifier, DropInMddClassifier
-from tcpl_plugin.workflows.using.run import Run
+from tcpl_plugin.runs.run import Run
+from tcpl_plugin.tllib.classifiers import DropInClassifier, DropInMddClassifier
 
 FILE = Path(__file__).with_name("api.md")
 OPENING = """# Python API

@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import Any
 
 _MODULE_OF = {
-    "train": "workflows.training.train",
-    "load": "workflows.using.run",
+    "train": "runs.train",
+    "load": "runs.run",
     "main": "cli",
-    "TcplError": "errors",
-    "Callback": "engine.training",
+    "TcplError": "utils.errors",
+    "Callback": "training.training",
     "Loss": "losses",
     "Head": "heads",
-    "Options": "options",
-    "register_loss": "extending",
-    "register_head": "extending",
-    "register_backbone": "extending",
-    "register": "host.registration",
-    "PrototypeClassifier": "host.classifiers",
-    "PrototypeMDDClassifier": "host.classifiers",
-    "MemoryBankClassifier": "host.classifiers",
-    "MemoryBankMDDClassifier": "host.classifiers",
-    "ConsistencyPseudoLabeler": "host.attachment",
+    "Options": "utils.options",
+    "register_loss": "config.extending",
+    "register_head": "config.extending",
+    "register_backbone": "config.extending",
+    "register": "tllib.registration",
+    "PrototypeClassifier": "tllib.classifiers",
+    "PrototypeMDDClassifier": "tllib.classifiers",
+    "MemoryBankClassifier": "tllib.classifiers",
+    "MemoryBankMDDClassifier": "tllib.classifiers",
+    "ConsistencyPseudoLabeler": "tllib.attachment",
 }
 __all__ = list(_MODULE_OF)  # without `nn`, which a star import would put in the place of torch's
 

@@ -11,10 +11,10 @@ from pretend_gpu import pretend_gpu
 from synthetic import TINY, write_domain
 
 import tcpl_plugin
-from tcpl_plugin import recipes
 from tcpl_plugin.cli import main
-from tcpl_plugin.workflows.task import read_task
-from tcpl_plugin.workflows.training.assembly import assemble
+from tcpl_plugin.config import recipes
+from tcpl_plugin.training.builder import assemble
+from tcpl_plugin.training.task import read_task
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

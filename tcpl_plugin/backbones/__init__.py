@@ -17,7 +17,7 @@ from tcpl_plugin.backbones.layout import as_maps
 from tcpl_plugin.backbones.own import OwnNetwork, is_own, is_timm, own_module
 from tcpl_plugin.backbones.probing import check_maps
 from tcpl_plugin.backbones.weights import Tensors, load_weights
-from tcpl_plugin.errors import TcplError, suggestion
+from tcpl_plugin.utils.errors import TcplError, suggestion
 
 __all__ = ["BUILT_IN", "Backbone", "as_maps", "create_backbone", "fingerprint"]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tcpl_plugin.backbones.layout import as_maps, with_pooled
 from tcpl_plugin.backbones.own import OwnNetwork
 from tcpl_plugin.backbones.probing import in_eval_mode, noise_image
-from tcpl_plugin.features import Features
+from tcpl_plugin.utils.features import Features
 
 
 class Backbone(nn.Module):

@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import Any
 
-from tcpl_plugin.errors import TcplError
+from tcpl_plugin.utils.errors import TcplError
 
 WEIGHTS_FILES = [
     f"{file}{index}" for file in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from tcpl_plugin.backbones.hub import NO_FOREIGN_CODE, pretrained_model, using_transformers
 from tcpl_plugin.backbones.layout import as_maps, with_pooled
 from tcpl_plugin.backbones.probing import map_shape
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.features import Features
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.features import Features
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor, nn
 
-from tcpl_plugin.errors import TcplError, flag
-from tcpl_plugin.features import Features
+from tcpl_plugin.utils.errors import TcplError, flag
+from tcpl_plugin.utils.features import Features
 
 
 def as_maps(output: Tensor, network: nn.Module) -> Tensor:

@@ -9,8 +9,8 @@ from pydantic import Field
 from torch import nn
 
 from tcpl_plugin.backbones.backbone import Backbone
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.options import Options
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.options import Options
 
 
 class LoraOptions(Options):

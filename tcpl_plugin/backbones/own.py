@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from tcpl_plugin.backbones.layout import as_maps, with_pooled
 from tcpl_plugin.backbones.probing import map_shape
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.features import Features
-from tcpl_plugin.registry import Registry
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.registry import Registry
 
 Builder = Callable[[bool], nn.Module]
 """Told whether to load its pretrained weights."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tcpl_plugin.backbones.hub import in_brief
-from tcpl_plugin.errors import TcplError, flag
+from tcpl_plugin.utils.errors import TcplError, flag
 
 logger = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from tcpl_plugin.backbones.hub import (
     using_transformers,
 )
 from tcpl_plugin.backbones.weights import Tensors
-from tcpl_plugin.files import FullDiskError, cache_file, replacing
+from tcpl_plugin.utils.files import FullDiskError, cache_file, replacing
 
 logger = logging.getLogger(__name__)
 

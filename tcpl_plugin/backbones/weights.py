@@ -12,8 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from tcpl_plugin.errors import TcplError, flag
-from tcpl_plugin.progress import announce
+from tcpl_plugin.utils.errors import TcplError, flag
+from tcpl_plugin.utils.progress import announce
 
 Tensors = dict[str, Tensor]
 

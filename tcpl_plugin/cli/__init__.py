@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.files import naming_a_full_disk
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.files import naming_a_full_disk
 
 # Each has a module of its name here, with `add_arguments` and `run`. Only the chosen one is imported.
 COMMANDS = {

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import yaml
 
-from tcpl_plugin.config import RENAMED_KEYS, setting_fields
+from tcpl_plugin.config.settings import RENAMED_KEYS, setting_fields
 from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATOR_NAMES
 from tcpl_plugin.losses import LOSSES
 
 if TYPE_CHECKING:
-    from tcpl_plugin.workflows.stored_run import StoredRun
+    from tcpl_plugin.runs.reader import StoredRun
 
 READING_FLAGS = ("path_column", "label_column", "pixel_range")
 
@@ -93,7 +93,7 @@ def given_reading(arguments: Namespace) -> dict[str, Any]:
 
 
 def open_run(arguments: Namespace) -> "StoredRun":
-    from tcpl_plugin.workflows.stored_run import StoredRun  # which `check` and --help need not wait for
+    from tcpl_plugin.runs.reader import StoredRun  # which `check` and --help need not wait for
 
     return StoredRun(
         arguments.run, arguments.device, arguments.data_root, arguments.skip_bad, **given_reading(arguments)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from tcpl_plugin.data.cache_folder import cache_files, clear_cache, size_in_words
-from tcpl_plugin.files import cache_folder
+from tcpl_plugin.utils.files import cache_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from rich.console import Console
 from rich.table import Column, Table
 
-from tcpl_plugin import recipes
 from tcpl_plugin.cli.arguments import add_settings, given_settings
-from tcpl_plugin.config import DATA_KEYS
-from tcpl_plugin.workflows.task import read_task
+from tcpl_plugin.config import recipes
+from tcpl_plugin.config.settings import DATA_KEYS
+from tcpl_plugin.training.task import read_task
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     if "from_run" in (settings := given_settings(arguments)):
-        from tcpl_plugin.workflows.training.parent import with_parent  # slow to import
+        from tcpl_plugin.runs.parent import with_parent  # slow to import
 
         config, parent = with_parent(arguments.recipe, settings, {})
         task = read_task(config, parent.inheritance() if parent else None)

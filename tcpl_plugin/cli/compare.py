@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_settings, add_validator, given_settings
-from tcpl_plugin.errors import TcplError, bulleted
-from tcpl_plugin.host.compared import run_script_cell
+from tcpl_plugin.compare.compare import compare
+from tcpl_plugin.compare.grid import plan
+from tcpl_plugin.compare.shapes import SHAPES, WHOLE
 from tcpl_plugin.report.comparison import MARKDOWN, RESULTS
-from tcpl_plugin.workflows.comparing.compare import compare
-from tcpl_plugin.workflows.comparing.grid import plan
-from tcpl_plugin.workflows.comparing.shapes import SHAPES, WHOLE
+from tcpl_plugin.tllib.compared import run_script_cell
+from tcpl_plugin.utils.errors import TcplError, bulleted
 
 METHODS_HELP = (
     "each is parts joined by +: a recipe or a tllib script, a head, an alignment, pl (pseudo-labels on) and KEY=VALUE, "

@@ -4,7 +4,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tcpl_plugin.workflows.training.demo import demo
+from tcpl_plugin.runs.demo import demo
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from tcpl_plugin.cli.arguments import add_run, open_run
-from tcpl_plugin.workflows.using.run import Run
+from tcpl_plugin.runs.run import Run
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_run, open_run
-from tcpl_plugin.workflows.using.run import Run
+from tcpl_plugin.runs.run import Run
 
 
 def add_arguments(parser: ArgumentParser) -> None:

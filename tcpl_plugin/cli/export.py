@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tcpl_plugin.workflows.stored_run import StoredRun
-from tcpl_plugin.workflows.using.export import export
+from tcpl_plugin.runs.export import export
+from tcpl_plugin.runs.reader import StoredRun
 
 
 def add_arguments(parser: ArgumentParser) -> None:

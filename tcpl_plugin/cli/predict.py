@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tcpl_plugin import signatures
 from tcpl_plugin.cli.arguments import add_run, open_run
-from tcpl_plugin.outputs import Output
-from tcpl_plugin.workflows.using.run import Run, write_predictions
+from tcpl_plugin.runs.run import Run, write_predictions
+from tcpl_plugin.utils import signatures
+from tcpl_plugin.utils.outputs import Output
 
 
 def add_arguments(parser: ArgumentParser) -> None:

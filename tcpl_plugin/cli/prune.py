@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_run, open_run
-from tcpl_plugin.workflows.using.prune import prune
+from tcpl_plugin.runs.prune import prune
 
 
 def add_arguments(parser: ArgumentParser) -> None:

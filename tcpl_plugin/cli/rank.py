@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_machine, add_validator, given_reading
-from tcpl_plugin.workflows.comparing.rank import rank_runs
+from tcpl_plugin.compare.rank import rank_runs
 
 
 def add_arguments(parser: ArgumentParser) -> None:

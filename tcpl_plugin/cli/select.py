@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_run, open_run
 from tcpl_plugin.evaluation.selection import STRATEGIES
-from tcpl_plugin.workflows.using.select import MEASURES, select
+from tcpl_plugin.runs.select import MEASURES, select
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_run, open_run
-from tcpl_plugin.workflows.using.suggest import suggest
+from tcpl_plugin.runs.suggest import suggest
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -4,9 +4,9 @@ from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_settings, given_settings
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.host.launcher import run_script
-from tcpl_plugin.host.settings import is_launcher_setting
+from tcpl_plugin.tllib.launcher import run_script
+from tcpl_plugin.tllib.settings import is_launcher_setting
+from tcpl_plugin.utils.errors import TcplError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

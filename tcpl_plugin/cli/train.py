@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_settings, given_settings
+from tcpl_plugin.config.recipes import DEFAULT_RECIPE, recipe_names
 from tcpl_plugin.evaluation.verdict import in_words
-from tcpl_plugin.recipes import DEFAULT_RECIPE, recipe_names
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from tcpl_plugin.workflows.training.train import train  # which --help need not wait for
+    from tcpl_plugin.runs.train import train  # which --help need not wait for
 
     metrics = train(
         out=arguments.out,

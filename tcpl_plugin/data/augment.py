@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Generator, Tensor
 
 from tcpl_plugin.data import operations as ops
-from tcpl_plugin.options import Options
+from tcpl_plugin.utils.options import Options
 
 # Each operation with the range that its amount is drawn from.
 RAND_AUGMENT: list[tuple[Callable[[Tensor, Tensor], Tensor], float, float]] = [

@@ -6,7 +6,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from tcpl_plugin.files import cache_folder
+from tcpl_plugin.utils.files import cache_folder
 
 _OURS_BY_NAME = re.compile(r"\.tcpl-partial-[0-9a-f]{32}\.[\w-]+|[0-9a-f]{32}\.tcpl-\w+")
 _KEY = re.compile(r"[0-9a-f]{32}")

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Generator, Tensor
 
-from tcpl_plugin.features import Features
+from tcpl_plugin.utils.features import Features
 
 
 class StoredView(Protocol):

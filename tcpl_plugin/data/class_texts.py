@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 
 from tcpl_plugin.data.tables import read_records
-from tcpl_plugin.errors import TcplError, bulleted, suggestion
+from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 
 _TITLES = ["class", "text"]
 _SENTENCE = re.compile(r"(an?|the) .*|.*\.", re.IGNORECASE | re.DOTALL)

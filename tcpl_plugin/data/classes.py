@@ -12,7 +12,7 @@ from torch import Tensor
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.errors import TcplError, bulleted, suggestion
+from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, in_another_format
-from tcpl_plugin.errors import TcplError, bulleted, suggestion
+from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from tcpl_plugin.data.images import as_rgb
 from tcpl_plugin.data.inspection import Inspection
 from tcpl_plugin.data.items import Item, NotAnImageError, Pixels, image_and_label, is_image
 from tcpl_plugin.data.scaling import levels_of
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.progress import progress_bar
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.progress import progress_bar
 
 # Enough to catch a transform that changes every second image.
 READ_TWICE = 16

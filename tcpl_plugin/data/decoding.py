@@ -16,7 +16,7 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLESPERP
 
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.scaling import strips
-from tcpl_plugin.errors import TcplError
+from tcpl_plugin.utils.errors import TcplError
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}

@@ -17,7 +17,7 @@ from tcpl_plugin.data.list_classes import classes_of
 from tcpl_plugin.data.lists import Row, read_rows
 from tcpl_plugin.data.locating import locate
 from tcpl_plugin.data.scaling import FIXED_SCALES, NO_SCALE, Levels, Range, Scale, fit_scale
-from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.utils.errors import TcplError, bulleted
 
 logger = logging.getLogger(__name__)
 

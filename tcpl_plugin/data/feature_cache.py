@@ -14,16 +14,16 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
-from tcpl_plugin import ranks
 from tcpl_plugin.data.cache_folder import size_in_words
 from tcpl_plugin.data.row_store import Column, RowStore
 from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.data.views import ImageViews
-from tcpl_plugin.devices import autocast, repeatable
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.features import Features
-from tcpl_plugin.files import FullDiskError, cache_folder
-from tcpl_plugin.progress import announce, progress_bar
+from tcpl_plugin.utils import ranks
+from tcpl_plugin.utils.devices import autocast, repeatable
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.files import FullDiskError, cache_folder
+from tcpl_plugin.utils.progress import announce, progress_bar
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
 
-from tcpl_plugin import signatures
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, in_another_format
-from tcpl_plugin.errors import TcplError, bulleted
-from tcpl_plugin.outputs import PAGE_PICTURES, recorded
+from tcpl_plugin.utils import signatures
+from tcpl_plugin.utils.errors import TcplError, bulleted
+from tcpl_plugin.utils.outputs import PAGE_PICTURES, recorded
 
 logger = logging.getLogger(__name__)
 

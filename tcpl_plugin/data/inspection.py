@@ -12,8 +12,8 @@ import numpy as np
 
 from tcpl_plugin.data.decoding import UnreadableImageError, stored_pixels
 from tcpl_plugin.data.scaling import Levels, levels_of
-from tcpl_plugin.files import FullDiskError, cache_file, replacing
-from tcpl_plugin.progress import progress_bar
+from tcpl_plugin.utils.files import FullDiskError, cache_file, replacing
+from tcpl_plugin.utils.progress import progress_bar
 
 # A set of at least this many images that was found sound is remembered, and not decoded for a check again.
 WORTH_REMEMBERING = 256

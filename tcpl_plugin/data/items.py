@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from tcpl_plugin.data.scaling import OVERSHOOT
-from tcpl_plugin.errors import TcplError
+from tcpl_plugin.utils.errors import TcplError
 
 CHANNEL_COUNTS = (1, 3, 4)
 Pixels = Image.Image | np.ndarray

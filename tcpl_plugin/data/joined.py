@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.features import Encoded, Features, concatenated
+from tcpl_plugin.utils.features import Encoded, Features, concatenated
 
 
 class JoinedViews:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tcpl_plugin.data.folders import class_name
 from tcpl_plugin.data.lists import Row
-from tcpl_plugin.errors import bulleted
+from tcpl_plugin.utils.errors import bulleted
 
 logger = logging.getLogger(__name__)
 

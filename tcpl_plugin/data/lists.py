@@ -9,8 +9,8 @@ from typing import NamedTuple
 from tcpl_plugin.data.columns import NO_CHOICE, Columns, Table, is_a_title, names_an_image
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES
 from tcpl_plugin.data.tables import read_csv, read_json_lines
-from tcpl_plugin.errors import TcplError, bulleted
-from tcpl_plugin.files import FORMULA_STARTS, csv_text
+from tcpl_plugin.utils.errors import TcplError, bulleted
+from tcpl_plugin.utils.files import FORMULA_STARTS, csv_text
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES
-from tcpl_plugin.errors import TcplError
+from tcpl_plugin.utils.errors import TcplError
 
 
 def locate(file: Path, paths: list[PurePosixPath], root: Path | None) -> list[Path]:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tcpl_plugin import ranks
 from tcpl_plugin.data.images import Preprocessing, decode
+from tcpl_plugin.utils import ranks
 
 # Whatever the budget, there is room for the batch in use and for those that are being fetched.
 BATCHES_IN_FLIGHT = 8

@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from tcpl_plugin.files import cache_file, naming_a_full_disk
+from tcpl_plugin.utils.files import cache_file, naming_a_full_disk
 
 DIGEST_BYTES, CHECKSUM_BYTES = 64, 4
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tcpl_plugin.data.columns import Columns, Table, is_a_title, names_an_image
-from tcpl_plugin.errors import TcplError, bulleted
+from tcpl_plugin.utils.errors import TcplError, bulleted
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from torch import Generator, Tensor
 from tcpl_plugin.data.augment import AugmentOptions, strong_view, weak_view
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.pixels import open_pixels
-from tcpl_plugin.features import Encoded
-from tcpl_plugin.progress import progress_bar
+from tcpl_plugin.utils.features import Encoded
+from tcpl_plugin.utils.progress import progress_bar
 
 MEMORY_GIB = 4
 PASS_BATCH = 32

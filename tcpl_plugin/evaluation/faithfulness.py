@@ -10,9 +10,9 @@ from torchvision.transforms.v2 import functional as vision
 
 from tcpl_plugin.data.operations import GREY, box_masks
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.engine.classifier import Classifier
-from tcpl_plugin.features import Features
 from tcpl_plugin.heads.evidence import SOURCE, Evidence, with_evidence
+from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.utils.features import Features
 
 SHOWN = 3
 """Pieces of evidence that a page shows for an answer."""

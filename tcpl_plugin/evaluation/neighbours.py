@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.data.views import Views, batches
-from tcpl_plugin.engine.classifier import Classifier
-from tcpl_plugin.engine.passes import evaluating
 from tcpl_plugin.heads.evidence import Matches, with_evidence
+from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.passes import evaluating
 
 NEIGHBOURS = 5
 SAME_IMAGE_COSINE = 0.9999

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.engine.classifier import Classifier
-from tcpl_plugin.engine.passes import collect
 from tcpl_plugin.evaluation.accuracy import accuracies, rejection_curve
-from tcpl_plugin.features import Features
+from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.passes import collect
+from tcpl_plugin.utils.features import Features
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tcpl_plugin.pseudo_labels.graph import LARGEST_SEARCH, Embedding, Graph
+from tcpl_plugin.labelers.graph import LARGEST_SEARCH, Embedding, Graph
 
 LEAST_DOUBT = 0.02
 

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 from torch.special import entr
 
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.engine.classifier import Classifier
-from tcpl_plugin.engine.passes import collect
-from tcpl_plugin.features import Features
+from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.passes import collect
+from tcpl_plugin.utils.features import Features
 
 SAMPLE = 4096
 SND_TEMPERATURE = 0.05

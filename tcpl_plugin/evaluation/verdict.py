@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tcpl_plugin.pseudo_labels.consensus import Votes
+from tcpl_plugin.labelers.consensus import Votes
 
 LEAST_CHANGE = 3
 """Points of estimated accuracy, below which nothing is claimed."""

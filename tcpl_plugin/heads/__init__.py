@@ -4,6 +4,6 @@ from tcpl_plugin.heads.base import Head
 from tcpl_plugin.heads.linear import LinearHead
 from tcpl_plugin.heads.memory import MemoryHead
 from tcpl_plugin.heads.prototype import PrototypeHead
-from tcpl_plugin.registry import Registry
+from tcpl_plugin.utils.registry import Registry
 
 HEADS = Registry[type[Head]](linear=LinearHead, prototype=PrototypeHead, memory=MemoryHead)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.features import Encoded, Features
-from tcpl_plugin.options import Options
+from tcpl_plugin.utils.features import Encoded, Features
+from tcpl_plugin.utils.options import Options
 
 
 class HeadOutput(NamedTuple):

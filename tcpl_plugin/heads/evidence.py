@@ -7,9 +7,9 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.errors import TcplError
-from tcpl_plugin.features import Encoded, Features
 from tcpl_plugin.heads.base import Head
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.features import Encoded, Features
 
 DOMAINS = ("source", "target")
 SOURCE, TARGET = range(len(DOMAINS))

@@ -3,9 +3,9 @@
 from pydantic import Field
 from torch import Tensor, nn
 
-from tcpl_plugin.features import Encoded, Features
 from tcpl_plugin.heads.base import Head, HeadOutput, in_fp32
-from tcpl_plugin.options import Options
+from tcpl_plugin.utils.features import Encoded, Features
+from tcpl_plugin.utils.options import Options
 
 
 class LinearOptions(Options):

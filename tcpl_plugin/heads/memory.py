@@ -6,12 +6,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.features import Encoded
 from tcpl_plugin.heads.base import HeadOutput, Step
 from tcpl_plugin.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Matches, Origins
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.heads.memory_bank import SHARPNESS, MemoryBank
-from tcpl_plugin.ranks import gathered
+from tcpl_plugin.utils.features import Encoded
+from tcpl_plugin.utils.ranks import gathered
 
 
 class MemoryOptions(LinearOptions):

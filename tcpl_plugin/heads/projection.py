@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 from torch import Tensor
 
-from tcpl_plugin.errors import diverged
+from tcpl_plugin.utils.errors import diverged
 
 
 def _best_pairs(worth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.features import Encoded, Features
 from tcpl_plugin.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
 from tcpl_plugin.heads.evidence import SOURCE, TARGET, Evidence, EvidenceHead, Examples, Matches, Origins
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
@@ -25,7 +24,8 @@ from tcpl_plugin.heads.windows import (
     window_overlaps,
     window_places,
 )
-from tcpl_plugin.options import Repeats, accept_old_names, count_of
+from tcpl_plugin.utils.features import Encoded, Features
+from tcpl_plugin.utils.options import Repeats, accept_old_names, count_of
 
 OTHER_CLASS_WEIGHT = -0.5
 # Only a prototype's direction counts. Its length sets how fast that turns, and is kept through projections.

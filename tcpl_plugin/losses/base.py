@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from tcpl_plugin.heads.base import Step
-from tcpl_plugin.options import Options
+from tcpl_plugin.utils.options import Options
 
 
 class LossOptions(Options):

@@ -9,7 +9,7 @@ from tcpl_plugin.heads.base import HeadOutput
 from tcpl_plugin.heads.linear import two_layer_classifier
 from tcpl_plugin.losses.adversary import AdversaryOptions, GradientReversal
 from tcpl_plugin.losses.base import Loss
-from tcpl_plugin.options import accept_old_names
+from tcpl_plugin.utils.options import accept_old_names
 
 
 class MddOptions(AdversaryOptions):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tcpl_plugin.heads.base import HeadOutput
 from tcpl_plugin.losses.base import Loss, certainty_weights
-from tcpl_plugin.options import Options
+from tcpl_plugin.utils.options import Options
 
 
 class TsallisOptions(Options):

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tcpl_plugin.pseudo_labels.committee import CRITERIA
+from tcpl_plugin.labelers.committee import CRITERIA
 from tcpl_plugin.report.lettering import lettered
 
 MOST_NAMED_CLASSES = 40

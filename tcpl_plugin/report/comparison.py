@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from tcpl_plugin.evaluation.validators import TOO_CLOSE
-from tcpl_plugin.outputs import Output
 from tcpl_plugin.report.lettering import lettered
+from tcpl_plugin.utils.outputs import Output
 
 FILES = RESULTS, MARKDOWN, LATEX, PLOT = "results.csv", "results.md", "results.tex", "results.png"
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}

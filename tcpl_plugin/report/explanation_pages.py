@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tcpl_plugin import signatures
-from tcpl_plugin.outputs import PAGE_PICTURES, Output
 from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.explanation import Explanation, Term
 from tcpl_plugin.report.labelling_pages import Worksheet
 from tcpl_plugin.report.site import Site
+from tcpl_plugin.utils import signatures
+from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
 
 PAGE_FILE = "index.html"
 DATA_FILE = "explanations.json"

@@ -7,10 +7,10 @@ from typing import Any
 
 from tcpl_plugin.data.classes import UNKNOWN
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.files import FORMULA_STARTS, digest_of
-from tcpl_plugin.outputs import Output
 from tcpl_plugin.report.cases import Cards, Case, Illustrations
 from tcpl_plugin.report.site import SingleFileSite, Site
+from tcpl_plugin.utils.files import FORMULA_STARTS, digest_of
+from tcpl_plugin.utils.outputs import Output
 
 
 @dataclass(frozen=True)

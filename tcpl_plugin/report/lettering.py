@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib import font_manager, rcParams
 
-from tcpl_plugin.errors import bulleted
+from tcpl_plugin.utils.errors import bulleted
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from tcpl_plugin.data.scaling import Scale
-from tcpl_plugin.outputs import PAGE_PICTURES, Output
 from tcpl_plugin.report.cases import Cards, Case, Illustrations
 from tcpl_plugin.report.explanation import Picture
 from tcpl_plugin.report.site import Site
+from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
 
 CLASSES_A_PAGE = 5
 

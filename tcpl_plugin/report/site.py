@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from tcpl_plugin.data.images import THUMBNAIL_SIDE, Box, in_pixels, jpeg_bytes, thumbnail
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
-from tcpl_plugin.outputs import PAGE_PICTURES, Output
 from tcpl_plugin.report.explanation import Picture
+from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
 
 LARGE_SIDE = 512
 

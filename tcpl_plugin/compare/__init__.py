@@ -1,0 +1,1 @@
+"""Grids of runs, the shapes of their targets, and their tables."""

@@ -1,0 +1,242 @@
+"""Every setting of a run. Each component brings its own section."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
+
+from tcpl_plugin.backbones.lora import LoraOptions
+from tcpl_plugin.config.training import TrainingOptions
+from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.data.scaling import Range
+from tcpl_plugin.data.views import MEMORY_GIB
+from tcpl_plugin.heads import HEADS
+from tcpl_plugin.labelers.committee import CommitteeOptions
+from tcpl_plugin.losses import LOSSES
+from tcpl_plugin.losses.tsallis import TsallisOptions
+from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
+from tcpl_plugin.utils.options import Options
+
+RENAMED_KEYS = {"prototype.guide": "prototype.teacher", "from": "from_run"}
+EITHER_LABELER = ("committee.refreshes", "committee.weight")
+READING_KEYS = ("data_root", "skip_bad", "path_column", "label_column", "pixel_range", "target_pixel_range")
+DATA_KEYS = ("source", "target", "labels", "from_run", "test", "dataset", *READING_KEYS)
+
+
+def _rising(limits: Range) -> Range:
+    if limits[0] >= limits[1]:
+        raise ValueError("should be LOW,HIGH, with LOW below HIGH")
+    return limits
+
+
+PixelRange = Annotated[Range, AfterValidator(_rising)]
+ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+def several(paths: Path | tuple[Path, ...] | None) -> tuple[Path, ...]:
+    return (paths,) if isinstance(paths, Path) else paths or ()
+
+
+class Config(TrainingOptions):
+    """`build_config` makes a subclass that has a section for each registered head and loss."""
+
+    source: Path | tuple[Path, ...] | None = None
+    """Labelled images: a folder of class folders, an image list or a CSV file; or several such domains."""
+    target: Path | tuple[Path, ...] | None = None
+    """Images to adapt to, in one place or several. Any labels only score the finished run."""
+    labels: Path | tuple[Path, ...] | None = None
+    """Labelled images of the target's domain to train on, such as the filled-in files of `tcpl suggest`."""
+    from_run: Path | None = None
+    """A run to go on from, with its settings unless flags change them. The source is then optional."""
+    test: Path | None = None
+    """Other labelled images of the target's domain, on which the finished run is scored too."""
+    dataset: str | None = None
+    """office31, office-home, visda or domainnet: take its published settings, and tllib's letters for its domains."""
+    data_root: Path | None = None
+    """The folder of that dataset; or where the files of the image lists lie, if not where the lists say."""
+    skip_bad: bool = False
+    """Leave out images that are missing, unreadable, labelled twice or in both domains, with a warning."""
+    path_column: ColumnName | None = None
+    """A table's column of image paths, by title or by number from 1."""
+    label_column: ColumnName | None = None
+    """A table's column of classes, by title or by number from 1."""
+    pixel_range: PixelRange | None = None
+    """The values that are black and white in 16-bit and floating-point images. By default, measured."""
+    target_pixel_range: PixelRange | None = None
+    """The same for the target, if it differs from the source."""
+    head: str = "prototype"
+    """The classifier on top of the backbone."""
+    alignment: str | tuple[str, ...] = "none"
+    """Losses that draw the domains together."""
+    pseudo_labels: bool = True
+    """Train on the labels that the labeler gives the target."""
+    labeler: Literal["consensus", "committee"] = "consensus"
+    """committee is TCPL's, with Tsallis entropy, for targets with even classes. Any of its settings chooses it too."""
+    pseudo_label_view: Literal["auto", "weak", "strong"] = "auto"
+    """auto is strong, except for the consensus on a frozen backbone, which so encodes each image only once."""
+    unknown: bool = False
+    """The target may hold images of other classes. They are predicted as (unknown), and not trained on."""
+    calibrate: bool = True
+    """Take confidence from the consensus on the target. Off, it is the head's own, which adapting inflates."""
+    backbone: str = "resnet50.a1_in1k"
+    """A timm model's name, a Hugging Face model's (with a slash) or a registered one's. In Python, also a module."""
+    weights: Path | None = None
+    """A checkpoint that holds the backbone's weights, or a run, in place of a download."""
+    pretrained: bool = True
+    """Off: start the backbone from random weights, unless a weights file is given."""
+    pooled_output: bool = True
+    """Use a transformer's own class token or attention pool. Off: the mean of its patches."""
+    text: bool = True
+    """Let a backbone that reads text (SigLIP, CLIP) use the names of the classes."""
+    class_names: Path | None = None
+    """A CSV file of class,text: what to tell such a backbone in place of the classes' own names."""
+    freeze_backbone: bool = False
+    """Train only the head, on cached feature maps, with the short schedule that all recipes share."""
+    tune: Literal["none", "lora", "all"] | None = None
+    """The backbone's weights that train. none is --freeze-backbone; lora trains adapters. By default, all."""
+    image_size: int = Field(default=224, ge=8, le=2048)
+    """Side of the model's input, in pixels."""
+    crop_fraction: float = Field(default=0.875, ge=0.25, le=1)
+    """Images are resized to image_size / crop_fraction, then cropped."""
+    holdout: float = Field(default=0, ge=0, le=0.5)
+    """Share of the source kept out of the batches, to calibrate the linear classifier that rejection is compared to."""
+    image_cache_gib: float = Field(default=MEMORY_GIB, ge=0)
+    """Decoded images kept for each domain. A domain that fits stays on the device; a larger one is streamed."""
+    snapshots: int = Field(default=0, ge=0, le=100)
+    """Models from along the way to keep, each as a run in RUN/snapshots, for `tcpl rank` to choose among."""
+    report: bool = True
+    """Write report/index.html at the end."""
+    tensorboard: bool = False
+    """Write the log to RUN/tensorboard too."""
+    augment: AugmentOptions = AugmentOptions()
+    lora: LoraOptions = LoraOptions()
+    committee: CommitteeOptions = CommitteeOptions()
+    tsallis: TsallisOptions = TsallisOptions()
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        return several(self.source)
+
+    @property
+    def starts_trained(self) -> bool:
+        return self.pretrained or self.weights is not None or self.from_run is not None
+
+    @property
+    def uses_committee(self) -> bool:
+        return self.pseudo_labels and self.labeler == "committee"
+
+    @property
+    def alignments(self) -> list[str]:
+        names = [self.alignment] if isinstance(self.alignment, str) else self.alignment
+        return [name for name in dict.fromkeys(names) if name != "none"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return build_config, (flattened(self.model_dump()),)
+
+    @property
+    def inputs(self) -> list[Path | None]:
+        return [*self.sources, *several(self.target), *several(self.labels), self.test, self.weights, self.class_names]
+
+    @property
+    def task_name(self) -> str:
+        sides = {"source": self.sources or several(self.from_run), "target": several(self.target)}
+        return "→".join("+".join(path.stem for path in side) or role for role, side in sides.items())
+
+    @property
+    def unused_parts(self) -> set[str]:
+        """Users' parts that are registered here, and that this run must not need elsewhere."""
+        return {*HEADS, *LOSSES} - {*HEADS.built_in, *LOSSES.built_in, self.head, *self.alignments}
+
+    def section(self, name: str) -> Any:
+        """The options of a head or a loss."""
+        return getattr(self, name)
+
+
+def config_type() -> type[Config]:
+    parts: Any = tuple(HEADS.items()), tuple(LOSSES.items())
+    return _with_sections(*parts)
+
+
+@functools.cache
+def _with_sections(heads: Any, losses: Any) -> type[Config]:
+    fields: dict[str, Any] = {name: (part.options_type, part.options_type()) for name, part in heads + losses}
+    head, loss = (Literal[tuple(names)] for names in (dict(heads), ["none", *dict(losses)]))  # type: ignore[misc]
+    fields["head"] = head, Config.model_fields["head"]
+    fields["alignment"] = loss | tuple[loss, ...], Config.model_fields["alignment"]  # type: ignore[valid-type]
+    return create_model("Config", __base__=Config, **fields)
+
+
+def setting_fields(options: type[Options] | None = None, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting, by its dotted key."""
+    for name, field in (options or config_type()).model_fields.items():
+        if isinstance(field.default, Options):
+            yield from setting_fields(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def flattened(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys. A hyphen in a key is read as an underscore, as in the flags."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        key = prefix + str(name).replace("-", "_")
+        key = RENAMED_KEYS.get(key, key)
+        flat |= flattened(value, f"{key}.") if isinstance(value, dict) else {key: value}
+    return flat
+
+
+def _listed(names: Any) -> list[Any]:
+    return list(names) if isinstance(names, list | tuple) else [names]
+
+
+def unregistered_parts(settings: dict[str, Any]) -> list[str]:
+    named = [settings.get("head"), *_listed(settings.get("alignment"))]
+    return [name for name in named if isinstance(name, str) and name not in ("none", *HEADS, *LOSSES)]
+
+
+def without_unregistered_losses(settings: dict[str, Any]) -> dict[str, Any]:
+    """A finished run needs none of the losses that trained it."""
+    if not (absent := unregistered_parts({"alignment": settings.get("alignment")})):
+        return settings
+    kept = {key: value for key, value in settings.items() if key.partition(".")[0] not in absent}
+    return kept | {"alignment": [name for name in _listed(settings["alignment"]) if name not in absent]}
+
+
+def check_keys(settings: dict[str, Any], where: str) -> None:
+    known = [key for key, _ in setting_fields()]
+    for name in unregistered_parts(settings):
+        if any(key.startswith(f"{name}.") for key in settings):
+            raise TcplError(f"'{name}', in {where}, is not registered here. Import the code that registers it first.")
+    if unknown := [f"'{key}'.{suggestion(key, known)}" for key in settings if key not in known]:
+        raise TcplError(f"Unknown settings in {where}; `tcpl train --help` lists them all:{bulleted(unknown)}")
+
+
+def build_config(settings: dict[str, Any]) -> Config:
+    """A checked configuration from dotted keys."""
+    check_keys(settings, "the arguments")
+    nested: dict[str, Any] = {}
+    if any(key.startswith(("committee.", "tsallis.")) and key not in EITHER_LABELER for key in settings):
+        nested["labeler"] = "committee"  # unless the settings name one
+    if settings.get("tune") == "none":
+        nested["freeze_backbone"] = True  # unless the settings deny it, which is refused below
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        config = config_type().model_validate(nested)
+    except ValidationError as error:
+        faults: dict[str, list[str]] = {}
+        for fault in error.errors():
+            key = next(key for depth in (1, 2) if (key := ".".join(map(str, fault["loc"][:depth]))) in settings)
+            faults.setdefault(key, []).append(fault["msg"].removeprefix("Input ").removeprefix("Value error, "))
+        lines = [f"{key} is {settings[key]!r}, but {' or '.join(reasons)}" for key, reasons in faults.items()]
+        raise TcplError(f"Some settings have values that cannot be used:{bulleted(lines)}") from error
+    if config.tune is not None and config.freeze_backbone != (config.tune == "none"):
+        raise TcplError(
+            f"tune is {config.tune}, and freeze_backbone is {'on' if config.freeze_backbone else 'off'}: they disagree "
+            "on whether the backbone trains. Give --tune alone: none, lora or all."
+        )
+    return config

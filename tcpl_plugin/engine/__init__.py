@@ -1,1 +1,0 @@
-"""The training loop and what it leaves on disk. It knows no particular head or loss."""

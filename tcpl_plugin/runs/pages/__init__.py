@@ -1,0 +1,1 @@
+"""Working out what a run's pages show. `report` draws them."""

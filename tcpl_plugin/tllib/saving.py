@@ -1,0 +1,143 @@
+"""Writing a run from a classifier that someone else's loop has trained."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from torch import nn
+
+from tcpl_plugin.backbones import BUILT_IN, Backbone, create_backbone
+from tcpl_plugin.backbones.backbone import alike
+from tcpl_plugin.backbones.own import how_to_bring, name_of
+from tcpl_plugin.backbones.probing import noise_image
+from tcpl_plugin.config import recipes
+from tcpl_plugin.config.settings import build_config, flattened
+from tcpl_plugin.data.classes import Classes
+from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.items import Item
+from tcpl_plugin.data.lists import table_text
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
+from tcpl_plugin.runs.model_file import ModelCard
+from tcpl_plugin.runs.writer import Trained, finish, write_model
+from tcpl_plugin.tllib.attachment import Attachment
+from tcpl_plugin.tllib.loop_data import LoopData
+from tcpl_plugin.tllib.transforms import InputTransform
+from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.passes import evaluating
+from tcpl_plugin.training.task import Task
+from tcpl_plugin.utils.errors import TcplError
+
+logger = logging.getLogger(__name__)
+
+
+def listing(folder: RunFolder, role: str) -> Path:
+    return folder.path / f"tcpl-{role}.csv"
+
+
+def card_of(attachment: Attachment, preprocessing: Preprocessing) -> ModelCard:
+    data, config = attachment.data, attachment.config
+    names = data.source_dataset.class_names(data.num_classes)
+    return ModelCard(
+        classes=Classes(names, {name: number for number, name in enumerate(names)}),
+        preprocessing=preprocessing,
+        backbone=config.backbone,
+        head=config.head,
+        head_options=attachment.method.classifier.head.options.model_dump(mode="json"),
+        scales={"source": data.source.scale, "target": (data.target or data.source).scale},
+    )
+
+
+@torch.random.fork_rng(devices=[])  # building a backbone must not change what the loop draws next
+def save_run(attachment: Attachment, folder: RunFolder, backbone_name: str | None = None) -> dict[str, Any]:
+    """Nothing in the folder is replaced until it is clear that there is a run to write."""
+    card = card_of(attachment, preprocessing := _storable(attachment.data.transform))
+    training = attachment.concluded(as_stored=True)
+    name, backbone = _stored_backbone(training.classifier, backbone_name, preprocessing.size)
+    card = card.model_copy(update={"backbone": name, "blueprint": backbone.blueprint})
+    task = _task(attachment.data, card.classes, folder)
+    domains = {"source": task.source, "target": task.target}
+    listed = {role: domain for role, domain in domains.items() if domain and not isinstance(domain.paths[0], Item)}
+    config = build_config(
+        flattened(attachment.config.model_dump(mode="json") | {card.head: card.head_options})
+        | dict.fromkeys(["path_column", "label_column", "data_root"])  # the listings have their own, and whole paths
+        | {role: domain.origin for role, domain in listed.items()}
+        | {"backbone": name, "pooled_output": False, "steps": max(1, training.steps_done), "seed": training.seed}
+        | {"image_size": preprocessing.size, "crop_fraction": preprocessing.size / preprocessing.resize}
+    )
+    folder.clear()
+    recipes.save(config, folder.config)
+    for domain in listed.values():
+        RUN_OUTPUT.write_text(domain.origin, table_text(domain.paths, domain.names))
+    folder.write_log(training.records)
+    classifier = Classifier(backbone.to(training.device), training.classifier.head)
+    metrics = {"steps": training.steps_done, "resumed_from_step": 0, "seconds": attachment.seconds}
+    metrics["images_per_second"] = attachment.images_seen / (attachment.seconds or 1)
+    if training.target is not None:
+        return finish(Trained(config, task, classifier, card, training, attachment.saw_target), folder, metrics)
+    folder.write_metrics(metrics := {**metrics, "target_accuracy": None})  # type: ignore[dict-item]
+    write_model(classifier, card, task, folder)
+    return metrics
+
+
+def _storable(transform: InputTransform) -> Preprocessing:
+    if (preprocessing := transform.preprocessing) is None:
+        raise TcplError(
+            "A run holds no code: it resizes an RGB image to a square, crops its centre and normalises it. This "
+            "validation transform does something else, so keep the classifier's state_dict in place of a run."
+        )
+    if not transform.is_stored_exactly:
+        logger.warning(
+            "A run holds no code, so it reads images in the nearest way that it can: resized to %d×%d, whatever their "
+            "shape, and cropped to %d. Its evidence and metrics are made that way, and may differ from your loop's.",
+            *(preprocessing.resize, preprocessing.resize, preprocessing.size),
+        )
+    return preprocessing
+
+
+def _task(data: LoopData, classes: Classes, folder: RunFolder) -> Task:
+    """The target's labels are first read here, to score the run."""
+    target_labels = torch.empty(0, dtype=torch.long) if data.target is None else data.target_labels()
+
+    def named(role: str, domain: Domain | None, labels: torch.Tensor) -> Domain:
+        names = [None if label == UNSET else classes.true_names[label] for label in labels.tolist()]
+        return replace(domain or Domain(Path(), [], []), origin=listing(folder, role), names=names)
+
+    source, target = named("source", data.source, data.labels), named("target", data.target, target_labels)
+    return Task(classes, source, target, data.labels, target_labels)
+
+
+def _stored_backbone(classifier: Classifier, name: str | None, size: int) -> tuple[str, Backbone]:
+    """A twin that opens by its name and without tllib, or else the module as a user's own."""
+    backbone: Any = next(classifier.backbone.children())
+    network = backbone.network if isinstance(backbone, Backbone) else backbone
+    with evaluating(classifier):
+        expected = classifier.encode(noise_image(size).to(next(classifier.parameters()).device)).pooled.cpu()
+    for candidate in _names_for(network, name):
+        with suppress(TcplError, RuntimeError, AssertionError):
+            twin = create_backbone(candidate, size, pretrained=False, pooled_output=False)
+            twin.network.load_state_dict(network.state_dict(), strict=False)
+            if alike(twin.sample(size)[:1], expected):
+                return candidate, twin
+    own = create_backbone(name := name_of(network), size, pooled_output=False)
+    if not alike(own.sample(size)[:1], expected):
+        raise TcplError("A run pools the maps by their mean, and cannot hold this pool_layer. Keep the state_dict.")
+    if not (own.blueprint or {}).get("timm"):
+        logger.warning("The run holds the backbone's weights and not its code. %s", how_to_bring(name))
+    return name, own
+
+
+def _names_for(network: nn.Module, given: str | None) -> Iterator[str]:
+    if isinstance(network, torchvision.models.ResNet):  # as tllib's are; timm has them under the same keys
+        blocks = [*network.layer1, *network.layer2, *network.layer3, *network.layer4]
+        depth = 2 + len(blocks) * (3 if hasattr(blocks[0], "conv3") else 2)
+        yield f"{given or f'resnet{depth}'}.tv_in1k"
+    yield from [given] if given else [name for name, kind in BUILT_IN.items() if isinstance(network, kind)]
+    if "architecture" in (published := getattr(network, "pretrained_cfg", {})):
+        yield ".".join(filter(None, [published["architecture"], published.get("tag")]))

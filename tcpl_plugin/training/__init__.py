@@ -1,0 +1,1 @@
+"""From settings to a `Training`: the step, the callbacks, the loop and checkpoints."""

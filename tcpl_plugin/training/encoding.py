@@ -1,0 +1,77 @@
+"""The backbone that a run starts from, its cached features, and its reading of the classes' names."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from tcpl_plugin.backbones import Backbone, create_backbone, fingerprint
+from tcpl_plugin.backbones.text import TextScorer, read_class_names
+from tcpl_plugin.config.settings import Config
+from tcpl_plugin.data.cached_views import CachedViews
+from tcpl_plugin.data.class_texts import class_texts
+from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.feature_cache import EncodedView, Encoder, fill
+from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.views import ImageViews
+from tcpl_plugin.training.passes import evaluating
+from tcpl_plugin.utils.devices import choose_dtype, repeatable
+from tcpl_plugin.utils.files import digest_of
+
+logger = logging.getLogger(__name__)
+
+
+def starting_backbone(config: Config, device: torch.device) -> Backbone:
+    """Seeds torch, so that whatever is built next starts from the run's seed too."""
+    torch.manual_seed(config.seed)
+    backbone = create_backbone(
+        config.backbone,
+        config.image_size,
+        pretrained=config.pretrained,
+        weights=config.weights,
+        pooled_output=config.pooled_output,
+    )
+    return backbone.placed(device)
+
+
+def text_scorer(config: Config, class_names: Sequence[str]) -> TextScorer | None:
+    """None unless the run starts from the pooled output that a text tower was trained beside."""
+    if not config.text:
+        return None
+    texts = class_texts(class_names, config.class_names)
+    is_paired = config.pooled_output and config.pretrained and config.weights is None
+    scorer = read_class_names(config.backbone, texts) if is_paired else None
+    if scorer is None and config.class_names is not None:
+        logger.warning("--class-names is unused. It needs a SigLIP or a CLIP, with its own weights and pooled output.")
+    return scorer
+
+
+def frozen_views(
+    config: Config, domain: Domain, backbone: Backbone, preprocessing: Preprocessing, strong_views: int = 0
+) -> CachedViews:
+    return frozen_domains(config, [(domain, strong_views)], backbone, preprocessing)[0]
+
+
+def frozen_domains(
+    config: Config, domains: Sequence[tuple[Domain, int]], backbone: Backbone, preprocessing: Preprocessing
+) -> list[CachedViews]:
+    """Each domain with that many strong views. They share one check of the disk, and one forecast of the time."""
+    encoder, views = _encoder(config, backbone.eval(), preprocessing.size), []
+    for domain, strong_views in domains:
+        images = ImageViews(domain.paths, preprocessing.scaled(domain.scale), config.augment, encoder.device, 0)
+        views.append([EncodedView(images, domain.digests, encoder, member) for member in [None, *range(strong_views)]])
+    fill([view for of_domain in views for view in of_domain])
+    return [CachedViews(clean, strong, encoder.device) for clean, *strong in views]
+
+
+def _encoder(config: Config, backbone: Backbone, size: int) -> Encoder:
+    """Evidence is tied to these maps, so they are made in fp32, as in prediction, unless told otherwise."""
+    device = next(backbone.parameters()).device
+    dtype = torch.float32 if config.precision == "auto" else choose_dtype(config.precision, device)
+    with evaluating(backbone):
+        shape = backbone(torch.zeros(1, 3, size, size, device=device)).shape[1:]
+    weights = fingerprint(backbone)
+    if backbone.is_own:  # whose code may change while its weights stay
+        with repeatable():
+            weights += digest_of(backbone.sample(size).tolist())
+    return Encoder(backbone.own_features, weights, shape, device, dtype, backbone.pooled_output)

@@ -1,0 +1,92 @@
+"""Passes over whole domains, a batch at a time, with the model in eval mode. Those of training are split over ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from tcpl_plugin.backbones.probing import in_eval_mode
+from tcpl_plugin.data.sampling import UNSET, generator_for
+from tcpl_plugin.data.views import Views, batches
+from tcpl_plugin.heads.evidence import SOURCE, TARGET, EvidenceHead, Examples
+from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, Verdict, vote
+from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.training import Training
+from tcpl_plugin.utils import ranks
+from tcpl_plugin.utils.devices import autocast, without_tf32
+from tcpl_plugin.utils.features import Encoded, Features
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    with in_eval_mode(module), without_tf32():
+        yield
+
+
+def joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Per-batch tuples of tensors, as one host tensor for each position."""
+    return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
+
+
+def collect(
+    title: str,
+    classifier: Classifier,
+    views: Views,
+    measure: Callable[[Features], Sequence[Tensor]],
+    indices: Tensor | None = None,
+) -> list[Tensor]:
+    """Apply `measure` to the features of the clean images, by default of all."""
+    with evaluating(classifier):
+        return joined([measure(classifier.encode(views.clean(batch))) for batch in batches(title, views, indices)])
+
+
+def pooled_features(classifier: Classifier, views: Views, indices: Tensor | None = None) -> Tensor:
+    """(N, D), on the host. The ranks share the work."""
+
+    def pooled(rows: Tensor) -> list[Tensor]:
+        return [classifier.encode(views.clean(rows)).pooled]
+
+    views = views.pooled()
+    with evaluating(classifier):
+        found = ranks.shared_out(batches("encoding", views, indices), pooled)
+        return torch.cat([part.cpu() for _, (part,) in found] or [torch.empty(0)])
+
+
+def consult_committee(classifier: Classifier, target: Views, options: CommitteeOptions, seed: int) -> Verdict:
+    def opinion(inputs: Encoded) -> Opinion:
+        output = classifier.head(classifier.encode(inputs))
+        return Opinion(output.logits, classifier.head.nearest_class(output))
+
+    def verdict(indices: Tensor) -> Verdict:
+        generator = generator_for(seed, "batch", int(indices[0]))  # the same views whichever rank makes them
+        committee = [opinion(target.strong(indices, generator, member)) for member in range(options.views)]
+        return vote(classifier.head(classifier.encode(target.clean(indices))).logits, committee, options)
+
+    with evaluating(classifier):
+        return Verdict(*joined([found for _, found in ranks.shared_out(batches("labelling", target), verdict)]))
+
+
+def project_head(classifier: Classifier, training: Training) -> None:
+    """Offer the head every labelled or pseudo-labelled image to tie its evidence to, in fp32, as in prediction."""
+    if not isinstance(classifier.head, EvidenceHead):
+        return
+    ranks.share_buffers(classifier)
+    source, labels, target, pseudo_labels = training.source, training.labels, training.target, training.store.labels
+    accepted = (pseudo_labels != UNSET).nonzero()[:, 0]
+    images = torch.cat([torch.arange(len(source)), accepted])
+    domains = torch.cat([torch.full((len(source),), SOURCE), torch.full_like(accepted, TARGET)])
+
+    def encode_domain(views: Views, rows: Tensor) -> Iterator[tuple[Tensor, Features]]:
+        done, to_encode = 0, batches("projecting", views, images[rows])
+        for batch, parts in ranks.shared_out(to_encode, lambda batch: classifier.encode(views.clean(batch))):
+            yield rows[done : done + len(batch)], Features(*parts)
+            done += len(batch)
+
+    def encode(rows: Tensor) -> Iterator[tuple[Tensor, Features]]:
+        yield from encode_domain(source, rows[domains[rows] == SOURCE])
+        if target is not None:
+            yield from encode_domain(target, rows[domains[rows] == TARGET])
+
+    with evaluating(classifier), autocast(training.device, torch.float32):
+        classifier.head.project(Examples(torch.cat([labels, pseudo_labels[accepted]]), domains, images, encode))

@@ -1,0 +1,138 @@
+"""A run in progress, whoever owns the loop: the batches that its steps need, and what happens between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tcpl_plugin.data.sampling import batch_at, generator_for
+from tcpl_plugin.data.views import Views
+from tcpl_plugin.labelers.store import LabelStore
+from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.method import Batch, Method
+from tcpl_plugin.utils import ranks
+from tcpl_plugin.utils.errors import diverged
+from tcpl_plugin.utils.features import Encoded, concatenated
+
+LOG_EVERY = 10
+
+
+class Callback:
+    """What happens between steps. Subclass it, and write either method or both.
+
+    Example:
+        class Printer(tcpl_plugin.Callback):
+            def on_log(self, training, record):
+                print(record["step"], "of", training.steps, record["losses"])
+
+        tcpl_plugin.train("photos", "sketches", out="run", callbacks=[Printer()])
+    """
+
+    def on_step(self, training: "Training") -> None:
+        """After each step, of which `training.steps_done` have been taken; and with 0, before the first."""
+
+    def on_log(self, training: "Training", record: dict[str, Any]) -> None:
+        """Every ten steps. `record` is a line of log.jsonl: the `step`, and the mean `losses` since the last."""
+
+
+@dataclass(eq=False)
+class Training:
+    """What a callback is given. `training_indices` are the source images that batches are drawn from."""
+
+    method: Method
+    source: Views
+    labels: Tensor
+    target: Views | None
+    store: LabelStore
+    steps: int
+    batch_size: int
+    seed: int
+    callbacks: Sequence[Callback] = ()
+    training_indices: Tensor | None = None
+    source_view: str = "weak"
+    pseudo_label_view: str = "strong"
+    dtype: torch.dtype = torch.float32
+    steps_done: int = 0
+    records: list[dict[str, Any]] = field(default_factory=list)
+    _unlogged: list[dict[str, Tensor]] = field(default_factory=list)
+
+    @property
+    def classifier(self) -> Classifier:
+        return self.method.classifier
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.method.parameters()).device
+
+    @property
+    def self_trains(self) -> bool:
+        return "pseudo_labelled" in self.method.needs
+
+    def views(self, part: str) -> Views:
+        views = self.source if part == "source" else self.target
+        assert views is not None
+        return views
+
+    def epochs(self, views: Views) -> float:
+        return self.steps * self.batch_size * ranks.count() / len(views)
+
+    def drawn(self, step: int) -> dict[str, tuple[Tensor, Tensor | None]]:
+        """This rank's images in each part of a step, with their labels."""
+        turn, size, parts = ranks.turn(step), self.batch_size, dict[str, tuple[Tensor, Tensor | None]]()
+        if "source" in self.method.needs:
+            pool = torch.arange(len(self.source)) if self.training_indices is None else self.training_indices
+            images = pool[batch_at(turn, size, len(pool), self.seed, "source")]
+            parts["source"] = images, self.labels[images]
+        if "target" in self.method.needs:
+            parts["target"] = batch_at(turn, size, len(self.views("target")), self.seed, "target"), None
+        if self.self_trains:
+            parts["pseudo_labelled"] = self.store.draw(size, generator_for(self.seed, "pseudo-labelled", turn))
+        return parts
+
+    def batch(self, brought: dict[str, Encoded] | None = None, **known: Tensor) -> Batch:
+        """The next step's. Someone else's loop has `brought` some parts, and knows their labels."""
+        turn, parts = ranks.turn(self.steps_done), dict(brought or {})
+        generator, drawn = generator_for(self.seed, "views", turn), self.drawn(self.steps_done)
+        for name, (images, labels) in ((name, part) for name, part in drawn.items() if name not in parts):
+            views = self.views(name)
+            if name == "pseudo_labelled":
+                parts[name] = getattr(views, self.pseudo_label_view)(images, generator_for(self.seed, "strong", turn))
+                known |= {"pseudo_labels": labels}  # type: ignore[dict-item]
+            else:
+                parts[name] = getattr(views, self.source_view if name == "source" else "weak")(images, generator)
+                known |= {} if labels is None else {"labels": labels, "images": images}
+        sizes = {name: len(part if isinstance(part, Tensor) else part.pooled) for name, part in parts.items()}
+        known = {name: values.to(self.device, non_blocking=True) for name, values in known.items()}
+        return Batch(concatenated(list(parts.values())), sizes, known)
+
+    def count_step(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+        # Copied, since a CUDA graph writes every step's outputs to the same memory.
+        self._unlogged.append({name: value.detach().clone() for name, value in losses.items()})
+        self.steps_done += 1
+        return self._unlogged[-1]
+
+    def run_callbacks(self, log: bool = False) -> dict[str, Any] | None:
+        """Once the optimizer has stepped. Returns a new record now and then: reading losses waits for the device."""
+        losses = self._mean_losses() if self._unlogged and (log or self.steps_done % LOG_EVERY == 0) else None
+        for callback in self.callbacks:
+            callback.on_step(self)
+        if losses is None:
+            return None
+        shares = self.store.shares() if self.self_trains else {}
+        self.records.append({"step": self.steps_done, "losses": losses, **shares})
+        for callback in self.callbacks:
+            callback.on_log(self, self.records[-1])
+        return self.records[-1]
+
+    def check_weights(self) -> None:
+        if not torch.stack([parameter.isfinite().all() for parameter in self.method.parameters()]).all():
+            raise diverged(f"The weights stopped being finite by step {self.steps_done}")
+
+    def _mean_losses(self) -> dict[str, float]:
+        steps, names, self._unlogged = self._unlogged, list(self._unlogged[0]), []
+        values = torch.stack([losses[name] for losses in steps for name in names]).view(len(steps), -1).cpu()
+        if len(faults := (~values.isfinite()).nonzero()):
+            raise diverged(f"The '{names[faults[0, 1]]}' loss stopped being finite by step {self.steps_done}")
+        return dict(zip(names, values.mean(0).tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""What every folder needs: devices, ranks, errors, progress and safe writing."""

@@ -1,0 +1,234 @@
+"""Cached features and streamed images give what computing everything afresh gives."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from synthetic import COMMITTEE, TINY, contents, differing, write_domain
+
+from tcpl_plugin import TcplError
+from tcpl_plugin.config.settings import build_config
+from tcpl_plugin.data import feature_cache, inspection, pixels, row_store
+from tcpl_plugin.data.domains import read_domain
+from tcpl_plugin.data.feature_cache import Encoder
+from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.views import ImageViews
+from tcpl_plugin.training.encoding import frozen_views, starting_backbone
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TCPL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The size of each batch that is encoded."""
+    sizes, encode = [], Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", lambda self, images: sizes.append(len(images)) or encode(self, images))
+    return sizes
+
+
+@pytest.fixture(scope="module")
+def domain(source):
+    return read_domain(source)
+
+
+def cached(domain, strong_views=0, backbone=None, **changes):
+    config = build_config(TINY | changes)
+    backbone, size = backbone or starting_backbone(config, torch.device(config.device)), config.image_size
+    return frozen_views(config, domain, backbone, Preprocessing(size, size, backbone.mean, backbone.std), strong_views)
+
+
+def everything(views, strong_views=0, indices=None):
+    indices = torch.arange(len(views)) if indices is None else indices
+    found = [views.clean(indices), *(views.strong(indices, None, member) for member in range(strong_views))]
+    return {f"{name} {n}": part.cpu() for n, one in enumerate(found) for name, part in one._asdict().items()}
+
+
+def test_one_image_more_in_a_hundred_is_all_that_is_encoded(train, cache, encoded, tmp_path):
+    target = write_domain(tmp_path / "target", seed=3, counts=(34, 33, 34), size=(16, 16))
+    late = (target / "mug" / "2-0.png").rename(tmp_path / "late.png")
+    train(freeze_backbone=True, target=target)
+    assert sum(encoded) == 24 + 100
+    files = sorted(cache.iterdir())
+    encoded.clear()
+    late.rename(target / "mug" / "2-0.png")
+    warm = train(freeze_backbone=True, target=target)
+    assert encoded == [1]
+    assert sorted(cache.iterdir()) == files
+    shutil.rmtree(cache)
+    assert differing(train(freeze_backbone=True, target=target), warm) == []
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_features_do_not_depend_on_the_sets_that_came_before(domain, cache, device):
+    cold = everything(cached(domain, 2, device=device), 2)
+    assert not torch.equal(cold["maps 1"], cold["maps 2"])
+    shutil.rmtree(cache)
+    for earlier in ([5], [20, 3, 3, 11]):
+        cached(domain.subset(earlier), 2, device=device)
+    assert differing(everything(cached(domain, 2, device=device), 2), cold) == []
+
+
+def test_other_weights_or_views_are_encoded_anew(domain, encoded):
+    few, added = domain.subset([0, 1]), []
+    changes = [{}, {"pooled_output": False}, {"augment.cutout": 0.1}, {"seed": 1}, {"image_size": 20}]
+    for change in [*changes, {"precision": "bf16"}]:
+        encoded.clear()
+        cached(few, 1, **change)
+        added.append(sum(encoded))
+    assert added == [4, 0, 2, 4, 4, 4]  # here the seed makes the weights
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_it_holds_what_the_backbone_gives(domain, own):
+    config = build_config(TINY | {"backbone": "test_vit", "image_size": 32, "pooled_output": own})
+    backbone, indices = starting_backbone(config, torch.device("cpu")), torch.tensor([7, 2, 7, 23])
+    views = cached(domain, backbone=backbone, image_size=32)
+    images = ImageViews(domain.paths, Preprocessing(32, 32, backbone.mean, backbone.std), None, torch.device("cpu"))
+    torch.testing.assert_close(views.clean(indices), backbone.encode(images.clean(indices)), rtol=1e-3, atol=1e-3)
+    assert torch.equal(views.pooled().clean(indices).pooled, views.clean(indices).pooled)
+
+
+def test_a_step_takes_one_of_each_images_strong_views(domain):
+    views, indices = cached(domain, 2), torch.tensor([9, 1, 9, 4, 17, 0, 3, 22])
+    fixed, mixed = everything(views, 2, indices), views.strong(indices, torch.Generator().manual_seed(0))
+    members = torch.randint(2, (8,), generator=torch.Generator().manual_seed(0)).tolist()
+    for name, part in mixed._asdict().items():
+        assert torch.equal(part, torch.stack([fixed[f"{name} {member + 1}"][n] for n, member in enumerate(members)]))
+
+
+def test_a_warm_start_reads_only_what_is_asked_for(domain, monkeypatch):
+    cached(domain)
+    sizes, checksum = [], row_store._checksum
+    monkeypatch.setattr(row_store, "_checksum", lambda digest, row: sizes.append(row.nbytes) or checksum(digest, row))
+    views = cached(domain)
+    views.pooled()
+    assert sizes == [96 * 4] * 24
+    views.clean(torch.tensor([3]))
+    views.clean(torch.tensor([3]))
+    assert sizes[24:] == [4 * 4 * 96 * 2]
+
+
+DAMAGES = {
+    "cut": lambda file: os.truncate(file, file.stat().st_size // 2 + 1),
+    "deleted": lambda file: file.unlink(),
+    "flipped": lambda file: file.write_bytes(file.read_bytes()[:999] + b"\x7f\x7f" + file.read_bytes()[1001:]),
+    "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
+    "rows swapped": lambda file: file.write_bytes(np.fromfile(file, np.uint8).reshape(24, -1)[::-1].tobytes()),
+}
+
+
+@pytest.mark.parametrize("column", ["index", "maps", "pooled"])
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_damage_is_repaired_for_good(domain, cache, encoded, column, damage):
+    sound = everything(cached(domain))
+    DAMAGES[damage](*cache.glob(f"*-{column}"))
+    encoded.clear()
+    assert differing(everything(cached(domain)), sound) == []
+    assert sum(encoded) == {"cut": 12, "flipped": 1}.get(damage, 24)
+    encoded.clear()
+    assert differing(everything(cached(domain)), sound) == []
+    assert encoded == []
+
+
+def test_a_run_outlives_a_cache_that_is_cleared_and_filled_in_another_order(domain, tcpl):
+    views = cached(domain)
+    sound = everything(views)
+    tcpl("cache", "--clear")
+    cached(domain.subset(range(23, 2, -1)))
+    assert differing(everything(views), sound) == []
+
+
+def test_an_interrupted_encoding_goes_on(domain, encoded, monkeypatch):
+    def stop_at_the_third(view, indices, encode=feature_cache.EncodedView.encode):
+        if len(encoded) == 2:
+            raise KeyboardInterrupt
+        encode(view, indices)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(feature_cache.EncodedView, "encode", stop_at_the_third)
+        with pytest.raises(KeyboardInterrupt):
+            cached(domain, 1)
+    cached(domain, 1)
+    assert sum(encoded) == 48
+
+
+def test_several_writers_at_once(cache):
+    def open_store():
+        return row_store.RowStore("key", {"number": row_store.Column((3,), torch.int64)})
+
+    def write(first):
+        store = open_store()
+        for number in range(first, 40, 2):
+            store.write([f"{number:064x}"], {"number": torch.full((1, 3), number)})
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, [0, 1, 0, 1]))
+    rows, unsound = open_store().read("number", [f"{number:064x}" for number in range(40)])
+    assert (rows[:, 0].tolist(), unsound) == (list(range(40)), [])
+    assert next(cache.glob("*-index")).stat().st_size == 40 * 64
+
+
+def test_it_says_how_long_the_rest_will_take(domain, monkeypatch, capsys):
+    monkeypatch.setattr(feature_cache, "time", SimpleNamespace(monotonic=count(0, 90).__next__))
+    cached(domain.subset(range(16)), 3)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "64 views of images (244.8 KiB) will take about 3 min more" in line
+
+
+def test_a_disk_too_small_for_both_domains_is_named_before_anything_is_encoded(train, encoded, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=400 * 1024))
+    with pytest.raises(TcplError, match=r"120 views of these images needs 458\.9 KiB in .+ 400\.0 KiB free"):
+        train(freeze_backbone=True, **COMMITTEE)
+    assert encoded == []
+
+
+def test_a_read_only_cache_serves_what_it_has_and_names_what_it_lacks(domain, cache, monkeypatch):
+    sound, before = everything(cached(domain)), contents(cache)
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    assert differing(everything(cached(domain)), sound) == []
+    with pytest.raises(TcplError, match="lacks 24 views of these images, and cannot be written to"):
+        cached(domain, 1)
+    assert contents(cache) == before
+
+
+def test_clearing_removes_our_files_of_any_release_and_no_others(source, cache, tcpl, monkeypatch):
+    assert tcpl("cache").out == f"0.0 KiB in {cache}\n"
+    (cache / "photos").mkdir(parents=True)
+    for name in ["notes.txt", "photos/a.tcpl-maps", f"{'a' * 32}.lock", f"{'a' * 32}.levels", f"{'c' * 32}.npy"]:
+        (cache / name).write_text("mine")
+    np.save(cache / f"{'a' * 32}.npy", np.ones((2, 1, 1, 3), np.float16))
+    theirs = contents(cache)
+    monkeypatch.setattr(inspection, "WORTH_REMEMBERING", 1)
+    cached(read_domain(source))
+    (cache / f"{'b' * 32}.npy").write_bytes((cache / f"{'a' * 32}.npy").read_bytes() + b"crc!")
+    for name in [f"{'b' * 32}.lock", f"{'b' * 32}.checked", f".tcpl-partial-{'d' * 32}.npy"]:
+        (cache / name).touch()
+    size = sum(map(len, contents(cache).values())) - sum(map(len, theirs.values()))
+    assert tcpl("cache").out == f"{size / 1024:.1f} KiB in {cache}\n"
+    assert tcpl("cache", "--clear").out.startswith(f"Removed {size / 1024:.1f} KiB")
+    assert contents(cache) == theirs
+
+
+def test_streaming_trains_the_same_model(train):
+    assert differing(train(steps=12, image_cache_gib=0), train(steps=12)) == []
+
+
+def test_the_stream_decodes_once_what_it_can_keep_and_keeps_no_more(source, monkeypatch):
+    decoded, decode = [], pixels.decode
+    monkeypatch.setattr(pixels, "decode", lambda path, how: decoded.append(path) or decode(path, how))
+    paths = sorted(source.glob("*/*"))
+    stream = pixels.StreamedPixels(paths, Preprocessing(8, 8, [0] * 3, [1] * 3), torch.device("cpu"), capacity=10)
+    for index in [*range(12), 11, 2, 1]:
+        assert torch.equal(
+            stream[torch.tensor([index])][0, :, 0, 0], torch.tensor(decode(paths[index], stream._preprocessing)[0, 0])
+        )
+    assert decoded == [*paths[:12], paths[1]]

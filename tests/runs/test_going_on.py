@@ -1,0 +1,160 @@
+"""From a first run to a better one: a few labels, new images, unknown classes, and no source."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from synthetic import (
+    CLASSES,
+    TINY,
+    StopAt,
+    contents,
+    differing,
+    flags,
+    read_json,
+    read_rows,
+    write_domain,
+    write_labels,
+)
+
+import tcpl_plugin
+from tcpl_plugin.config import recipes
+
+FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
+FROZEN = {"freeze_backbone": True, "steps": 60}
+HEADS = ["linear", "prototype", "memory"]
+
+
+@pytest.fixture
+def labels(target, tmp_path):
+    return write_labels(tmp_path / "labels.csv", [(sorted((target / name).iterdir())[0], name) for name in CLASSES])
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_only_the_labels_that_were_given_change_a_weight(train, target, labels, tmp_path, freeze):
+    images = sorted(target.glob("*/*"))
+    scrambled = write_labels(tmp_path / "scrambled.csv", [(path, CLASSES[n % 3]) for n, path in enumerate(images)])
+    run = train(labels=labels, freeze_backbone=freeze)
+    assert differing(run, train(labels=labels, target=scrambled, freeze_backbone=freeze)) == []
+    assert differing(run, train(freeze_backbone=freeze)) != []
+    assert read_json(run / "metrics.json")["target_images"] == len(images) - 3
+
+
+def test_suggestions_filled_in_in_part_are_trained_on_and_not_suggested_again(trained, tcpl, tmp_path):
+    first, second = tmp_path / "first.csv", tmp_path / "second.csv"
+    assert tcpl("suggest", trained("prototype"), "--count", 5, "--out", first).status == 0
+    rows = read_rows(first)
+    assert (list(rows[0]), {row["label"] for row in rows}) == (["path", "label", "predicted"], {""})
+    filled = [(row["path"], Path(row["path"]).parent.name * (n < 3)) for n, row in enumerate(rows)]
+    write_labels(first, filled)
+    ended = tcpl("train", "--from", trained("prototype"), "--labels", first, "--steps", 6, "--out", tmp_path / "next")
+    assert "measured on 21 labelled images" in ended.out
+    assert tcpl("suggest", tmp_path / "next", "--count", 99, "--out", second).status == 0
+    again = {row["path"] for row in read_rows(second)}
+    assert [path in again for path, _ in filled] == [False] * 3 + [True] * 2
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_label_may_name_a_new_class(train, target, tmp_path, head):
+    four = (
+        write_domain(tmp_path / "four", seed=2, classes=[f"c{n}" for n in range(6)], counts=[0, 0, 0, 8, 0, 0]) / "c3"
+    )
+    labels = write_labels(tmp_path / "labels.csv", [(path, "kettle") for path in sorted(four.iterdir())[:3]])
+    earlier = train(head=head, **FROZEN)
+    tcpl_plugin.train(target=[target, four], out=tmp_path / "run", from_run=earlier, labels=labels, steps=150)
+    run = tcpl_plugin.load(tmp_path / "run")
+    assert run.classes == [*CLASSES, "kettle"]
+    assert [item.label for item in run.predict(four)].count("kettle") >= 7
+    if head != "linear":
+        evidence = run.explain(sorted(four.iterdir())[-1])[0].evidence
+        assert {term.origin.parent for term in evidence} == {four}
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("freeze", [True, False])
+def test_a_run_goes_on_once_its_source_is_gone(train, source, tmp_path, tcpl, head, freeze):
+    own = shutil.copytree(source, tmp_path / "source")
+    earlier = train(source=own, head=head, freeze_backbone=freeze, steps=60, **{"optimizer.lr": 5e-3})
+    before, later = contents(earlier), write_domain(tmp_path / "later", seed=5, ground=100)
+    shutil.rmtree(own)
+    ended = tcpl("train", "--from", earlier, "--target", later, "--steps", 30, "--out", tmp_path / "run")
+    assert (ended.status, contents(earlier)) == (0, before)
+    accuracy = read_json(tmp_path / "run" / "metrics.json")["target_accuracy"]
+    assert accuracy >= max(80, tcpl_plugin.load(earlier).evaluate(later)["accuracy"] - 5)
+    shutil.rmtree(earlier)
+    for explanation in tcpl_plugin.load(tmp_path / "run").explain(later)[:2] if head != "linear" else []:
+        for term in explanation.evidence:
+            assert term.picture.file.is_file()
+            assert term.origin.parent == own / explanation.label
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_run_of_format_1_goes_on_without_its_source(tmp_path, head):
+    earlier, target = FORMAT_1 / head, FORMAT_1 / "target"
+    metrics = tcpl_plugin.train(target=target, out=tmp_path, from_run=earlier, steps=20)
+    assert metrics["target_accuracy"] >= tcpl_plugin.load(earlier).evaluate(target)["accuracy"]
+
+
+def test_going_on_is_resumed_exactly(trained, labels, tmp_path):
+    settings = {"from_run": trained("prototype"), "labels": labels, "steps": 6}
+    tcpl_plugin.train(out=tmp_path / "whole", **settings)
+    with pytest.raises(KeyboardInterrupt):
+        tcpl_plugin.train(out=tmp_path / "cut", callbacks=[StopAt(3)], **settings)
+    assert 0 < tcpl_plugin.train(out=tmp_path / "cut", resume=True)["resumed_from_step"] <= 3
+    assert differing(tmp_path / "whole", tmp_path / "cut") == []
+
+
+def test_another_recipe_keeps_the_data_and_the_frozen_backbone(train, tcpl, source, target, labels, tmp_path):
+    earlier = train(labels=labels, tune="none")
+    assert (
+        tcpl(
+            "train", "--from", earlier, "--source", source, "--recipe", "mcc", *flags(TINY), "--out", tmp_path / "a"
+        ).status
+        == 0
+    )
+    config = recipes.stored(tmp_path / "a" / "config.yaml")
+    assert (config.alignment, config.freeze_backbone, config.target, config.labels) == ("mcc", True, target, labels)
+    tcpl_plugin.train(from_run=earlier, tune="all", out=tmp_path / "b")
+    tcpl_plugin.train(from_run=tmp_path / "b", freeze_backbone=True, out=tmp_path / "c")
+    assert [recipes.stored(tmp_path / name / "config.yaml").freeze_backbone for name in "bc"] == [False, True]
+    assert "mug" in tcpl("check", "--from", earlier).out
+
+
+def test_what_cannot_go_on_is_refused(trained, refused, target, tmp_path):
+    run, image = trained("linear"), next(target.glob("mug/*"))
+    assert "new folder" in refused("train", "--from", run, "--out", run, "--overwrite")
+    assert "Leave out --from" in refused("compare", "--from", run, "--target", target, "--out", tmp_path / "all")
+    going_on = "train", "--from", run, "--out", tmp_path / "run"
+    assert "Leave out --backbone" in refused(*going_on, "--backbone", "resnet18")
+    assert "Give --source" in refused(*going_on, "--alignment", "dann")
+    for message, names in {"has a label": [""], "cannot be used": CLASSES[:2], "Did you mean 'mug'": ["Mug"]}.items():
+        assert message in refused(*going_on, "--labels", write_labels(tmp_path / "l.csv", [(image, n) for n in names]))
+
+
+def test_unknown_classes_are_predicted_as_such_or_warned_of(tcpl, tmp_path):
+    names = ["red", "yellow", "green", "cyan", "blue", "pink"]
+    source = write_domain(tmp_path / "source", seed=0, classes=names, counts=[12, 12, 12, 12, 0, 0])
+    target = write_domain(tmp_path / "target", seed=1, classes=names, counts=[20, 20, 20, 20, 0, 40], ground=70)
+    command = "train", "--source", source, "--target", target, *flags(TINY | FROZEN)
+    assert "add --unknown on" in tcpl(*command, "--out", tmp_path / "closed").err
+    ended = tcpl(*command, "--unknown", "on", "--out", tmp_path / "open")
+    assert "add --unknown on" not in ended.err
+    assert "of images that it calls (unknown)" in ended.out
+    # Source-only knows the known classes, and the strangers that the consensus found are no proof of a gain.
+    assert read_json(tmp_path / "open" / "metrics.json")["verdict"] != "helped"
+    run = tcpl_plugin.load(tmp_path / "open")
+    assert run.evaluate(target)["h_score"] > 75
+    stranger = next(item for item in run.predict(target / "pink") if item.label == "(unknown)")
+    assert stranger.probabilities["(unknown)"] == stranger.confidence
+    assert sum(stranger.probabilities.values()) == pytest.approx(1, abs=1e-4)
+
+
+def test_tensorboard_reads_the_log(train):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = train(tensorboard=True, steps=20)
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss/source")
+    first = next(line for line in map(json.loads, (run / "log.jsonl").read_text().splitlines()))
+    assert [event.step for event in events] == list(range(2, 21, 2))
+    assert events[0].value == pytest.approx(first["losses"]["source"])

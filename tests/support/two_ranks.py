@@ -1,0 +1,67 @@
+"""Started by torchrun from test_ranks.py: trains through the command, and saves what each rank ends with."""
+
+import functools
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from synthetic import TINY, flags
+
+from tcpl_plugin.cli import main
+from tcpl_plugin.runs import train as training
+from tcpl_plugin.training import passes
+from tcpl_plugin.training.training import Callback
+
+source, target, out, backend = sys.argv[1:]
+rank, run_to_end, vote, voted = int(os.environ["RANK"]), training.run_to_end, passes.vote, []
+passes.vote = lambda logits, *others: voted.append(len(logits)) or vote(logits, *others)
+
+
+class StopOneRank(Callback):
+    def on_step(self, training):
+        if training.steps_done == 5 and rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def watch(trainer, folder, history):
+    training = trainer.training
+    training.callbacks += [StopOneRank()] * (folder.path.name == "stopped")
+    voted.clear()
+    run_to_end(trainer, folder, history)
+    state = training.method.state_dict() | training.store.state_dict()
+    seen = {"voted": sum(voted), "images": training.batch().known["images"].tolist()}
+    torch.save({"state": state, **seen}, Path(out, f"{folder.path.name}-{rank}.pt"))
+
+
+def train(name, *more, **changes):
+    settings = flags(TINY | {"steps": 12, "alignment": "cdan"} | changes)
+    return main(["train", "--source", source, "--target", target, "--out", f"{out}/{name}", *settings, *more])
+
+
+training.run_to_end = watch
+torch.distributed.init_process_group("gloo")
+assert train("prototype", snapshots=1, backbone="test_convnext", image_size=32) == 0  # its last norm is unused
+assert train("memory", head="memory") == 0
+assert train("stopped", head="memory") == 128 + signal.SIGTERM
+assert train("stopped", "--resume", head="memory") == 0
+# Layers over DDP's first bucket of 1 MB make it split the graph, inside the adversary.
+torch.compile = functools.partial(torch.compile, backend=backend)
+wide = {f"{name}.hidden": 1024 for name in ("dann", "cdan", "mdd")} | {"linear.width": 512, "steps": 3}
+for recipe in ("dann", "mdd", "idc"):
+    torch.compiler.reset()
+    assert (
+        train(
+            recipe,
+            "--recipe",
+            recipe,
+            "--freeze-backbone",
+            "--compile",
+            "on",
+            alignment=recipe.replace("idc", "dann"),
+            **wide,
+        )
+        == 0
+    )
+torch.distributed.destroy_process_group()

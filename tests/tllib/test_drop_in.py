@@ -1,0 +1,258 @@
+"""The drop-in classifiers against tllib's contract, in a loop like its own. None of this needs tllib."""
+
+import copy
+import io
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from loops import COMMITTEE, CONSENSUS, TRANSFORM, Loop, build
+from safetensors.torch import load_file
+from synthetic import CLASSES, differing
+from torch import nn
+from torch.utils.data import DataLoader, Subset
+from torchvision.datasets import ImageFolder
+
+import tcpl_plugin
+from tcpl_plugin import TcplError, load
+from tcpl_plugin.data.images import open_image
+from tcpl_plugin.data.pixels import StreamedPixels
+from tcpl_plugin.evaluation.validators import VALIDATORS
+from tcpl_plugin.heads.memory_bank import SHARPNESS
+from tcpl_plugin.labelers import consensus
+from tcpl_plugin.tllib import launcher
+
+KINDS = [name for name in tcpl_plugin.__all__ if name.endswith("Classifier")]
+HEADS = ["PrototypeClassifier", "MemoryBankClassifier"]
+FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_contract(kind):
+    classifier, images = build(kind, pool_layer=None), torch.randn(4, 3, 16, 16)
+    groups = classifier.get_parameters()
+    assert [group["lr"] for group in groups] == [0.1, 1]
+    assert [group["lr"] for group in build(kind, finetune=False).get_parameters(base_lr=2)] == [2, 2]
+    assert sorted(id(p) for group in groups for p in group["params"]) == sorted(map(id, classifier.parameters()))
+
+    logits, second = classifier(images)
+    assert (logits.shape, second.shape) == ((4, 3), (4, 3 if "MDD" in kind else classifier.features_dim))
+    twin = build(kind).eval()
+    parts = [twin.backbone, twin.bottleneck] if "MDD" in kind else [twin.backbone, twin.pool_layer, twin.bottleneck]
+    assert nn.Sequential(*parts)(images).shape == (4, 12)
+    if "MDD" in kind:
+        classifier.step()
+        assert classifier.state_dict()["adversary.reversal.steps"] == 1
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_added_line_gives_a_model_that_is_tied_to_its_images_and_can_be_stored(kind, source, target):
+    settings = {"steps": 50} if "MDD" in kind else {"steps": 20, "labeler": CONSENSUS}  # two layers start slowly
+    loop = Loop(build(kind, finetune=False), source, target, **settings).run()
+    scores = loop.scores()
+    assert (scores.argmax(1) == torch.arange(3).repeat_interleave(8)).float().mean() >= 0.9
+    assert ((loop.classifier.head.origins().images >= 0).sum(1) >= 3).all()
+    twin = build(kind).eval()
+    assert not torch.allclose(twin(loop.target_images), scores)
+    twin.load_state_dict(through_a_file(loop.classifier.state_dict()))
+    assert torch.equal(twin(loop.target_images), scores)
+
+
+def test_a_loop_that_ignores_our_losses_gets_them_at_weight_one(source, target):
+    gradients = []
+    for weight in (1, -3):
+        loop = Loop(build("PrototypeClassifier"), source, target)
+        (weight * loop.loss()).backward()
+        gradients.append(loop.gradients())
+    assert gradients[0]["head.prototypes"].any()
+    assert all(name.startswith(("head.teacher", "backbone")) for name in differing(*gradients))
+
+
+@pytest.mark.parametrize("scale", [0, 1 / 8, 1])
+def test_extra_loss_follows_the_loops_scaling(scale, source, target):
+    hidden, taken = (Loop(build("PrototypeClassifier"), source, target) for _ in range(2))
+    hidden.loss().backward()
+    (scale * (taken.loss() + taken.classifier.extra_loss())).backward()
+    torch.testing.assert_close(taken.gradients(), {name: scale * value for name, value in hidden.gradients().items()})
+    assert taken.classifier.extra_loss() == 0
+
+
+def test_fp16_needs_extra_loss(source, target):
+    loop = Loop(build("PrototypeClassifier"), source, target)
+    with torch.autocast("cpu", torch.float16):
+        whole = loop.loss() + loop.classifier.extra_loss()
+    whole.backward()
+    with torch.autocast("cpu", torch.float16):
+        own = loop.loss()
+    with pytest.raises(TcplError, match="extra_loss"):
+        own.backward()
+
+
+def test_eval_projects_only_from_projection_start(source, target):
+    loop = Loop(build("PrototypeClassifier", projection_start=0.5), source, target, steps=8).run(3)
+    prototypes = loop.classifier.head.prototypes.detach().clone()
+    assert loop.classifier.explain(target / "mug" / "2-0.png")[0].evidence
+    assert torch.equal(loop.classifier.eval().head.prototypes, prototypes)
+    assert (loop.classifier.head.origin_images < 0).all()
+    assert (loop.run(2).classifier.eval().head.origin_images >= 0).all()
+
+
+def test_eval_between_a_forward_pass_and_its_backward_pass_changes_nothing(source, target):
+    plain, interrupted = (Loop(build("PrototypeClassifier", projection_start=0), source, target) for _ in range(2))
+    plain.loss().backward()
+    loss = interrupted.loss()
+    interrupted.scores()
+    loss.backward()
+    assert differing(plain.gradients(), interrupted.gradients()) == []
+
+
+@pytest.mark.parametrize(("labeler", "load_first"), [(CONSENSUS, False), (COMMITTEE, True)])
+def test_a_state_dict_resumes_the_step_and_the_pseudo_labels(source, target, labeler, load_first):
+    settings = {"steps": 6, "labeler": labeler}
+    whole = Loop(build("PrototypeClassifier"), source, target, **settings).run(4)
+    state = through_a_file(whole.classifier.state_dict())
+    assert (state["progress.step"], state["progress.store.accepted"].any()) == (4, True)
+    classifier = build("PrototypeClassifier", seed=1)
+    if load_first:
+        classifier.load_state_dict(state)
+    resumed = Loop(classifier, source, target, first=4, **settings)
+    if not load_first:
+        classifier.load_state_dict(state)
+    assert differing(*(loop.run(2).classifier.eval().state_dict() for loop in (whole, resumed))) == []
+
+
+def test_finished_weights_or_other_data_start_a_new_training(source, target):
+    for done, next_source in [(4, source), (2, Subset(ImageFolder(source, TRANSFORM), range(23)))]:
+        classifier = build("PrototypeClassifier")
+        classifier.load_state_dict(Loop(build("PrototypeClassifier"), source, target).run(done).classifier.state_dict())
+        assert Loop(classifier, next_source, target).run(1).classifier.state_dict()["progress.step"] == 1
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_an_attached_classifier_can_be_copied_and_pickled(kind, source, target):
+    loop = Loop(build(kind), source, target).run()
+    scores = loop.scores()
+    twins = copy.deepcopy(loop.classifier), pickle.loads(pickle.dumps(loop.classifier))
+    loop.run(1)
+    teacher = copy.deepcopy(loop.classifier)
+    next(loop.batches)
+    assert teacher(loop.target_images[:2])[0].shape == (2, 3)
+    assert not torch.equal(loop.scores(), scores)
+    assert all(torch.equal(twin(loop.target_images), scores) for twin in twins)
+    assert twins[0].state_dict()["progress.step"] == 4
+    assert [item.label for item in twins[0].explain(target)] == [CLASSES[label] for label in scores.argmax(1)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    {
+        "PrototypeClassifier": {"channels": 4},
+        "MemoryBankClassifier": {"slots": 8},
+        "PrototypeMDDClassifier": {"channels": 4, "width": 6},
+    }.items(),
+)
+def test_a_state_dict_of_format_1_predicts_as_it_did(kind, options):
+    """Release 0.1.1 trained these for ten steps, and stored its scores on the target beside them."""
+    stored = load_file(FORMAT_1 / "drop-ins.safetensors")
+    state = {key.partition("/")[2]: value for key, value in stored.items() if key.startswith(kind)}
+    images = torch.stack([image for image, _ in ImageFolder(FORMAT_1 / "target", TRANSFORM)])
+    for _ in range(2):  # and again when this release has stored it
+        backbone = nn.Conv2d(3, 5, 4, 4)
+        backbone.out_features = 5
+        classifier = getattr(tcpl_plugin, kind)(backbone, 3, 6, **options).eval()
+        optimised = set(classifier.parameters())
+        classifier.load_state_dict(state)
+        torch.testing.assert_close(classifier(images), stored[f"scores/{kind}"])
+        assert set(classifier.parameters()) == optimised
+        state = classifier.state_dict()
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_saved_run_answers_and_explains_as_the_classifier_does(kind, source, target, tmp_path):
+    loop = Loop(build(kind, finetune=False), source, target, steps=150, labeler=CONSENSUS).run()
+    scores, metrics = loop.scores(), loop.classifier.save(tmp_path / "run")
+    run = load(tmp_path / "run")
+    torch.testing.assert_close(run.model(loop.target_images), scores, atol=1e-3, rtol=0)
+    assert metrics["target_accuracy"] == run.evaluate(target)["accuracy"] >= 90
+    assert metrics["estimated_accuracy"] >= 80
+    for ours, stored in zip(loop.classifier.explain(target / "mug"), run.explain(target / "mug"), strict=True):
+        assert ours.label == stored.label
+        assert (ours.score, ours.confidence) == pytest.approx((stored.score, stored.confidence), abs=1e-3)
+        assert {(term.origin, term.box) for term in ours.evidence} == {(t.origin, t.box) for t in stored.evidence}
+    assert open_image(ours.evidence[0].picture.file).size == (224, 224)
+    with pytest.raises(TcplError, match="overwrite=True"):
+        loop.classifier.save(tmp_path / "run")
+
+
+def test_validators_score_the_memory_and_not_the_linear_classifier_beside_it(source, target, tmp_path):
+    loop = Loop(build("MemoryBankClassifier"), source, target, steps=20, labeler=COMMITTEE).run()
+    nn.init.zeros_(loop.classifier.eval().head.classifier.weight)  # it now gives every image the same answer
+    of_the_memory = VALIDATORS["im"]((SHARPNESS * loop.scores()).softmax(1), None)
+    assert loop.classifier.save(tmp_path / "run")["validators"]["im"] == pytest.approx(of_the_memory, abs=1e-5)
+    assert of_the_memory > 1e-4
+
+
+def test_saving_leaves_training_as_it_would_be_and_needs_no_target(source, target, tmp_path):
+    states = []
+    for saves in (False, True):
+        loop = Loop(build("PrototypeClassifier"), source, target, steps=8).run(2)
+        if saves:
+            loop.classifier.save(tmp_path / "run")
+        states.append(loop.run(2).classifier.state_dict() | {"random": torch.get_rng_state()})
+    assert differing(*states) == []
+    assert load(tmp_path / "run").explain(target / "mug")[0].evidence
+
+
+def test_strangers_are_kept_out_of_self_training_and_called_unknown(source, target, tmp_path, monkeypatch):
+    """Which images are strangers is the consensus's to say, and is tested with it."""
+    monkeypatch.setattr(consensus, "find_strangers", lambda problem, shares: shares.argmax(1) == 2)
+    loop = Loop(build("MemoryBankClassifier"), source, target, labeler=CONSENSUS, unknown=True, image_cache_gib=0)
+    assert loop.run(1).classifier.state_dict()["progress.store.accepted"].sum() == 16
+    assert isinstance(loop.classifier._attachment.training.target.pixels, StreamedPixels)
+    loop.classifier.save(tmp_path / "run")
+    for model in (loop.classifier, load(tmp_path / "run")):
+        assert [why.label == "(unknown)" for why in model.explain(target)] == [False] * 16 + [True] * 8
+
+
+def test_mistakes_in_attaching_are_named(source, target):
+    with pytest.raises(TcplError, match="Call `attach` first"):
+        build("MemoryBankClassifier").explain(target)
+    with pytest.raises(TcplError, match="Did you mean 'unknown'"):
+        Loop(build("MemoryBankClassifier"), source, target, unknwon=True)
+    with pytest.raises(TcplError, match="a pseudo-labeler or target="):
+        Loop(build("MemoryBankClassifier"), source, target, unknown=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_forgetting_to_attach_is_not_silent(kind):
+    classifier = build(kind)
+    classifier(torch.randn(4, 3, 16, 16))
+    with pytest.warns(UserWarning, match="trained without `attach`"):
+        classifier.eval()
+
+
+def test_forgetting_the_returned_iterator_is_not_silent(source):
+    classifier = build("MemoryBankClassifier")
+    classifier.attach(DataLoader(ImageFolder(source, TRANSFORM), 8), TRANSFORM, 10)
+    with pytest.raises(TcplError, match="the iterator that `attach` returned"):
+        classifier(torch.randn(16, 3, 16, 16))
+
+
+def test_an_unknown_option_is_an_error():
+    with pytest.raises(TcplError, match=r"Did you mean 'prototype\.per_class'"):
+        build("PrototypeClassifier", perclass=3)
+
+
+def test_a_missing_tllib_is_named(refused, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tllib", None)
+    monkeypatch.setattr(launcher, "_prepare_imports", lambda script: None)
+    tcpl_plugin.register.cache_clear()
+    (tmp_path / "dann.py").write_text("import tllib")
+    assert "tllib cannot be imported" in refused("tllib", "--", tmp_path / "dann.py")
