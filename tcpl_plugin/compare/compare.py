@@ -15,17 +15,13 @@ from tcpl_plugin.compare.grid import RESULT_FILE, Cell
 from tcpl_plugin.compare.shapes import cut
 from tcpl_plugin.compare.zero_shot import zero_shot
 from tcpl_plugin.config.settings import DATA_KEYS
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.predictions import predict, score
-from tcpl_plugin.evaluation.validators import CONSENSUS, DEFAULT_VALIDATOR, FALLBACK, VALIDATOR_NAMES, validate
-from tcpl_plugin.evaluation.verdict import expected_accuracy
+from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATOR_NAMES, validate
 from tcpl_plugin.report.comparison import FILES, write_comparison
 from tcpl_plugin.runs.folder import LOCK_NAME, RunFolder
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.runs.train import check_unchanged, identity, train
-from tcpl_plugin.training.checkpoints import load_checkpoint
 from tcpl_plugin.training.task import Task, read_task
-from tcpl_plugin.utils import signatures
 from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.formats import FORMAT, check_format
@@ -63,13 +59,13 @@ def compare(
     tasks = Tasks()
     inputs = [path for cell in cells for path in cell.config.inputs]
     inputs += {file for cell in cells for file in tasks.of(cell).files}
-    output = Output("compare", inputs, signatures.comparison(out))
+    output = Output("compare", inputs)
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / LOCK_NAME):  # another shard may be writing them
         output.check(*(out / name for name in FILES))
         cells = [replace(c, config=cut(c.config, tasks.of(c), c.shape, c.lists, output)) for c in cells]
     for cell in cells:
-        _cell_output(cell).check(cell.folder / RESULT_FILE)
+        output.check(cell.folder / RESULT_FILE)
     pending = [cell for cell in cells[shard[0] - 1 :: shard[1]] if not _is_done(cell, tasks.of(cell))]
     try:
         if not devices:
@@ -79,22 +75,10 @@ def compare(
     finally:
         with FileLock(out / LOCK_NAME):
             done = [(cell, result) for cell in cells if (result := _stored(cell))]
-            validator = _held_by_all([result for _, result in done], validator)
             rows = [_row(cell, result, validator) for cell, result in done]
             if rows:
-                output.adopt()
                 write_comparison(rows, out, validator, output)
     return rows
-
-
-def _held_by_all(results: list[Result], validator: str) -> str:
-    """Release 0.1 took no consensus."""
-    models = [model for result in results for model in [result, *result.get("snapshots", [])]]
-    return FALLBACK if any(FALLBACK in model and validator not in model for model in models) else validator
-
-
-def _cell_output(cell: Cell) -> Output:
-    return Output("compare", recognised=signatures.machine_file(cell.folder / RESULT_FILE))
 
 
 def _stored(cell: Cell) -> Result | None:
@@ -144,7 +128,7 @@ def _work(cells: Sequence[Cell], tasks: Tasks, run_script: Callable[[Cell], Resu
             logger.warning("%s failed on %s: %s", cell.method.name, cell.task, error)
             result = {"error": str(error) if isinstance(error, TcplError) else repr(error)}
         record = {"format": FORMAT, **result, "identity": _identity(cell, tasks.of(cell))}
-        _cell_output(cell).write_text(cell.folder / RESULT_FILE, json.dumps(record, indent=1))
+        Output("compare").write_text(cell.folder / RESULT_FILE, json.dumps(record, indent=1))
 
 
 def _run(cell: Cell, task: Task) -> Result:
@@ -160,21 +144,13 @@ def _run(cell: Cell, task: Task) -> Result:
 
 
 def _judge_snapshots(run: RunFolder, device: str, task: Task) -> list[Result]:
-    """By the consensus that judged the last model."""
-    if not (paths := run.snapshots()):
-        return []
-    store, results = load_checkpoint(run.checkpoint)["trainer"]["store"], []
-    judged = slice(None) if task.given is None else task.given == UNSET
+    results = []
     domain, labels = task.test or (task.target, task.target_labels)
-    for snapshot in (StoredRun(path, device) for path in paths):
+    for snapshot in (StoredRun(path, device) for path in run.snapshots()):
         classifier, target = snapshot.encoded(task.target)
-        on_target = predict(classifier, target)
-        scored = predict(*snapshot.encoded(domain)) if task.test else on_target
+        scored = predict(*snapshot.encoded(domain)) if task.test else predict(classifier, target)
         scores = score(scored, labels.numpy(), task.classes.true_names, None)
         results.append({"accuracy": scores and scores["accuracy"], **validate(classifier, target)})
-        if store.get("has_votes"):  # which a checkpoint of format 1 lacks
-            chances, predictions = store["votes_probabilities"].float(), torch.from_numpy(on_target.classes)
-            results[-1][CONSENSUS] = expected_accuracy(chances[judged], predictions[judged]) / 100
     return results
 
 

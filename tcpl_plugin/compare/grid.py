@@ -1,9 +1,7 @@
 """The cells of a comparison: methods × tasks × seeds, each with its whole configuration."""
 
-import json
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -21,13 +19,12 @@ from tcpl_plugin.heads import HEADS
 from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.files import digest_of
-from tcpl_plugin.utils.formats import FORMAT
 
 logger = logging.getLogger(__name__)
 
 # What makes a comparison fair: every method takes these from the same place, whatever its own recipe says.
 SHARED_KEYS = (*DATA_KEYS, "backbone", "weights", "pretrained", "freeze_backbone", "image_size", "steps", "snapshots")
-SHARED_SINCE_FORMAT_2 = ("crop_fraction", "pooled_output", "tune", "text", "class_names")
+SHARED_KEYS += ("crop_fraction", "pooled_output", "tune", "text", "class_names")
 RESULT_FILE = "result.json"
 LONGEST_FOLDER_NAME = 100
 _GROUPS: dict[str, list[str]] = yaml.safe_load((Path(recipes.__file__).parent / "_comparisons.yaml").read_bytes())
@@ -98,8 +95,8 @@ def plan(
     shapes: Sequence[str] = (WHOLE,),
 ) -> list[Cell]:
     """`recipe` and any head, alignment or pseudo_labels in `settings` describe one more method; the rest go to all."""
-    version, settings = _format_of(out), dict(settings)
-    names = [name for method in methods for name in _members(method, version)]
+    settings = dict(settings)
+    names = [name for method in methods for name in _GROUPS.get(method, [method])]
     losses = settings.pop("alignment", [])
     parts = [
         part
@@ -110,7 +107,7 @@ def plan(
         parts.append("pl" if switch in ("on", True) else f"pseudo_labels={switch}")
     if parts:
         names.append("+".join(parts if recipe else [recipes.DEFAULT_RECIPE, *parts]))
-    given = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings, version=version)
+    given = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings)
     if given.from_run is not None:
         raise TcplError("A comparison trains every method from the start. Leave out --from, or give --weights RUN.")
     if "default" in methods and has_zero_shot(given):
@@ -123,39 +120,21 @@ def plan(
             "All methods share one backbone, here %s. For its own, give --recipe foundation.", given.backbone
         )
 
-    shared_keys = SHARED_KEYS + SHARED_SINCE_FORMAT_2 * (version > 1)
     cells, data_of = [], dict[str, Any]()
     for task in _tasks(tasks, given):
-        shared = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings | task, version=version)
+        shared = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings | task)
         name = f"{'+'.join(task['source'])}→{task['target']}" if task and shared.dataset else shared.task_name
         if data_of.setdefault(name, task) != task:
             raise TcplError(f"Two of the tasks would both be called {name}. Compare them in separate --out folders.")
-        common = {"report": False} | settings | {key: getattr(shared, key) for key in shared_keys}
+        common = {"report": False} | settings | {key: getattr(shared, key) for key in SHARED_KEYS}
         for shape, seed, method in product(dict.fromkeys(shapes), dict.fromkeys(seeds or [given.seed]), parsed):
             if method.script and shared.freeze_backbone:
                 raise TcplError(f"{method.name} always trains its backbone, so it cannot join --freeze-backbone.")
-            config = recipes.resolve(method.recipe, common | method.settings | {"seed": seed}, version=version)
+            config = recipes.resolve(method.recipe, common | method.settings | {"seed": seed})
             title = name if shape == WHOLE else f"{name} {shape}"
             folder = out / _folder_name(method.name) / _folder_name(name if shape == WHOLE else f"{name},{shape}")
             cells.append(Cell(method, title, config, folder / str(seed), shape=shape))
     return cells
-
-
-def _format_of(out: Path) -> int:
-    """A comparison that release 0.1 began goes on with that release's methods, or its rows would mix two."""
-    for file in sorted([*out.glob(f"*/*/*/{RESULT_FILE}"), *out.glob("*/*/*/config.yaml")]):
-        with suppress(ValueError, KeyError, TcplError):  # a damaged file is reported with its cell
-            if (json.loads(file.read_bytes())["format"] if file.name == RESULT_FILE else recipes.format_of(file)) == 1:
-                logger.warning("Release 0.1 began %s, so its methods keep that release's settings.", out)
-                return 1
-    return FORMAT
-
-
-def _members(method: str, version: int) -> list[str]:
-    names = _GROUPS.get(method, [])
-    if version == 1:
-        names = [name.replace("tcpl-balanced", "tcpl").replace(".teacher", ".guide") for name in names]
-    return names or [method]
 
 
 def _tasks(tasks: Sequence[str], given: Config) -> list[dict[str, Any]]:

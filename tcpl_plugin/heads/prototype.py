@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from pydantic import AliasChoices, Field, PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -25,7 +25,7 @@ from tcpl_plugin.heads.windows import (
     window_places,
 )
 from tcpl_plugin.utils.features import Encoded, Features
-from tcpl_plugin.utils.options import Repeats, accept_old_names, count_of
+from tcpl_plugin.utils.options import Repeats, count_of
 
 OTHER_CLASS_WEIGHT = -0.5
 # Only a prototype's direction counts. Its length sets how fast that turns, and is kept through projections.
@@ -61,7 +61,7 @@ class PrototypeOptions(LinearOptions):
     """How much the target counts against the source, in that first loss and in projection (η)."""
     guessed_evidence: bool = False
     """Let prototypes be patches of pseudo-labelled target images too, whose classes are the model's own guesses."""
-    teacher: bool = Field(default=True, validation_alias=AliasChoices("teacher", "guide"))
+    teacher: bool = True
     """Train a linear classifier beside the prototypes and distil it into them. It has no part in a prediction."""
     distillation_weight: float = Field(default=2, ge=0)
     """Weight of that distillation, on the target."""
@@ -95,7 +95,6 @@ class PrototypeHead(EvidenceHead):
 
     def __init__(self, in_features: int, num_classes: int, options: PrototypeOptions | None = None) -> None:
         super().__init__(in_features, num_classes, options)
-        accept_old_names(self, guide="teacher")
         options = self.options
         units = (num_classes, options.per_class)
         self.convolution = nn.Linear(in_features, options.channels, bias=not options.batch_norm)

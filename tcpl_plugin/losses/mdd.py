@@ -9,7 +9,6 @@ from tcpl_plugin.heads.base import HeadOutput
 from tcpl_plugin.heads.linear import two_layer_classifier
 from tcpl_plugin.losses.adversary import AdversaryOptions, GradientReversal
 from tcpl_plugin.losses.base import Loss
-from tcpl_plugin.utils.options import accept_old_names
 
 
 class MddOptions(AdversaryOptions):
@@ -44,7 +43,6 @@ class Mdd(Loss):
         super().__init__(features_dim, num_classes, options)
         self.reversal = GradientReversal(self.options.ramp_steps, ceiling=0.1)
         self.classifier = two_layer_classifier(features_dim, self.options.hidden, num_classes, dropout=0.5)
-        accept_old_names(self, rival="classifier")
 
     def adversarial_logits(self, features: Tensor) -> Tensor:
         return self.classifier(self.reversal(features))

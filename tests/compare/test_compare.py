@@ -5,7 +5,6 @@ import json
 import shutil
 import statistics
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -84,19 +83,6 @@ def test_zero_shot_gives_each_image_the_nearest_name(compare, source, tmp_path, 
     assert [float(row[name]) for name in ("accuracy", "class_accuracy", "macro_f1")] == pytest.approx(
         [75, 100 / 3, 200 / 7]
     )
-
-
-def test_a_comparison_of_release_0_1_goes_on_with_its_methods(tcpl, tmp_path):
-    stored = Path(__file__).parents[1] / "stored" / "format-1"
-    out = shutil.copytree(stored / "comparison", tmp_path / "out")
-    settings = flags({"backbone": "small-cnn", "pretrained": "off", "image_size": 16, "batch_size": 6, "steps": 4})
-    settings += ["--snapshots", 1]
-    data = ["--source", stored / "source", "--target", stored / "target", "--device", "cpu"]
-    ended = tcpl("compare", *data, *settings, "--methods", "tcpl", "--seeds", 0, 1, "--out", out)
-    assert (ended.status, "Chosen by class_ami" in ended.out) == (0, True)
-    assert [file.parent.name for file in out.glob("tcpl/*/*/config.yaml")] == ["1"]
-    assert recipes.stored(next(out.glob("tcpl/*/1/config.yaml"))).uses_committee
-    assert plan(out, ["tcpl-ablations"], [], [], None, {})[3].method.name == "tcpl+prototype.guide=off"
 
 
 @pytest.mark.parametrize(
