@@ -24,7 +24,7 @@ class CommitteeOptions(Options):
     """Require that most views' nearest prototype or slot is of that class."""
     refreshes: Repeats | None = None
     """Times that the labels are rebuilt, or 'epoch'. By default 11; for the consensus 3, and none while frozen."""
-    balanced: bool = True
+    balanced: bool = False
     """Draw each pseudo-labelled class equally often."""
     weight: float = Field(default=1, ge=0)
     """Weight of the cross-entropy on pseudo-labels, of either labeler."""

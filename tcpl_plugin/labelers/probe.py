@@ -1,6 +1,7 @@
 """What the labelled images alone say of the target: by a small classifier on pooled features, or by their names."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,20 +17,33 @@ LEAST_SKILL = 0.25
 
 
 @torch.enable_grad()
-def probe_logits(source: Tensor, labels: Tensor, target: Tensor, num_classes: int, seed: int) -> Tensor:
-    steps = min(STEPS, 2 * len(source))
+def fit_probe(features: Tensor, labels: Tensor, num_classes: int, seed: int = 0) -> Callable[[Tensor], Tensor]:
+    """Train the `source-only` recipe's head on pooled features.
+
+    Args:
+        features: (S, D), on the CPU.
+        labels: (S,), each from 0 to `num_classes` - 1.
+
+    Returns:
+        A function from features (N, D) to logits (N, `num_classes`).
+    """
+    features, steps = features.detach().float(), min(STEPS, 2 * len(features))
     with torch.random.fork_rng(devices=()):
         torch.default_generator.manual_seed(seed)
-        head = LinearHead(source.shape[1], num_classes)
+        head = LinearHead(features.shape[1], num_classes)
     optimizer = torch.optim.AdamW(head.parameters(), fused=True)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = RATE * (1 + math.cos(math.pi * step / steps)) / 2
-        rows = batch_at(step, BATCH, len(source), seed, "source")
+        rows = batch_at(step, BATCH, len(features), seed, "source")
         optimizer.zero_grad()
-        F.cross_entropy(head(source[rows, :, None, None]).logits, labels[rows]).backward()
+        F.cross_entropy(head(features[rows, :, None, None]).logits, labels[rows]).backward()
         optimizer.step()
-    with torch.no_grad():
-        return torch.cat([head.eval()(part[..., None, None]).logits for part in target.split(1024)])
+    head.eval().requires_grad_(False)
+    return lambda asked: torch.cat([head(part[..., None, None]).logits for part in asked.split(1024)])
+
+
+def probe_logits(source: Tensor, labels: Tensor, target: Tensor, num_classes: int, seed: int) -> Tensor:
+    return fit_probe(source, labels, num_classes, seed)(target)
 
 
 def text_scale(cosines: Tensor, labels: Tensor) -> float:
