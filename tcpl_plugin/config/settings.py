@@ -75,6 +75,8 @@ class Config(TrainingOptions):
     """Train on the labels that the labeler gives the target."""
     labeler: Literal["consensus", "committee"] = "consensus"
     """committee is TCPL's, with Tsallis entropy, for targets with even classes. Any of its settings chooses it too."""
+    class_shares: Literal["unknown", "even"] = "unknown"
+    """even: you know that the target has every class in about equal numbers. Adapting can then be bolder."""
     pseudo_label_view: Literal["auto", "weak", "strong"] = "auto"
     """auto is strong, except for the consensus on a frozen backbone, which so encodes each image only once."""
     unknown: bool = False
@@ -97,10 +99,12 @@ class Config(TrainingOptions):
     """Train only the head, on cached feature maps, with the short schedule that all recipes share."""
     tune: Literal["none", "lora", "all"] | None = None
     """The backbone's weights that train. none is --freeze-backbone; lora trains adapters. By default, all."""
-    image_size: int = Field(default=224, ge=8, le=2048)
-    """Side of the model's input, in pixels."""
-    crop_fraction: float = Field(default=0.875, ge=0.25, le=1)
-    """Images are resized to image_size / crop_fraction, then cropped."""
+    preprocessing: Literal["model", "tllib"] = "model"
+    """Resize and crop as the backbone's makers do, or as tllib does: to a square, bilinear, and 7/8 of that."""
+    image_size: int | None = Field(default=224, ge=8, le=2048)
+    """Side of the model's input, in pixels. By default, the backbone's own."""
+    crop_fraction: float | None = Field(default=0.875, ge=0.25, le=1)
+    """Images are resized to image_size / crop_fraction, then cropped. By default, the backbone's own."""
     holdout: float = Field(default=0, ge=0, le=0.5)
     """Share of the source kept out of the batches, to calibrate the linear classifier that rejection is compared to."""
     image_cache_gib: float = Field(default=MEMORY_GIB, ge=0)

@@ -38,6 +38,8 @@ class OptimizerOptions(Options):
 class TrainingOptions(Options):
     steps: int = Field(default=3000, ge=1)
     """Training steps."""
+    epochs: float | None = Field(default=None, gt=0)
+    """Passes over the source, in place of a count of steps."""
     batch_size: int = Field(default=32, ge=2)
     """Images of each domain in a step, in each process."""
     seed: int = Field(default=0, ge=0)

@@ -53,6 +53,8 @@ class Training:
     training_indices: Tensor | None = None
     source_view: str = "weak"
     pseudo_label_view: str = "strong"
+    citable: Tensor | None = None
+    """Marks the labelled images that may become evidence, if not all may."""
     dtype: torch.dtype = torch.float32
     steps_done: int = 0
     records: list[dict[str, Any]] = field(default_factory=list)

@@ -13,6 +13,8 @@ from pathlib import Path
 from tcpl_plugin.utils.errors import TcplError
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+BYTE_ORDER_MARK = "\ufeff"
+"""Without it, Excel reads UTF-8 in the system's own encoding."""
 
 
 class FullDiskError(TcplError):
@@ -62,6 +64,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
+    text.write(BYTE_ORDER_MARK)
     csv.writer(text).writerows(
         [f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row]
         for row in [header, *rows]
