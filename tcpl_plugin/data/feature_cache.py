@@ -4,18 +4,21 @@ What is stored for an image depends on no other image, so a run is the same whic
 """
 
 import logging
+import math
 import os
 import random
 import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tcpl_plugin.data.cache_folder import size_in_words
-from tcpl_plugin.data.row_store import Column, RowStore
+from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.utils import ranks
@@ -28,10 +31,15 @@ from tcpl_plugin.utils.progress import announce, progress_bar
 logger = logging.getLogger(__name__)
 
 # Part of every key: raise it when decoding or an augmentation changes what a view looks like.
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 # Images that are written together, and so the most that an interruption loses.
 ENCODING_BATCH = 16
 SECONDS_BEFORE_A_FORECAST = 3
+
+
+class Column(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,10 @@ class Encoder:
         width, *grid = self.shape
         vector = Column((width,), torch.float32)
         return {"maps": Column((*grid, width), torch.float16), "pooled": vector, "mean": vector}
+
+    @property
+    def bytes_per_image(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.columns.values())
 
     @torch.no_grad()
     @repeatable()
@@ -72,7 +84,7 @@ class EncodedView:
     """The clean view of each image, or its strong view number `member`."""
 
     def __init__(self, images: ImageViews, digests: Sequence[str], encoder: Encoder, member: int | None = None) -> None:
-        self.images, self.digests, self._encoder, self._member = images, digests, encoder, member
+        self.images, self.digests, self.encoder, self._member = images, digests, encoder, member
         view = None if member is None else [images.augment.model_dump(), member]
         self.key = [
             CACHE_FORMAT,
@@ -92,17 +104,18 @@ class EncodedView:
         return self._read("maps", indices.tolist())
 
     def pooled(self, indices: Tensor) -> Tensor:
-        return self._read("pooled" if self._encoder.pooled_output else "mean", indices.tolist())
+        return self._read("pooled" if self.encoder.pooled_output else "mean", indices.tolist())
 
     def missing(self, indices: Sequence[int]) -> list[int]:
-        self.store.refresh()
-        return [index for index in indices if self.digests[index] not in self.store]
+        present = self.store.present(self.digests[index] for index in indices)
+        return [index for index in indices if self.digests[index] not in present]
 
     def encode(self, indices: Sequence[int]) -> dict[str, Tensor]:
         """Compute these images' rows, and store them."""
         self.images.prefetch(torch.tensor(indices))
-        rows = self._encoder(torch.cat([self._input(index) for index in indices]))
-        self.store.write([self.digests[index] for index in indices], rows)
+        rows = self.encoder(torch.cat([self._input(index) for index in indices]))
+        values = {name: [row.numpy().tobytes() for row in column] for name, column in rows.items()}
+        self.store.write([self.digests[index] for index in indices], values)
         return rows
 
     def _input(self, index: int) -> Tensor:
@@ -112,10 +125,15 @@ class EncodedView:
         return self.images.strong(torch.tensor([index]), generator)
 
     def _read(self, column: str, indices: list[int]) -> Tensor:
-        digests = [self.digests[index] for index in indices]
-        rows, unsound = self.store.read(
-            column, digests, pinned=self._encoder.device.type == "cuda" and column == "maps"
-        )
+        shape, dtype = self.encoder.columns[column]
+        pinned = self.encoder.device.type == "cuda" and column == "maps"
+        rows, unsound = torch.empty(len(indices), *shape, dtype=dtype, pin_memory=pinned), []
+        stored = self.store.read(column, {self.digests[index] for index in indices})
+        for position, (index, row) in enumerate(zip(indices, rows.numpy(), strict=True)):
+            if value := stored.get(self.digests[index]):
+                row[:] = np.frombuffer(value, row.dtype).reshape(shape)
+            else:
+                unsound.append(position)
         if unsound and not self._found_damage:
             self._found_damage = True
             _check_room(len(unsound), 0)
@@ -133,7 +151,7 @@ def fill(views: Sequence[EncodedView]) -> None:
         new = {view.digests[index]: index for index in view.missing(range(len(view)))}
         indices = [index for digest, index in new.items() if (key, digest) not in planned]
         planned |= {(key, digest) for digest in new}
-        size += len(indices) * view.store.row_bytes
+        size += len(indices) * view.encoder.bytes_per_image
         work += [(view, batch) for batch in _in_batches(indices)]
     if not work:
         return
@@ -148,8 +166,6 @@ def fill(views: Sequence[EncodedView]) -> None:
                 view.encode(indices)
             advance(len(batch))
             forecast.advance(len(batch))
-    for view in views:
-        view.store.refresh()
 
 
 def _in_batches(indices: list[int]) -> list[list[int]]:

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tcpl_plugin.data.decoding import UnreadableImageError, stored_pixels
+from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.scaling import Levels, levels_of
-from tcpl_plugin.utils.files import FullDiskError, cache_file, replacing
+from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.progress import progress_bar
 
-# A set of at least this many images that was found sound is remembered, and not decoded for a check again.
-WORTH_REMEMBERING = 256
+# Part of the key of what is remembered: raise it when a check or the measuring of levels changes.
+CHECKS_VERSION = 1
 FILES_AT_A_TIME = 1024
 
 
@@ -29,21 +30,24 @@ class Inspection(NamedTuple):
 
 
 def inspect_files(paths: Sequence[Path]) -> Inspection:
-    digests = [_digest(path) for path in paths]
-    found_sound = cache_file(sorted(digests), ".levels")
-    with suppress(OSError, ValueError):
-        return Inspection(digests, {}, {key: Levels(*row) for key, row in json.loads(found_sound.read_bytes()).items()})
-    findings: list[str | Levels | None] = []
-    with ThreadPoolExecutor() as pool, progress_bar("checking images", len(paths)) as advance:
-        for start in range(0, len(paths), FILES_AT_A_TIME):
-            findings += pool.map(_fault_or_levels, part := paths[start : start + FILES_AT_A_TIME])
+    """An image that was found sound is remembered in the cache by its digest, and not decoded for a check again."""
+    digests, store = [_digest(path) for path in paths], RowStore(["sound images", CHECKS_VERSION], ["levels"])
+    known = {digest: json.loads(value) for digest, value in store.read("levels", digests).items()}
+    levels = {digest: Levels(*found) for digest, found in known.items() if found}
+    new = [(path, digest) for path, digest in zip(paths, digests, strict=True) if digest not in known]
+    faults: dict[Path, str] = {}
+    with ThreadPoolExecutor() as pool, progress_bar("checking images", len(new)) as advance:
+        for start in range(0, len(new), FILES_AT_A_TIME):
+            part, sound = dict(new[start : start + FILES_AT_A_TIME]), {}
+            for (path, digest), found in zip(part.items(), pool.map(_fault_or_levels, part), strict=True):
+                if isinstance(found, str):
+                    faults[path] = found
+                else:
+                    sound[digest] = found
+            levels |= {digest: found for digest, found in sound.items() if found}
+            with suppress(OSError, TcplError):  # predicting must not need a writable home folder
+                store.write(list(sound), {"levels": [json.dumps(found).encode() for found in sound.values()]})
             advance(len(part))
-    faults = {path: found for path, found in zip(paths, findings, strict=True) if isinstance(found, str)}
-    levels = {digest: found for digest, found in zip(digests, findings, strict=True) if isinstance(found, Levels)}
-    if not faults and len(paths) >= WORTH_REMEMBERING:
-        # Predicting must not need a writable home folder.
-        with suppress(OSError, FullDiskError), replacing(found_sound) as partial:
-            partial.write_text(json.dumps(levels))
     return Inspection(digests, faults, levels)
 
 

@@ -1,119 +1,94 @@
-"""Arrays kept on disk by the digest of an image, in a few files that only grow."""
+"""Bytes kept in the cache by the digest of an image, in a SQLite file that several processes may share."""
 
-import math
-import os
+import sqlite3
 import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 
-import torch
-from filelock import FileLock
-from torch import Tensor
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.files import FullDiskError, cache_file, naming_a_full_disk
 
-from tcpl_plugin.utils.files import cache_file, naming_a_full_disk
-
-DIGEST_BYTES, CHECKSUM_BYTES = 64, 4
-
-
-class Column(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize + CHECKSUM_BYTES
+SECONDS_TO_WAIT_FOR_A_LOCK = 600
+# A feature map spans tens of pages of the default size, and each is read by its own system call.
+PAGE_BYTES = 16384
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class RowStore:
-    """A file for each column, and an index that lists the digests in the order of the rows.
+    """A table for each column, so that one is read without the others.
 
-    A row ends in a CRC-32 of its digest and its bytes, which is checked when the row is first read. So damage to any
-    file, or a write that was cut short, shows as a row that is not sound. Only writing takes a lock.
+    What is damaged counts as missing. Each call opens the file anew, so a store may be used from any thread, after a
+    fork, and after the cache was cleared.
+
+    Args:
+        key: all that the rows depend on besides the image, as JSON values. It names the file.
+        columns: the names of the values that each image has.
     """
 
-    def __init__(self, key: object, columns: Mapping[str, Column]) -> None:
-        self.columns = columns
-        self._files = {name: cache_file(key, f".tcpl-{name}") for name in [*columns, "index", "lock"]}
-        self._widths = {name: column.row_bytes for name, column in columns.items()} | {"index": DIGEST_BYTES}
-        self._listed: list[bytes] = []
-        self._row_of: dict[bytes, int] = {}
-        self._checked: dict[str, dict[str, bytes]] = {name: {} for name in columns}
-        self.refresh()
+    def __init__(self, key: object, columns: Iterable[str]) -> None:
+        self.file, self._columns = cache_file(key, ".tcpl-sqlite").absolute(), list(columns)
 
-    @property
-    def row_bytes(self) -> int:
-        return sum(self._widths.values())
+    def present(self, digests: Iterable[str]) -> set[str]:
+        """Those of these digests that have a row. No value is read."""
+        query = f"SELECT digest FROM {self._columns[0]} WHERE digest = ?"
+        return {digest for (digest,) in self._select(query, digests)}
 
-    def __contains__(self, digest: str) -> bool:
-        return _entry(digest) in self._row_of
+    def read(self, column: str, digests: Iterable[str]) -> dict[str, bytes]:
+        """A column's values by digest, less those that are missing or damaged."""
+        rows = self._select(f"SELECT digest, value, checksum FROM {column} WHERE digest = ?", digests)
+        # SQLite checks its own structure, but not the bytes of a value.
+        return {key: value for key, value, stored in rows if type(value) is bytes and stored == _checksum(key, value)}
 
-    def refresh(self) -> None:
-        """Take in the rows that other processes have added."""
+    def write(self, digests: Sequence[str], values: Mapping[str, Sequence[bytes]]) -> None:
+        """Add or replace these images' rows in every column: all of them, or none."""
+        with naming_a_full_disk(self.file):
+            self.file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            whole = min(self._files[name].stat().st_size // width for name, width in self._widths.items())
-            with self._files["index"].open("rb") as index:
-                index.seek(max(0, len(self._listed) - 1) * DIGEST_BYTES)
-                if self._listed and (whole < len(self._listed) or index.read(DIGEST_BYTES) != self._listed[-1]):
-                    self._forget()
-                    index.seek(0)
-                for _ in range(whole - len(self._listed)):
-                    self._list(index.read(DIGEST_BYTES))
-        except FileNotFoundError:
-            self._forget()
+            try:
+                self._insert(digests, values)
+            except sqlite3.DatabaseError as error:
+                # A file that is damaged, or was removed while it was open, is begun again.
+                if _code(error) not in _DAMAGED and self.file.exists():
+                    raise
+                self.file.unlink(missing_ok=True)
+                self._insert(digests, values)
+        except sqlite3.DatabaseError as error:
+            if _code(error) == sqlite3.SQLITE_FULL:
+                raise FullDiskError(
+                    f"Could not write {self.file}: the disk is full. Make room, and try again."
+                ) from error
+            raise TcplError(
+                f"Could not write {self.file} ({error}). Make room on its disk, or set TCPL_CACHE to another folder."
+            ) from error
 
-    def _forget(self) -> None:
-        self._listed, self._row_of = [], {}
+    def _insert(self, digests: Sequence[str], values: Mapping[str, Sequence[bytes]]) -> None:
+        with self._transaction("rwc", "IMMEDIATE") as database:
+            for name in self._columns:
+                database.execute(f"CREATE TABLE IF NOT EXISTS {name} (digest TEXT PRIMARY KEY, checksum, value)")
+                rows = ((key, _checksum(key, value), value) for key, value in zip(digests, values[name], strict=True))
+                database.executemany(f"REPLACE INTO {name} VALUES (?, ?, ?)", rows)
 
-    def _list(self, entry: bytes) -> None:
-        self._row_of[entry] = len(self._listed)
-        self._listed.append(entry)
+    def _select(self, query: str, digests: Iterable[str]) -> list[tuple]:
+        found: list[tuple] = []
+        # "rw" lets a reader undo the write of a process that was killed, and opens a read-only file all the same.
+        with suppress(sqlite3.DatabaseError), self._transaction("rw", "DEFERRED") as database:
+            for digest in digests:
+                found += database.execute(query, (digest,))
+        return found
 
-    def read(self, name: str, digests: Sequence[str], pinned: bool = False) -> tuple[Tensor, list[int]]:
-        """A column's rows, and the positions of those that are missing or damaged, which hold anything."""
-        column, checked, unsound = self.columns[name], self._checked[name], set(range(len(digests)))
-        rows = torch.empty(len(digests), *column.shape, dtype=column.dtype, pin_memory=pinned)
-        with suppress(FileNotFoundError), self._files[name].open("rb", buffering=0) as stream:
-            for position, (digest, row) in enumerate(zip(digests, rows.numpy(), strict=True)):
-                if digest in self:
-                    stream.seek(self._row_of[_entry(digest)] * column.row_bytes)
-                    stream.readinto(row.data)
-                    stored = stream.read(CHECKSUM_BYTES)
-                    if stored == checked.get(digest) or stored == _checksum(digest, row.data):
-                        checked[digest] = stored
-                        unsound.remove(position)
-        return rows, sorted(unsound)
-
-    def write(self, digests: Sequence[str], rows: Mapping[str, Tensor]) -> None:
-        """Add rows, or put them in place of those that these digests have."""
-        self._files["lock"].parent.mkdir(parents=True, exist_ok=True)
-        with naming_a_full_disk(self._files["index"].parent), FileLock(self._files["lock"]):
-            self.refresh()
-            with _opened(self._files["index"]) as index:
-                index.truncate(len(self._listed) * DIGEST_BYTES)  # to the rows that every column has
-                for entry in map(_entry, digests):
-                    if entry not in self._row_of:
-                        self._list(entry)
-                places = [self._row_of[_entry(digest)] for digest in digests]
-                for name, column in self.columns.items():
-                    with _opened(self._files[name]) as stream:
-                        for place, digest, row in zip(places, digests, rows[name].contiguous().numpy(), strict=True):
-                            stream.seek(place * column.row_bytes)
-                            stream.write(row.tobytes() + _checksum(digest, row.data))
-                for place in places:  # last, so that a reader finds only what has been written
-                    index.seek(place * DIGEST_BYTES)
-                    index.write(self._listed[place])
+    @contextmanager
+    def _transaction(self, mode: str, lock: str) -> Iterator[sqlite3.Connection]:
+        address = f"{self.file.as_uri()}?mode={mode}"
+        with closing(sqlite3.connect(address, timeout=SECONDS_TO_WAIT_FOR_A_LOCK, uri=True)) as database, database:
+            database.execute(f"PRAGMA page_size = {PAGE_BYTES}")
+            database.execute(f"BEGIN {lock}")
+            yield database
 
 
-def _entry(digest: str) -> bytes:
-    return digest.encode().ljust(DIGEST_BYTES)
+def _code(error: sqlite3.Error) -> int:
+    """SQLite's primary result code."""
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
 
 
-def _checksum(digest: str, row: memoryview) -> bytes:
-    return zlib.crc32(row, zlib.crc32(digest.encode())).to_bytes(CHECKSUM_BYTES)
-
-
-def _opened(file: Path) -> BinaryIO:
-    """For writing at any place. No mode of `open` both creates a file and keeps what it holds, except by appending."""
-    return open(file, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666))
+def _checksum(digest: str, value: bytes) -> int:
+    return zlib.crc32(value, zlib.crc32(digest.encode()))

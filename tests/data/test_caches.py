@@ -2,11 +2,12 @@
 
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import sqlite3
+import subprocess
+import sys
 from itertools import count
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from synthetic import COMMITTEE, TINY, contents, differing, write_domain
@@ -108,32 +109,36 @@ def test_a_step_takes_one_of_each_images_strong_views(domain):
 def test_a_warm_start_reads_only_what_is_asked_for(domain, monkeypatch):
     cached(domain)
     sizes, checksum = [], row_store._checksum
-    monkeypatch.setattr(row_store, "_checksum", lambda digest, row: sizes.append(row.nbytes) or checksum(digest, row))
+    monkeypatch.setattr(row_store, "_checksum", lambda digest, row: sizes.append(len(row)) or checksum(digest, row))
     views = cached(domain)
     views.pooled()
     assert sizes == [96 * 4] * 24
     views.clean(torch.tensor([3]))
-    views.clean(torch.tensor([3]))
-    assert sizes[24:] == [4 * 4 * 96 * 2]
+    assert sizes[24:] == [4 * 4 * 96 * 2, 96 * 4]
+
+
+def flip_a_value(file):
+    with sqlite3.connect(file) as database:
+        (value,) = database.execute("SELECT value FROM pooled").fetchone()
+    database.close()
+    file.write_bytes(file.read_bytes().replace(value, value[::-1]))
 
 
 DAMAGES = {
     "cut": lambda file: os.truncate(file, file.stat().st_size // 2 + 1),
     "deleted": lambda file: file.unlink(),
-    "flipped": lambda file: file.write_bytes(file.read_bytes()[:999] + b"\x7f\x7f" + file.read_bytes()[1001:]),
+    "flipped": flip_a_value,
     "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
-    "rows swapped": lambda file: file.write_bytes(np.fromfile(file, np.uint8).reshape(24, -1)[::-1].tobytes()),
 }
 
 
-@pytest.mark.parametrize("column", ["index", "maps", "pooled"])
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_damage_is_repaired_for_good(domain, cache, encoded, column, damage):
+def test_damage_is_repaired_for_good(domain, cache, encoded, damage):
     sound = everything(cached(domain))
-    DAMAGES[damage](*cache.glob(f"*-{column}"))
+    DAMAGES[damage](*cache.iterdir())
     encoded.clear()
     assert differing(everything(cached(domain)), sound) == []
-    assert sum(encoded) == {"cut": 12, "flipped": 1}.get(damage, 24)
+    assert sum(encoded) == (1 if damage == "flipped" else 24)
     encoded.clear()
     assert differing(everything(cached(domain)), sound) == []
     assert encoded == []
@@ -161,32 +166,64 @@ def test_an_interrupted_encoding_goes_on(domain, encoded, monkeypatch):
     assert sum(encoded) == 48
 
 
-def test_several_writers_at_once(cache):
-    def open_store():
-        return row_store.RowStore("key", {"number": row_store.Column((3,), torch.int64)})
+WRITER = """
+import os, sys
+from tcpl_plugin.data.row_store import RowStore
 
-    def write(first):
-        store = open_store()
-        for number in range(first, 40, 2):
-            store.write([f"{number:064x}"], {"number": torch.full((1, 3), number)})
+class Fatal(list):
+    def __iter__(self):
+        yield from self[:-1]
+        os._exit(9)
 
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(write, [0, 1, 0, 1]))
-    rows, unsound = open_store().read("number", [f"{number:064x}" for number in range(40)])
-    assert (rows[:, 0].tolist(), unsound) == (list(range(40)), [])
-    assert next(cache.glob("*-index")).stat().st_size == 40 * 64
+store = RowStore("key", ["number"])
+if sys.argv[1] == "killed":  # past SQLite's own buffer, so that the file has been changed
+    store.write(list("0123456789"), {"number": Fatal([bytes(2**20)] * 10)})
+for number in range(int(sys.argv[1]), 40, 2):
+    store.write([str(number)], {"number": [bytes([number])]})
+"""
+
+
+def test_several_writers_at_once_and_one_that_is_killed(cache):
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, first]) for first in "010"]
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    assert subprocess.run([sys.executable, "-c", WRITER, "killed"], check=False).returncode == 9
+    assert len(list(cache.glob("*-journal"))) == 1
+    expected = {str(number): bytes([number]) for number in range(40)}
+    assert row_store.RowStore("key", ["number"]).read("number", expected) == expected
+
+
+def test_a_disk_that_fills_up_is_named_and_loses_no_earlier_row(monkeypatch):
+    def small(*arguments, connect=sqlite3.connect, **options):
+        database = connect(*arguments, **options)
+        database.execute("PRAGMA max_page_count = 8")
+        return database
+
+    store = row_store.RowStore("key", ["number"])
+    store.write(["a"], {"number": [b"1"]})
+    monkeypatch.setattr(sqlite3, "connect", small)
+    with pytest.raises(TcplError, match="the disk is full"):
+        store.write(["a", "b"], {"number": [b"2", bytes(2**20)]})
+    assert store.read("number", "ab") == {"a": b"1"}
+
+
+def test_an_image_that_was_found_sound_is_not_decoded_again(source, monkeypatch):
+    decoded, check, paths = [], inspection._fault_or_levels, sorted(source.glob("*/*"))
+    monkeypatch.setattr(inspection, "_fault_or_levels", lambda path: decoded.append(path) or check(path))
+    inspection.inspect_files(paths[1:])
+    inspection.inspect_files(paths)
+    assert sorted(decoded) == paths
 
 
 def test_it_says_how_long_the_rest_will_take(domain, monkeypatch, capsys):
     monkeypatch.setattr(feature_cache, "time", SimpleNamespace(monotonic=count(0, 90).__next__))
     cached(domain.subset(range(16)), 3)
     (line,) = capsys.readouterr().err.splitlines()
-    assert "64 views of images (244.8 KiB) will take about 3 min more" in line
+    assert "64 views of images (240.0 KiB) will take about 3 min more" in line
 
 
 def test_a_disk_too_small_for_both_domains_is_named_before_anything_is_encoded(train, encoded, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=400 * 1024))
-    with pytest.raises(TcplError, match=r"120 views of these images needs 458\.9 KiB in .+ 400\.0 KiB free"):
+    with pytest.raises(TcplError, match=r"120 views of these images needs 450\.0 KiB in .+ 400\.0 KiB free"):
         train(freeze_backbone=True, **COMMITTEE)
     assert encoded == []
 
@@ -200,18 +237,14 @@ def test_a_read_only_cache_serves_what_it_has_and_names_what_it_lacks(domain, ca
     assert contents(cache) == before
 
 
-def test_clearing_removes_our_files_of_any_release_and_no_others(source, cache, tcpl, monkeypatch):
+def test_clearing_removes_our_files_and_no_others(source, cache, tcpl):
     assert tcpl("cache").out == f"0.0 KiB in {cache}\n"
     (cache / "photos").mkdir(parents=True)
     for name in ["notes.txt", "photos/a.tcpl-maps", f"{'a' * 32}.lock", f"{'a' * 32}.levels", f"{'c' * 32}.npy"]:
         (cache / name).write_text("mine")
-    np.save(cache / f"{'a' * 32}.npy", np.ones((2, 1, 1, 3), np.float16))
     theirs = contents(cache)
-    monkeypatch.setattr(inspection, "WORTH_REMEMBERING", 1)
     cached(read_domain(source))
-    (cache / f"{'b' * 32}.npy").write_bytes((cache / f"{'a' * 32}.npy").read_bytes() + b"crc!")
-    for name in [f"{'b' * 32}.lock", f"{'b' * 32}.checked", f".tcpl-partial-{'d' * 32}.npy"]:
-        (cache / name).touch()
+    (cache / f".tcpl-partial-{'d' * 32}.tcpl-text").touch()
     size = sum(map(len, contents(cache).values())) - sum(map(len, theirs.values()))
     assert tcpl("cache").out == f"{size / 1024:.1f} KiB in {cache}\n"
     assert tcpl("cache", "--clear").out.startswith(f"Removed {size / 1024:.1f} KiB")

@@ -12,7 +12,7 @@ from PIL import Image
 from synthetic import differing, write_domain
 
 from tcpl_plugin import TcplError, load
-from tcpl_plugin.data import decoding, inspection
+from tcpl_plugin.data import decoding
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.images import open_image
 from tcpl_plugin.data.scaling import Scale, to_picture
@@ -91,7 +91,6 @@ def test_an_array_alone():
 
 
 def test_a_domain_has_one_scale_and_what_it_does_not_suit_is_named(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(inspection, "WORTH_REMEMBERING", 1)
     for name, high in {"bright": 4095, "dim": 1023, "flat": 100}.items():
         save(tmp_path / f"{name}.png", (RAMP * high).astype("u2"))
     for _ in ("decoded", "remembered"):
