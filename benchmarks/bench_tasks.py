@@ -70,7 +70,7 @@ class Bench:
     def tasks(
         self, of_shapes: Sequence[str] = CLOSED_SHAPES, pairs: dict[str, list[tuple[str, str]]] = PAIRS
     ) -> Iterator[Task]:
-        for dataset, pair in ((dataset, pair) for dataset in pairs for pair in pairs[dataset]):
+        for dataset, pair in [(name, pair) for name in pairs for pair in pairs[name]]:
             count = len(_domain(self, dataset, pair[0])["classes"])
             for shape in (shape for shape in of_shapes if count >= shapes.FEWEST_CLASSES.get(shape, 1)):
                 for draw in (0,) if shape == shapes.WHOLE else (0, 1):
