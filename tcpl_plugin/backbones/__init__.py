@@ -15,8 +15,9 @@ from tcpl_plugin.backbones.hub import is_hugging_face, naming_missing_weights
 from tcpl_plugin.backbones.hugging_face import HuggingFaceNetwork
 from tcpl_plugin.backbones.layout import as_maps
 from tcpl_plugin.backbones.own import OwnNetwork, is_own, is_timm, own_module
+from tcpl_plugin.backbones.preprocessing import from_config
 from tcpl_plugin.backbones.probing import check_maps
-from tcpl_plugin.backbones.weights import Tensors, load_weights
+from tcpl_plugin.backbones.weights import Tensors, input_config, load_weights
 from tcpl_plugin.utils.errors import TcplError, suggestion
 
 __all__ = ["BUILT_IN", "Backbone", "as_maps", "create_backbone", "fingerprint"]
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 def create_backbone(
     name: str,
-    image_size: int,
+    image_size: int | None = None,
     *,
     pretrained: bool = True,
     weights: Path | None = None,
@@ -42,6 +43,9 @@ def create_backbone(
     own = is_own(name) if blueprint is None else "own" in blueprint
     if module is not None and not own:
         raise TcplError(f"This run's backbone is '{name}', which needs no module. Leave out backbone=.")
+    described = {} if weights is None else input_config(weights)
+    if "input_size" in described:
+        image_size = from_config(described, image_size).size
     if not own:
         build = partial(_network, name, image_size, pretrained, blueprint)
     else:
@@ -51,7 +55,9 @@ def create_backbone(
         logger.warning("%s lacks the pooling layers of '%s', so the mean of the patches is used.", weights, name)
     if own and not is_timm(network):
         network = OwnNetwork(network, name, image_size)
-    backbone = Backbone(network, pooled_output and can_pool)
+    network.pretrained_cfg = network.pretrained_cfg | described  # type: ignore[assignment, operator]
+    backbone = Backbone(network, pooled_output and can_pool, image_size)
+    image_size = backbone.preprocessing.size
     if (own or is_hugging_face(name)) and blueprint is None:  # a stored run opens as it was trained
         check_maps(backbone, name, image_size, trusted=own)
     if own:
@@ -60,7 +66,12 @@ def create_backbone(
 
 
 def _own_module(
-    name: str, image_size: int, pretrained: bool, twin: str | None, module: nn.Module | None, tensors: Tensors | None
+    name: str,
+    image_size: int | None,
+    pretrained: bool,
+    twin: str | None,
+    module: nn.Module | None,
+    tensors: Tensors | None,
 ) -> nn.Module:
     if twin is not None and module is None:
         return _timm_network(twin, image_size, False, None)
@@ -80,7 +91,7 @@ def _name_in_timm(backbone: Backbone, image_size: int) -> str | None:
 
 
 def _network(
-    name: str, image_size: int, pretrained: bool, blueprint: dict[str, Any] | None, tensors: Tensors | None
+    name: str, image_size: int | None, pretrained: bool, blueprint: dict[str, Any] | None, tensors: Tensors | None
 ) -> nn.Module:
     if name in BUILT_IN:
         return BUILT_IN[name]()
@@ -90,7 +101,7 @@ def _network(
         return _timm_network(name, image_size, pretrained, tensors)
 
 
-def _timm_network(name: str, image_size: int, pretrained: bool, tensors: Tensors | None) -> nn.Module:
+def _timm_network(name: str, image_size: int | None, pretrained: bool, tensors: Tensors | None) -> nn.Module:
     import timm
 
     # A prefix such as "hf-hub:" would let a stored run choose what is downloaded.
@@ -101,7 +112,7 @@ def _timm_network(name: str, image_size: int, pretrained: bool, tensors: Tensors
     if tensors:
         # With a classifier to drop, timm reports what does not fit instead of raising.
         arguments["pretrained_cfg_overlay"] = {"state_dict": tensors, "custom_load": False, "num_classes": 1}
-    if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+    if image_size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         arguments["img_size"] = image_size
     network = timm.create_model(name, **arguments)
     network.pretrained_cfg.pop("state_dict", None)

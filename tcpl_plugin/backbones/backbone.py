@@ -8,22 +8,23 @@ from torch import Tensor, nn
 
 from tcpl_plugin.backbones.layout import as_maps, with_pooled
 from tcpl_plugin.backbones.own import OwnNetwork
+from tcpl_plugin.backbones.preprocessing import from_config
 from tcpl_plugin.backbones.probing import in_eval_mode, noise_image
 from tcpl_plugin.utils.features import Features
 
 
 class Backbone(nn.Module):
-    """A network without its classifier. `mean` and `std` are the input statistics its weights expect.
+    """A network without its classifier. `preprocessing` is what its weights expect, at `image_size` if given.
 
     `network` has timm's interface. One that is not timm's may give both its outputs from `own_features`.
     """
 
-    def __init__(self, network: Any, pooled_output: bool = True) -> None:
+    def __init__(self, network: Any, pooled_output: bool = True, image_size: int | None = None) -> None:
         super().__init__()
         self.network, self.pooled_output = network, pooled_output
         self.out_features: int = network.num_features
-        self.mean: tuple[float, ...] = tuple(network.pretrained_cfg["mean"])
-        self.std: tuple[float, ...] = tuple(network.pretrained_cfg["std"])
+        self.preprocessing = from_config(network.pretrained_cfg, image_size)
+        self.mean, self.std = self.preprocessing.mean, self.preprocessing.std
         self.blueprint: dict[str, Any] | None = getattr(network, "blueprint", None)
         self.adapted_layers: list[str] = []
 

@@ -2,6 +2,14 @@
 
 from torch import nn
 
+_INPUT = {
+    "input_size": (3, 32, 32),
+    "crop_mode": "squash",
+    "interpolation": "bilinear",
+    "mean": (0.5,) * 3,
+    "std": (0.5,) * 3,
+}
+
 
 class _SmallCnn(nn.Sequential):
     """Five convolutions with a stride of 4 in all, for tiny images such as digits. It has no pretrained weights."""
@@ -13,7 +21,7 @@ class _SmallCnn(nn.Sequential):
         for before, after, stride in [(3, 16, 1), (16, 32, 2), (32, 32, 1), (32, 64, 2), (64, self.num_features, 1)]:
             layers += [nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
         super().__init__(*layers)
-        self.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+        self.pretrained_cfg = dict(_INPUT)
 
     forward_features = nn.Sequential.forward
 
@@ -29,7 +37,7 @@ class _Dtn(nn.Sequential):
             layers += [nn.Conv2d(before, after, 5, 2, 2), nn.BatchNorm2d(after), nn.Dropout2d(rate), nn.ReLU()]
         layers += [nn.Flatten(), nn.Linear(4096, self.num_features), nn.BatchNorm1d(self.num_features)]
         super().__init__(*layers, nn.ReLU(), nn.Dropout())
-        self.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+        self.pretrained_cfg = dict(_INPUT)
 
     forward_features = nn.Sequential.forward
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tcpl_plugin.backbones.hub import NO_FOREIGN_CODE, pretrained_model, using_transformers
 from tcpl_plugin.backbones.layout import as_maps, with_pooled
+from tcpl_plugin.backbones.preprocessing import as_config, from_config, from_processor
 from tcpl_plugin.backbones.probing import map_shape
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Features
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 class HuggingFaceNetwork(nn.Module):
     """`blueprint` rebuilds it, with random weights, without a download. No model's own code is ever run."""
 
-    def __init__(self, name: str, image_size: int, pretrained: bool, blueprint: dict[str, Any] | None) -> None:
+    def __init__(self, name: str, image_size: int | None, pretrained: bool, blueprint: dict[str, Any] | None) -> None:
         super().__init__()
         with using_transformers(name):
             from transformers import AutoConfig, AutoModel
@@ -45,7 +46,7 @@ class HuggingFaceNetwork(nn.Module):
                 "'%s' lacks %d tensors, such as '%s'. They start at random.", name, len(missing), min(missing)
             )
         self._takes = set(inspect.signature(self.model.forward).parameters)
-        self.num_features = map_shape(self, name, image_size)[0]
+        self.num_features = map_shape(self, name, from_config(self.pretrained_cfg, image_size).size)[0]
 
     def forward(self, images: Tensor) -> Tensor:
         return self._outputs(images)[0]
@@ -87,6 +88,5 @@ def _input_statistics(name: str) -> dict[str, Any]:
     from transformers import AutoImageProcessor
 
     processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    normalises = getattr(processor, "do_normalize", False)
-    mean, std = (processor.image_mean, processor.image_std) if normalises else ([0.0] * 3, [1.0] * 3)
-    return {"mean": list(mean), "std": list(std), "bgr": bool(getattr(processor, "do_flip_channel_order", False))}
+    is_bgr = bool(getattr(processor, "do_flip_channel_order", False))
+    return as_config(from_processor(processor, name)) | {"bgr": is_bgr}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin.backbones.layout import as_maps, with_pooled
+from tcpl_plugin.backbones.preprocessing import TORCHVISION, from_config
 from tcpl_plugin.backbones.probing import map_shape
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Features
@@ -20,7 +21,6 @@ BACKBONES = Registry[Builder]()
 GIVEN: dict[str, nn.Module] = {}
 """The last module of each class that `train` was given in this process."""
 GIVEN_PREFIX = "module:"
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 def name_of(backbone: Any) -> Any:
@@ -65,11 +65,11 @@ def how_to_bring(name: str) -> str:
 class OwnNetwork(nn.Module):
     """A module from images to maps, tokens, vectors, or a pair of maps or tokens and pooled vectors."""
 
-    def __init__(self, module: nn.Module, name: str, image_size: int) -> None:
+    def __init__(self, module: nn.Module, name: str, image_size: int | None) -> None:
         super().__init__()
         self.module, self._name = module, name
-        self.pretrained_cfg = IMAGENET | getattr(module, "pretrained_cfg", {})
-        self.num_features = map_shape(self, name, image_size)[0]
+        self.pretrained_cfg = TORCHVISION | getattr(module, "pretrained_cfg", {})
+        self.num_features = map_shape(self, name, from_config(self.pretrained_cfg, image_size).size)[0]
 
     def forward(self, images: Tensor) -> Tensor:
         return self._outputs(images)[0]

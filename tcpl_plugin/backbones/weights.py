@@ -1,5 +1,6 @@
 """Finding a backbone's tensors in a checkpoint, however deep and under whatever prefix they lie."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from tcpl_plugin.backbones.preprocessing import KEYS, as_config
+from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.utils.errors import TcplError, flag
 from tcpl_plugin.utils.progress import announce
 
@@ -39,6 +42,19 @@ class _Ignored:
 def weights_file(path: Path) -> Path:
     """A run's folder stands for its model."""
     return path / "model.safetensors" if path.is_dir() else path
+
+
+def input_config(path: Path) -> dict[str, Any]:
+    """What a run, or timm's config.json beside the weights, says of the model's input."""
+    file = weights_file(path)
+    if file.suffix == ".safetensors" and file.is_file():
+        with suppress(SafetensorError, KeyError), safe_open(file, "pt") as stored:
+            return as_config(Preprocessing(**json.loads((stored.metadata() or {})["tcpl"])["preprocessing"]))
+    if not (beside := file.with_name("config.json")).is_file():
+        return {}
+    config = json.loads(beside.read_bytes())
+    config = config.get("pretrained_cfg", config) if "architecture" in config else {}
+    return {key: config[key] for key in KEYS if config.get(key)}
 
 
 def load_weights(path: Path, name: str, build: Callable[[Tensors | None], nn.Module]) -> tuple[nn.Module, bool]:

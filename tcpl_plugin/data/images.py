@@ -17,8 +17,10 @@ from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.scaling import NO_SCALE, Scale, strips, to_picture
 
 THUMBNAIL_SIDE = 224
+# A longer strip loses its ends before it is resized, or one thin image could fill the memory.
+LONGEST_ASPECT = 64
 
-Interpolation = Literal["bilinear", "bicubic"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"]
 Box = tuple[float, float, float, float]
 
 
@@ -67,7 +69,21 @@ def jpeg_bytes(image: Image.Image) -> bytes:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How an image reaches a model: resized to `resize` squared, cut to its central `size`, normalised."""
+    """How an image becomes a model's input: it is resized, cut to its central square, and normalised.
+
+    Args:
+        resize: The side, in pixels, that the image is resized to. `crop_mode` says which side.
+        size: The side of the central square, which is the model's input.
+        mean: Subtracted from each channel, on a scale of 0 to 1.
+        std: What each channel is then divided by.
+        interpolation: The filter that resizes.
+        scale: How values deeper than 8 bits map to 0..255. It belongs to a domain, and the rest to the model.
+        crop_mode: As in timm. `squash` resizes both sides. `center` resizes the shorter side and keeps the aspect
+            ratio. `border` does so with the longer side, and pads with the mean colour.
+        resizer: The library that resizes. The two can differ by a grey level.
+        crop_rounding: Where the square starts when its margin is half a pixel: at the `even` pixel as in
+            torchvision, or rounded `down` as in transformers.
+    """
 
     resize: int
     size: int
@@ -75,7 +91,9 @@ class Preprocessing:
     std: Sequence[float]
     interpolation: Interpolation = "bilinear"
     scale: Scale = NO_SCALE
-    """The one part that belongs to a domain, not to the model."""
+    crop_mode: Literal["squash", "center", "border"] = "squash"
+    resizer: Literal["pillow", "torchvision"] = "pillow"
+    crop_rounding: Literal["even", "down"] = "even"
 
     def scaled(self, scale: Scale) -> "Preprocessing":
         return replace(self, scale=scale)
@@ -87,28 +105,67 @@ class Preprocessing:
         return self.normalise(self.centre(pixels[None]))[0].contiguous()
 
     @property
-    def margin(self) -> int:
-        return round((self.resize - self.size) / 2)
+    def side(self) -> int:
+        """The side of the square that is kept of a decoded image, and that training crops are taken from."""
+        return max(self.resize, self.size)
+
+    def square(self, image: Image.Image) -> Image.Image:
+        """An RGB image resized and cut to `side` by `side`. The model's input is its `centre`."""
+        if self.crop_mode == "center" and max(image.size) > (longest := LONGEST_ASPECT * min(image.size)):
+            left, top = (max(0, length - longest) // 2 for length in image.size)
+            image = image.crop((left, top, image.width - left, image.height - top))
+        resized = self._resize(image, self._resized_size(*image.size))
+        fill = tuple(round(255 * value) for value in self.mean) if self.crop_mode == "border" else 0
+        square = Image.new("RGB", (self.side, self.side), fill)
+        left, top = (self._crop_start(self.side) - self._crop_start(length) for length in resized.size)
+        square.paste(resized, (left, top))
+        return square
 
     def centre(self, pixels: Tensor) -> Tensor:
-        inside = slice(self.margin, self.margin + self.size)
-        return pixels[..., inside, inside]
+        """From squares (..., side, side) to the model's crop (..., size, size)."""
+        start = self._crop_start(self.side)
+        return pixels[..., start : start + self.size, start : start + self.size]
 
     def normalise(self, pixels: Tensor) -> Tensor:
+        """From values of 0 to 255 (B, 3, H, W) to the model's."""
         mean, std = (torch.tensor([self.mean, self.std]) * 255).to(pixels.device, non_blocking=True)[..., None, None]
         return ((pixels - mean) / std).contiguous(memory_format=torch.channels_last)
 
-    def in_whole_image(self, box: Sequence[float]) -> Box:
-        """Carry a box in fractions of the model's input to fractions of the uncropped image."""
-        left, top, right, bottom = ((self.margin + edge * self.size) / self.resize for edge in box)
+    def in_whole_image(self, box: Sequence[float], image_size: tuple[int, int] = (1, 1)) -> Box:
+        """Carry a box in fractions of the model's input to fractions of an image of that (width, height)."""
+        left, top, right, bottom = (
+            min(max((self._crop_start(length) + edge * self.size) / length, 0.0), 1.0)
+            for edge, length in zip(box, self._resized_size(*image_size) * 2, strict=True)
+        )
         return left, top, right, bottom
+
+    def _resized_size(self, width: int, height: int) -> tuple[int, int]:
+        if self.crop_mode == "center":
+            return self.resize * width // min(width, height), self.resize * height // min(width, height)
+        if self.crop_mode == "border":
+            ratio = max(width, height) / self.resize
+            return max(1, round(width / ratio)), max(1, round(height / ratio))
+        return self.resize, self.resize
+
+    def _crop_start(self, length: int) -> int:
+        """Negative where the resized image is shorter than the crop, and so is padded."""
+        if length < self.size:
+            return -((self.size - length) // 2)
+        return round((length - self.size) / 2) if self.crop_rounding == "even" else (length - self.size) // 2
+
+    def _resize(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+        if self.resizer == "pillow":
+            return image.resize(size, Image.Resampling[self.interpolation.upper()])
+        from torchvision.transforms.v2 import InterpolationMode, functional
+
+        mode = InterpolationMode("nearest-exact" if self.interpolation == "nearest" else self.interpolation)
+        pixels = functional.resize(functional.pil_to_tensor(image).contiguous(), [size[1], size[0]], mode)
+        return functional.to_pil_image(pixels)
 
 
 def decode(path: Path, preprocessing: Preprocessing) -> np.ndarray:
-    """An image resized to a square, as uint8 (resize, resize, 3)."""
-    method = Image.Resampling[preprocessing.interpolation.upper()]
-    size = preprocessing.resize, preprocessing.resize
-    return np.array(open_image(path, preprocessing.scale, lambda image: image.resize(size, method)))
+    """An image's `Preprocessing.square`, as uint8 (side, side, 3)."""
+    return np.array(open_image(path, preprocessing.scale, preprocessing.square))
 
 
 def in_pixels(box: Box, width: int, height: int) -> tuple[int, int, int, int]:

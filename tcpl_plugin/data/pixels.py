@@ -18,7 +18,7 @@ BATCHES_IN_FLIGHT = 8
 
 class ResidentPixels:
     def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> None:
-        self._pixels = torch.empty(len(paths), *[preprocessing.resize] * 2, 3, dtype=torch.uint8, device=device)
+        self._pixels = torch.empty(len(paths), *[preprocessing.side] * 2, 3, dtype=torch.uint8, device=device)
         with ThreadPoolExecutor(ranks.cores()) as pool:
             for index, image in enumerate(pool.map(lambda path: decode(path, preprocessing), paths)):
                 self._pixels[index] = torch.from_numpy(image)
@@ -60,8 +60,8 @@ class StreamedPixels:
 def open_pixels(
     paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device, memory_gib: float
 ) -> ResidentPixels | StreamedPixels:
-    """Either gives uint8 (B, 3, resize, resize) on the device for host-side indices."""
-    capacity = int(memory_gib * 2**30 / (3 * preprocessing.resize**2))
+    """Either gives uint8 (B, 3, side, side) on the device for host-side indices."""
+    capacity = int(memory_gib * 2**30 / (3 * preprocessing.side**2))
     if len(paths) <= capacity:
         return ResidentPixels(paths, preprocessing, device)
     return StreamedPixels(paths, preprocessing, device, capacity)

@@ -1,7 +1,9 @@
 """The backbone that a run starts from, its cached features, and its reading of the classes' names."""
 
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -20,18 +22,45 @@ from tcpl_plugin.utils.files import digest_of
 
 logger = logging.getLogger(__name__)
 
+TLLIB_SIZE, TLLIB_CROP_FRACTION = 224, 0.875
+
 
 def starting_backbone(config: Config, device: torch.device) -> Backbone:
     """Seeds torch, so that whatever is built next starts from the run's seed too."""
     torch.manual_seed(config.seed)
     backbone = create_backbone(
         config.backbone,
-        config.image_size,
+        _image_size(config),
         pretrained=config.pretrained,
         weights=config.weights,
         pooled_output=config.pooled_output,
     )
     return backbone.placed(device)
+
+
+def preprocessing_of(config: Config, backbone: Backbone, stored: Preprocessing | None = None) -> Preprocessing:
+    """How images reach this backbone: as its own library prepares them, unless the settings say otherwise.
+
+    Args:
+        config: Its `preprocessing`, `image_size` and `crop_fraction` are read.
+        backbone: From `starting_backbone`.
+        stored: The preprocessing of the run that the backbone comes from, which takes the place of the model's own.
+    """
+    own, is_tllib = stored or backbone.preprocessing, _is_tllib(config)
+    if is_tllib and stored is None:
+        size = config.image_size or TLLIB_SIZE
+        own = Preprocessing(round(size / TLLIB_CROP_FRACTION), size, own.mean, own.std)
+    size = config.image_size or own.size
+    resize = size / config.crop_fraction if config.crop_fraction else size * own.resize / own.size
+    return replace(own, size=size, resize=round(resize) if is_tllib else math.floor(resize + 1e-6))
+
+
+def _is_tllib(config: Config) -> bool:
+    return config.preprocessing == "tllib"
+
+
+def _image_size(config: Config) -> int | None:
+    return config.image_size or (TLLIB_SIZE if _is_tllib(config) else None)
 
 
 def text_scorer(config: Config, class_names: Sequence[str]) -> TextScorer | None:
