@@ -101,9 +101,8 @@ def _readings(processor: Any, plain: Preprocessing) -> list[Preprocessing]:
     sizes = dict(getattr(processor, "size", None) or {})
     edge = sizes.get("shortest_edge") or sizes.get("height") or plain.size
     resizes = sorted({edge, int(edge / (getattr(processor, "crop_pct", None) or 0.875))})
-    resizers = ["pillow", *["torchvision"] * (plain.interpolation in ("nearest", "bilinear", "bicubic"))]
-    choices: Any = product(resizes, ("squash", "center"), resizers)
-    return [
-        replace(plain, resize=resize, crop_mode=mode, resizer=resizer, crop_rounding="down")
-        for resize, mode, resizer in choices
-    ]
+    on_tensors = getattr(processor, "backend", None) == "torchvision" or type(processor).__name__.endswith("Fast")
+    if on_tensors and plain.interpolation in ("nearest", "bilinear", "bicubic"):
+        plain = replace(plain, resizer="torchvision")
+    choices: Any = product(resizes, ("squash", "center"))
+    return [replace(plain, resize=resize, crop_mode=mode, crop_rounding="down") for resize, mode in choices]
