@@ -30,10 +30,15 @@ def accuracies(labels: np.ndarray, predictions: np.ndarray, names: list[str]) ->
     return result
 
 
-def wilson_interval(right: int, count: int, z: float = 1.96) -> list[float]:
-    """Where the true accuracy lies, with 95% confidence, if the images were drawn at random."""
-    centre, reach = right + z**2 / 2, z * (right * (count - right) / count + z**2 / 4) ** 0.5
-    return [100 * max(0, centre - reach) / (count + z**2), min(100, 100 * (centre + reach) / (count + z**2))]
+def wilson_interval(right: int, count: int, skipped: int = 0) -> list[float]:
+    """Where the true accuracy lies, with 95% confidence, if the images were drawn at random.
+
+    Those that were drawn but `skipped` by the person who labelled may be wrong or right.
+    """
+    from scipy.stats import binomtest
+
+    worst, best = (binomtest(hits, count + skipped).proportion_ci(method="wilson") for hits in (right, right + skipped))
+    return [100 * float(worst.low), 100 * float(best.high)]
 
 
 def rejection_curve(correct: np.ndarray, certainty: np.ndarray) -> dict[str, object]:
