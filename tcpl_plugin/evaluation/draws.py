@@ -45,9 +45,10 @@ def read_draw(domain: Domain, changed: Iterable[str] = ()) -> Draw:
     is taken as a random sample if all of it is labelled.
     """
     column = getattr(domain, "drawn", None) or [""] * len(domain)
-    stated, labelled = np.array(list(map(bool, column))), np.array([name is not None for name in domain.names])
     found = [_CELL.fullmatch(cell or "") for cell in column]
     places = np.array([int(match[2]) if match else 0 for match in found])
+    stated = (places > 0) | np.array([cell == CHOSEN for cell in column])
+    labelled = np.array([name is not None for name in domain.names])
 
     def reached(pool: str) -> np.ndarray:
         members = np.array([bool(match and match[1] == pool) for match in found])
