@@ -1,9 +1,10 @@
 """Classifiers of feature maps, by name."""
 
 from tcpl_plugin.heads.base import Head
+from tcpl_plugin.heads.examples import ExampleHead
 from tcpl_plugin.heads.linear import LinearHead
 from tcpl_plugin.heads.memory import MemoryHead
 from tcpl_plugin.heads.prototype import PrototypeHead
 from tcpl_plugin.utils.registry import Registry
 
-HEADS = Registry[type[Head]](linear=LinearHead, prototype=PrototypeHead, memory=MemoryHead)
+HEADS = Registry[type[Head]](examples=ExampleHead, linear=LinearHead, prototype=PrototypeHead, memory=MemoryHead)

@@ -39,6 +39,8 @@ class Step(NamedTuple):
     """Other target images."""
     pseudo_labels: Any = None
     """Theirs, or UNSET."""
+    target_images: Any = None
+    """The target images' indices, for a method that keeps a bank. None where the loop does not say."""
 
 
 def in_fp32(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,6 +94,10 @@ class Head(nn.Module):
 
     def features(self, encoded: Encoded) -> Tensor:
         return self(encoded).features
+
+    def embedding(self, encoded: Encoded) -> Tensor:
+        """(B, E). The features that predictions are made from, for t-SNE and the A-distance."""
+        return self.features(encoded)
 
     def scores(self, output: HeadOutput) -> Tensor:
         """(B, C). The prediction is the class with the highest."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tcpl_plugin.data.sampling import UNSET
@@ -61,6 +62,20 @@ class Examples:
     images: Tensor
     encode: Callable[[Tensor], Iterator[tuple[Tensor, Features]]]
     """Given rows, yields them in batches of (rows, features)."""
+    suspect: Tensor
+    """Marks the labels that are probably wrong."""
+    of_target: Tensor
+    """Marks the images of the target's domain that a person labelled. They count as SOURCE."""
+
+    @classmethod
+    def of(cls, encoded: Encoded, labels: Tensor) -> "Examples":
+        """Labelled images, from their `Features` or maps (N, D, H, W) and their labels (N,)."""
+        features, none = Features.of(encoded), torch.zeros(len(labels), dtype=torch.bool)
+
+        def encode(rows: Tensor) -> Iterator[tuple[Tensor, Features]]:
+            yield rows, Features(features.maps[rows], features.pooled[rows])
+
+        return cls(labels.cpu(), torch.full(none.shape, SOURCE), torch.arange(len(labels)), encode, none, none)
 
 
 class EvidenceHead(Head):
@@ -109,7 +124,7 @@ class EvidenceHead(Head):
 
 def with_evidence(head: Head) -> EvidenceHead:
     if not isinstance(head, EvidenceHead):
-        raise TcplError("This run's head keeps no evidence. Train with --head prototype or --head memory.")
+        raise TcplError("This run's head keeps no evidence. Train with --head examples, prototype or memory.")
     return head
 
 

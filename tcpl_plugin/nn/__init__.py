@@ -1,6 +1,8 @@
 """The heads and the losses as plain torch modules, which need no trainer and no configuration."""
 
 from tcpl_plugin.heads.base import HeadOutput, Step
+from tcpl_plugin.heads.evidence import Examples
+from tcpl_plugin.heads.examples import ExampleHead
 from tcpl_plugin.heads.linear import LinearHead
 from tcpl_plugin.heads.memory import MemoryHead
 from tcpl_plugin.heads.prototype import PrototypeHead
@@ -14,6 +16,8 @@ from tcpl_plugin.utils.features import Features
 __all__ = [
     "Cdan",
     "Dann",
+    "ExampleHead",
+    "Examples",
     "Features",
     "HeadOutput",
     "LinearHead",

@@ -5,13 +5,16 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tcpl_plugin.backbones.probing import in_eval_mode
 from tcpl_plugin.data.sampling import UNSET, generator_for
 from tcpl_plugin.data.views import Views, batches
 from tcpl_plugin.heads.evidence import SOURCE, TARGET, EvidenceHead, Examples
+from tcpl_plugin.heads.examples import ExampleHead
 from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, Verdict, vote
 from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.suspects import suspect_labels
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast, without_tf32
@@ -67,6 +70,27 @@ def consult_committee(classifier: Classifier, target: Views, options: CommitteeO
         return Verdict(*joined([found for _, found in ranks.shared_out(batches("labelling", target), verdict)]))
 
 
+def _of_target(training: Training) -> Tensor:
+    marks = torch.zeros(len(training.labels), dtype=torch.bool)
+    marks[list(getattr(training, "labelled_target", ()))] = True
+    return marks
+
+
+def find_suspects(training: Training) -> Tensor:
+    """Marks the labelled images whose label is probably wrong: `training.suspects`, or else by the present backbone.
+
+    Labelled images of the target are never marked. They lie far from their class because of the shift.
+    """
+    if (known := getattr(training, "suspects", None)) is not None:
+        return known
+    marks, rows = torch.zeros(len(training.labels), dtype=torch.bool), (~_of_target(training)).nonzero()[:, 0]
+    if len(rows):
+        with autocast(training.device, torch.float32):
+            features = pooled_features(training.classifier, training.source, rows)
+            marks[rows] = suspect_labels(features, training.labels[rows])
+    return ranks.from_first(marks)
+
+
 def project_head(classifier: Classifier, training: Training) -> None:
     """Offer the head every labelled or pseudo-labelled image to tie its evidence to, in fp32, as in prediction."""
     if not isinstance(classifier.head, EvidenceHead):
@@ -74,8 +98,14 @@ def project_head(classifier: Classifier, training: Training) -> None:
     ranks.share_buffers(classifier)
     source, labels, target, pseudo_labels = training.source, training.labels, training.target, training.store.labels
     accepted = (pseudo_labels != UNSET).nonzero()[:, 0]
-    images = torch.cat([torch.arange(len(source)), accepted])
-    domains = torch.cat([torch.full((len(source),), SOURCE), torch.full_like(accepted, TARGET)])
+    citable = getattr(training, "citable", None)
+    labelled = torch.arange(len(source)) if citable is None else citable.nonzero()[:, 0]
+    images = torch.cat([labelled, accepted])
+    domains = torch.cat([torch.full_like(labelled, SOURCE), torch.full_like(accepted, TARGET)])
+    # The papers' heads keep their papers' forms, in which no label is doubted.
+    of_target = _of_target(training)
+    suspect = find_suspects(training) if isinstance(classifier.head, ExampleHead) else torch.zeros_like(of_target)
+    marks = [F.pad(of_labelled[labelled], (0, len(accepted))) for of_labelled in (suspect, of_target)]
 
     def encode_domain(views: Views, rows: Tensor) -> Iterator[tuple[Tensor, Features]]:
         done, to_encode = 0, batches("projecting", views, images[rows])
@@ -89,4 +119,5 @@ def project_head(classifier: Classifier, training: Training) -> None:
             yield from encode_domain(target, rows[domains[rows] == TARGET])
 
     with evaluating(classifier), autocast(training.device, torch.float32):
-        classifier.head.project(Examples(torch.cat([labels, pseudo_labels[accepted]]), domains, images, encode))
+        classes = torch.cat([labels[labelled], pseudo_labels[accepted]])
+        classifier.head.project(Examples(classes, domains, images, encode, *marks))
