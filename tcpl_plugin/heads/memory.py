@@ -1,5 +1,7 @@
 """The Interpretable Deep Classifier of Zhang, Yao, Qiu and Mei (arXiv 2211.08249)."""
 
+from typing import Literal
+
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -19,12 +21,26 @@ class MemoryOptions(LinearOptions):
     """Slots in each class's bank (N_m)."""
     neighbours: int = Field(default=3, ge=1)
     """Nearest slots read in each bank (k)."""
+    score: Literal["mean", "sum"] = "mean"
+    """A class's score is the mean of similarity × value over the slots read, or as published the sum."""
+    loss: Literal["logistic", "squared"] = "logistic"
+    """What the values minimise. squared pulls the true class's score to 1, and its closest rival's to 0."""
     value_lr: float = Field(default=1e-4, ge=0)
     """Learning rate of the values' own Adam. At 0 the head is plain nearest neighbours."""
 
 
 class MemoryHead(LinearHead, EvidenceHead):
-    """IDC (arXiv 2211.08249): a linear head trains the features, and a memory of source images gives the prediction.
+    """IDC's head: a linear classifier trains the features, and a memory of source images gives the prediction.
+
+    It takes feature maps (B, D, H, W) or their pooled vectors. The default options are ours, and the recipe
+    `idc-paper` holds the published ones.
+    Reference: Zhang, Yao, Qiu and Mei, "Explaining Cross-Domain Recognition with Interpretable Deep Classifier",
+    arXiv 2211.08249.
+
+    Args:
+        in_features: D, the backbone's width.
+        num_classes: How many classes there are. Each has a bank.
+        options: A `MemoryHead.options_type`.
 
     Example:
         head = MemoryHead(512, 31)
@@ -39,7 +55,10 @@ class MemoryHead(LinearHead, EvidenceHead):
 
     def __init__(self, in_features: int, num_classes: int, options: MemoryOptions | None = None) -> None:
         super().__init__(in_features, num_classes, options)
-        self.bank = MemoryBank(num_classes, self.options.slots, self.features_dim, self.options.neighbours)
+        options = self.options
+        self.bank = MemoryBank(
+            num_classes, options.slots, self.features_dim, options.neighbours, options.score == "sum"
+        )
 
     def scores(self, output: HeadOutput) -> Tensor:
         reading = self.bank.read(self.bank.similarities(output.features))
@@ -65,7 +84,11 @@ class MemoryHead(LinearHead, EvidenceHead):
         similarities = self.bank.similarities_within(features, classes)
         # An image must not vouch for itself, or every slot would look representative of its class.
         others = similarities.masked_fill(self.bank.images[classes] == images[:, None, None], -1)
-        loss = self.bank.learn(self.bank.read(others), classes, self.options.value_lr)
+        reading = self.bank.read(others)
+        loss, error = (_squared_loss if self.options.loss == "squared" else _logistic_loss)(
+            self.bank.scores(reading, classes)
+        )
+        self.bank.learn(reading, classes, error, self.options.value_lr)
         self.bank.grow_older()
         if step.target is not None:
             predicted = gathered(step.target.logits).argmax(1)
@@ -119,3 +142,15 @@ class MemoryHead(LinearHead, EvidenceHead):
 
     def _within(self, features: Tensor, classes: Tensor) -> Tensor:
         return self.bank.similarities_within(features, classes[:, None])[:, 0]
+
+
+def _squared_loss(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean loss of `scores` (B, 2), the true class's and its rival's, and each image's slopes (B, 2)."""
+    misses = torch.stack([scores[:, 0] - 1, scores[:, 1]], 1)
+    return misses.square().sum(1).mean(), 2 * misses
+
+
+def _logistic_loss(scores: Tensor) -> tuple[Tensor, Tensor]:
+    true, rival = (SHARPNESS * scores).unbind(1)
+    push = SHARPNESS * (rival - true).sigmoid()
+    return F.softplus(rival - true).mean(), torch.stack([-push, push], 1)

@@ -11,8 +11,8 @@ from tcpl_plugin.heads.base import in_fp32
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
-# Turns scores into logits: those of rival classes are only a few hundredths apart.
 SHARPNESS = 40
+"""Turns scores into logits: those of rival classes are only a few hundredths apart."""
 # With up to this many classes, one product with every bank costs less than copying out the banks that are wanted.
 FEW_CLASSES = 64
 # Steps of fp32 between 0.5 and 1, for ranking similarities as whole numbers.
@@ -20,7 +20,7 @@ RESOLUTION = 2**24
 
 
 class Reading(NamedTuple):
-    """The k nearest slots (..., k) of a bank. `share` is 1 / (slots read), and 0 where the bank had no more."""
+    """The k nearest slots (..., k) of a bank. `share` is each one's factor in the score, or 0 if it is empty."""
 
     slots: Tensor
     similarity: Tensor
@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 
 
 class MemoryBank(nn.Module):
-    """All shapes are fixed and nothing is read back to the host, so that a step which uses the bank compiles.
+    """All shapes are fixed and nothing is read back to the CPU, so that a step which uses the bank compiles.
 
     The values and their Adam state are buffers. They learn in `learn`, in any training loop, with no optimizer to
     remember, and a slot that is written anew can start its Adam state anew.
@@ -41,11 +41,12 @@ class MemoryBank(nn.Module):
     moments: Tensor
     updates: Tensor
 
-    def __init__(self, num_classes: int, slots: int, width: int, neighbours: int) -> None:
+    def __init__(self, num_classes: int, slots: int, width: int, neighbours: int, summed: bool = False) -> None:
         super().__init__()
-        self.neighbours = min(neighbours, slots)
+        self.neighbours, self.summed = min(neighbours, slots), summed
+        self.first_value = 1 / self.neighbours if summed else 1.0  # so that scores start in [0, 1]
         self.register_buffer("keys", torch.zeros(num_classes, slots, width))
-        self.register_buffer("values", torch.ones(num_classes, slots))
+        self.register_buffer("values", torch.full((num_classes, slots), self.first_value))
         self.register_buffer("ages", torch.zeros(num_classes, slots, dtype=torch.long))
         self.register_buffer("images", torch.full((num_classes, slots), UNSET))
         self.register_buffer("moments", torch.zeros(num_classes, slots, 2))
@@ -69,20 +70,17 @@ class MemoryBank(nn.Module):
         slots = _largest((similarities * RESOLUTION).long(), self.neighbours)
         similarity = similarities.gather(-1, slots)
         filled = (similarity > -1).float()
-        return Reading(slots, similarity, filled / filled.sum(-1, keepdim=True).clamp(min=1))
+        return Reading(slots, similarity, filled if self.summed else filled / filled.sum(-1, keepdim=True).clamp(min=1))
 
     def weights(self, reading: Reading, classes: Tensor) -> Tensor:
         return self.values[classes[..., None], reading.slots] * reading.share
 
     def scores(self, reading: Reading, classes: Tensor) -> Tensor:
-        """The mean of similarity × value over the slots read; 0 for an empty bank."""
+        """The sum or the mean of similarity × value over the slots read; 0 for an empty bank."""
         return (reading.similarity * self.weights(reading, classes)).sum(-1)
 
-    def learn(self, reading: Reading, classes: Tensor, rate: float) -> Tensor:
-        """One Adam step on the logistic loss of the true class's lead. `classes` (B, 2) are it and the runner-up."""
-        true, runner_up = (SHARPNESS * self.scores(reading, classes)).unbind(1)
-        push = SHARPNESS * (runner_up - true).sigmoid()
-        error = torch.stack([-push, push], 1)
+    def learn(self, reading: Reading, classes: Tensor, error: Tensor, rate: float) -> None:
+        """One Adam step on the values. `error` (B, n) is the slope of each image's loss in its scores for `classes`."""
         slopes = error[..., None] * reading.similarity * reading.share / len(error)
         gradient = self._total_by_slot(reading, classes, slopes)
         self.updates += 1
@@ -91,7 +89,6 @@ class MemoryBank(nn.Module):
             self.moments[..., order] = beta * self.moments[..., order] + (1 - beta) * gradient ** (order + 1)
             corrected.append(self.moments[..., order] / (1 - beta**self.updates))
         self.values -= rate * corrected[0] / (corrected[1].sqrt() + ADAM_EPSILON)
-        return F.softplus(runner_up - true).mean()
 
     def grow_older(self) -> None:
         self.ages += 1
@@ -128,7 +125,7 @@ class MemoryBank(nn.Module):
         at, fresh = (labels[row], slot[row]), admitted[row]
         self.keys[at] = torch.where(writes[row, None], F.normalize(keys.float(), dim=1)[row], self.keys[at])
         self.images[at] = torch.where(fresh, images[row], self.images[at])
-        self.values[at] = self.values[at].masked_fill(fresh, 1)
+        self.values[at] = self.values[at].masked_fill(fresh, self.first_value)
         self.ages[at] = self.ages[at].masked_fill(fresh, 0)
         self.updates[at] = self.updates[at].masked_fill(fresh, 0)
         self.moments[at] = self.moments[at].masked_fill(fresh[:, None], 0)

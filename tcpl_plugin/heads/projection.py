@@ -1,4 +1,4 @@
-"""Giving each prototype a training patch of its own (TCPL's equation 4, without repeats)."""
+"""Choosing each prototype's training patch: the nearest (TCPL's equation 4), or by assignment one of its own."""
 
 import math
 from collections import defaultdict
@@ -15,6 +15,21 @@ def _best_pairs(worth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not np.isfinite(worth).all():
         raise diverged("The features stopped being finite")
     return linear_sum_assignment(worth, maximize=True)
+
+
+def nearest_images(best_match: Tensor, labels: Tensor) -> dict[int, list[int]]:
+    """For each chosen row of `best_match` (images, M), the prototypes to which it is the nearest of their class."""
+    assigned = defaultdict(list)
+    for label in labels.unique():
+        members = (labels == label).nonzero()[:, 0]
+        for prototype, row in enumerate(members[best_match[members].argmax(0)].tolist()):
+            assigned[row].append(prototype)
+    return dict(assigned)
+
+
+def nearest_patches(cosines: Tensor, prototypes: list[int]) -> tuple[list[int], list[int]]:
+    """Each prototype's nearest patch of one image, given `cosines` (patches, M), and the prototypes."""
+    return cosines[:, prototypes].argmax(0).tolist(), prototypes
 
 
 def assign_images(best_match: Tensor, labels: Tensor) -> dict[int, list[int]]:

@@ -11,13 +11,14 @@ from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
 from tcpl_plugin.heads.evidence import SOURCE, TARGET, Evidence, EvidenceHead, Examples, Matches, Origins
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
-from tcpl_plugin.heads.projection import assign_images, assign_patches
+from tcpl_plugin.heads.projection import assign_images, assign_patches, nearest_images, nearest_patches
 from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
 from tcpl_plugin.heads.windows import (
     Pooling,
     coarsened,
     distinct_winners,
     grid_shape,
+    percentile_boxes,
     pool_windows,
     spread_over_cells,
     window_boxes,
@@ -25,9 +26,10 @@ from tcpl_plugin.heads.windows import (
     window_places,
 )
 from tcpl_plugin.utils.features import Encoded, Features
-from tcpl_plugin.utils.options import Repeats, count_of
+from tcpl_plugin.utils.options import Repeats
 
 OTHER_CLASS_WEIGHT = -0.5
+DISTILLATION_WEIGHT = 2
 # Only a prototype's direction counts. Its length sets how fast that turns, and is kept through projections.
 PROTOTYPE_DEVIATION = 0.1
 
@@ -48,7 +50,7 @@ class PrototypeOptions(LinearOptions):
     batch_norm: bool = True
     """Batch norm after the 1×1 convolution."""
     similarity: Literal["cosine", "dot"] = "cosine"
-    """Between a patch and a unit prototype."""
+    """Between a patch and a prototype of length 1."""
     scale: float = Field(default=7, gt=0)
     """Multiplies the scores."""
     learn_weights: bool = False
@@ -63,19 +65,28 @@ class PrototypeOptions(LinearOptions):
     """Let prototypes be patches of pseudo-labelled target images too, whose classes are the model's own guesses."""
     teacher: bool = True
     """Train a linear classifier beside the prototypes and distil it into them. It has no part in a prediction."""
-    distillation_weight: float = Field(default=2, ge=0)
-    """Weight of that distillation, on the target."""
+    projection: Literal["distinct", "nearest"] = "distinct"
+    """nearest moves each prototype onto its nearest patch, as published. distinct gives each another image's."""
     projection_start: float = Field(default=0.6, ge=0, le=1)
     """Share of the run before the first projection."""
     projections: Repeats = 2
     """How many projections come before the one that ends the run, or 'epoch' for one a pass over the source."""
+    box: Literal["window", "percentile"] = "window"
+    """The box around a match: the best patch, or as published the top 5% of the upsampled similarity map."""
 
 
 class PrototypeHead(EvidenceHead):
-    """TCPL (arXiv 2310.08071): a class's score is Σ weight × (the best similarity of any patch to a prototype).
+    """TCPL's head: a class's score is a weighted sum of its prototypes' best similarities to the image's patches.
 
-    `HeadOutput.detail` is (B, 2, C, M): those best similarities, and the best cosines. Used alone, its prototypes
-    are never projected onto images; `PrototypeClassifier` does that.
+    It takes feature maps (B, D, H, W). `HeadOutput.detail` is (B, 2, C, M): each prototype's best similarity, and its
+    best cosine. The default options are ours, and the recipe `tcpl-paper` holds the published ones. Used alone, its
+    prototypes are never projected onto images; `PrototypeClassifier` does that.
+    Reference: Gao, Ma and Xu, "Learning Transferable Conceptual Prototypes", arXiv 2310.08071.
+
+    Args:
+        in_features: D, the backbone's width.
+        num_classes: C.
+        options: A `PrototypeHead.options_type`.
 
     Example:
         head = PrototypeHead(512, 31)
@@ -96,34 +107,41 @@ class PrototypeHead(EvidenceHead):
     def __init__(self, in_features: int, num_classes: int, options: PrototypeOptions | None = None) -> None:
         super().__init__(in_features, num_classes, options)
         options = self.options
-        units = (num_classes, options.per_class)
+        shape = (num_classes, options.per_class)
         self.convolution = nn.Linear(in_features, options.channels, bias=not options.batch_norm)
         self.norm = nn.BatchNorm1d(options.channels) if options.batch_norm else nn.Identity()
-        self.prototypes = nn.Parameter(PROTOTYPE_DEVIATION * torch.randn(*units, options.channels))
+        self.prototypes = nn.Parameter(PROTOTYPE_DEVIATION * torch.randn(*shape, options.channels))
         self.weights = None
         if options.learn_weights:
-            own_class = torch.eye(num_classes, dtype=torch.bool)[:, :, None].expand(-1, *units)
+            own_class = torch.eye(num_classes, dtype=torch.bool)[:, :, None].expand(-1, *shape)
             self.weights = nn.Parameter(torch.where(own_class, 1, OTHER_CLASS_WEIGHT).contiguous())
         self.teacher = LinearHead(in_features, num_classes, options) if options.teacher else None
         self.features_dim = options.width if options.teacher else options.channels
-        self.register_buffer("in_use", torch.ones(units, dtype=torch.bool))
-        self.register_buffer("origin_images", torch.full(units, UNSET))
-        self.register_buffer("origin_domains", torch.full(units, UNSET))
-        self.register_buffer("origin_places", torch.zeros(*units, 3, dtype=torch.long))
-        self.register_buffer("origin_boxes", torch.zeros(*units, 4))
+        self.register_buffer("in_use", torch.ones(shape, dtype=torch.bool))
+        self.register_buffer("origin_images", torch.full(shape, UNSET))
+        self.register_buffer("origin_domains", torch.full(shape, UNSET))
+        self.register_buffer("origin_places", torch.zeros(*shape, 3, dtype=torch.long))
+        self.register_buffer("origin_boxes", torch.zeros(*shape, 4))
 
     @in_fp32
     def features(self, encoded: Encoded) -> Tensor:
-        return self._embed(encoded).mean((2, 3)) if self.teacher is None else self.teacher.features(encoded)
+        return self.embedding(encoded) if self.teacher is None else self.teacher.features(encoded)
+
+    @in_fp32
+    def embedding(self, encoded: Encoded) -> Tensor:
+        return self._embed(encoded).mean((2, 3))
 
     @in_fp32
     def forward(self, encoded: Encoded) -> HeadOutput:
         embedded = self._embed(encoded)
         patches = self._pool(embedded)
-        cosines = self._best(self._compare(F.normalize(patches, dim=2)), encoded)[0]
-        similarities = (
-            cosines if self.options.similarity == "cosine" else self._best(self._compare(patches), encoded)[0]
-        )
+        if self.options.similarity == "cosine":
+            similarities = cosines = self._best(self._compare(F.normalize(patches, dim=2)), encoded)[0]
+        else:  # one product serves both
+            products, lengths = self._compare(patches), patches.norm(dim=2).clamp(min=1e-12)
+            similarities = self._best(products, encoded)[0]
+            winners = self._winners((products / lengths[..., None, None]).detach(), encoded)
+            cosines = _at(products, winners) / lengths.gather(1, winners.flatten(1)).view_as(winners)
         detail = torch.stack([similarities, cosines.masked_fill(~self.in_use, -1)], 1)
         if self.teacher is None:
             return HeadOutput(self._weigh(similarities), embedded.mean((2, 3)), detail)
@@ -163,11 +181,12 @@ class PrototypeHead(EvidenceHead):
         # Its predictions, not its probabilities: those of a teacher that is still unsure would flatten the scores.
         confidence, predictions = target.logits.detach().softmax(1).max(1)
         disagreement = F.cross_entropy(self.scores(target), predictions, reduction="none")
-        return {"distillation": self.options.distillation_weight * (confidence * disagreement).mean()}
+        return {"distillation": DISTILLATION_WEIGHT * (confidence * disagreement).mean()}
 
     def projection_points(self, epochs: float) -> list[float]:
         start = self.options.projection_start
-        count = count_of(self.options.projections, epochs * (1 - start))
+        if (count := self.options.projections) == "epoch":
+            return [epoch / epochs for epoch in range(max(1, round(start * epochs)), round(epochs))]
         return [start + (1 - start) * turn / count for turn in range(count)]
 
     @torch.no_grad()
@@ -178,29 +197,33 @@ class PrototypeHead(EvidenceHead):
         for rows, encoded in examples.encode(offered):
             best_match[rows] = self._own_class_cosines(encoded, examples.labels[rows])[1].amax(1).cpu()
         best_match[examples.domains == TARGET] *= self.options.target_weight
-        found = assign_images(best_match[offered], examples.labels[offered])
+        distinct = self.options.projection == "distinct"
+        found = (assign_images if distinct else nearest_images)(best_match[offered], examples.labels[offered])
         assigned = {int(offered[row]): prototypes for row, prototypes in found.items()}
         # A class with fewer patches than prototypes leaves some prototypes out of use.
         self.origin_images.fill_(UNSET)
         for rows, encoded in examples.encode(torch.tensor(sorted(assigned))):
-            places, boxes = self._windows(encoded)
+            places = self._windows(encoded)[0]
             all_patches, all_cosines = self._own_class_cosines(encoded, examples.labels[rows])
             for row, patches, cosines in zip(rows.tolist(), all_patches, all_cosines, strict=True):
-                chosen, prototypes = assign_patches(cosines, assigned[row])
+                chosen, prototypes = (assign_patches if distinct else nearest_patches)(cosines, assigned[row])
                 at = int(examples.labels[row]), prototypes
-                self.prototypes[at] = patches[chosen] * self.prototypes[at].norm(dim=1, keepdim=True)
+                self.prototypes[at] = F.normalize(patches[chosen], dim=1) * self.prototypes[at].norm(
+                    dim=1, keepdim=True
+                )
                 self.origin_images[at], self.origin_domains[at] = int(examples.images[row]), int(examples.domains[row])
-                self.origin_places[at], self.origin_boxes[at] = places[chosen], boxes[chosen]
+                self.origin_places[at] = places[chosen]
+                by_patch = F.normalize(self.prototypes[at], dim=1) @ self._comparable(patches).T
+                self.origin_boxes[at] = self._locate(by_patch, torch.tensor(chosen).to(places), encoded)[0]
         self.in_use.copy_(self.origin_images != UNSET)
 
     def evidence(self, encoded: Encoded, classes: Tensor) -> Evidence:
-        patches, (places, boxes) = self._comparable_patches(encoded), self._windows(encoded)
+        patches = self._comparable_patches(encoded)
         by_patch = F.normalize(self.prototypes, dim=2)[classes] @ patches.transpose(1, 2)
-        winners = self._best(by_patch.transpose(1, 2)[:, :, None], encoded, self.in_use[classes][:, None])[1][:, 0]
+        winners = self._winners(by_patch.transpose(1, 2)[:, :, None], encoded, self.in_use[classes][:, None])[:, 0]
         similarity = by_patch.gather(2, winners[..., None])[..., 0]
         units = torch.where(self.in_use[classes], torch.arange(self.options.per_class, device=classes.device), UNSET)
-        spread = spread_over_cells(by_patch, places[:, 0][winners], places, *self._grid(encoded))
-        return Evidence(units, similarity, self.unit_weights()[classes], boxes[winners], spread)
+        return Evidence(units, similarity, self.unit_weights()[classes], *self._locate(by_patch, winners, encoded))
 
     def matches(self, encoded: Encoded) -> Matches:
         patches = self._comparable_patches(encoded)
@@ -218,17 +241,22 @@ class PrototypeHead(EvidenceHead):
         self.in_use &= ~units
         self.origin_images.masked_fill_(units, UNSET)
 
-    def _best(self, similarities: Tensor, encoded: Encoded, in_use: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """From (B, N, C, M), each prototype's similarity at the patch that it takes, and which patch that is.
+    def _best(self, similarities: Tensor, encoded: Encoded) -> tuple[Tensor, Tensor]:
+        """From (B, N, C, M), each prototype's similarity at the patch that it takes, and which patch that is."""
+        winners = self._winners(similarities, encoded)
+        return _at(similarities, winners), winners
 
-        The backward pass keeps only the winners' indices, not batch × patches × prototypes, as amax or gather would.
-        """
+    def _winners(self, similarities: Tensor, encoded: Encoded, in_use: Tensor | None = None) -> Tensor:
         if self.options.max_overlap == 1:
-            return similarities.max(1)
+            return similarities.detach().max(1).indices
         clashes = (window_overlaps(self._windows(encoded)[1]) > self.options.max_overlap + 1e-4).float()
-        winners = distinct_winners(similarities, clashes, self.in_use if in_use is None else in_use)
-        image, label, unit = (torch.arange(side, device=winners.device) for side in winners.shape)
-        return similarities[image[:, None, None], winners, label[:, None], unit], winners
+        return distinct_winners(similarities, clashes, self.in_use if in_use is None else in_use)
+
+    def _locate(self, by_patch: Tensor, winners: Tensor, encoded: Encoded) -> tuple[Tensor, Tensor]:
+        """The boxes (..., 4) and the similarity maps (..., H, W) of matches, from `by_patch` (..., N)."""
+        places, boxes = self._windows(encoded)
+        maps = spread_over_cells(by_patch, places[:, 0][winners], places, *self._grid(encoded))
+        return boxes[winners] if self.options.box == "window" else percentile_boxes(maps), maps
 
     def _shares(self) -> Tensor:
         """(C, M). A class's prototypes in use make up for those that are not, so that classes stay comparable."""
@@ -258,14 +286,23 @@ class PrototypeHead(EvidenceHead):
         return pool_windows(embedded, self.options.pool_sizes, self.options.pooling)
 
     def _comparable_patches(self, encoded: Encoded) -> Tensor:
-        patches = self._pool(self._embed(encoded))
-        return F.normalize(patches, dim=2) if self.options.similarity == "cosine" else patches
+        return self._comparable(self._pool(self._embed(encoded)))
+
+    def _comparable(self, patches: Tensor) -> Tensor:
+        return F.normalize(patches, dim=-1) if self.options.similarity == "cosine" else patches
 
     def _compare(self, patches: Tensor) -> Tensor:
-        """Patches (B, N, D) against every unit prototype: (B, N, C, M)."""
+        """Patches (B, N, D) against every prototype, taken at length 1: (B, N, C, M)."""
         return F.linear(patches, F.normalize(self.prototypes, dim=2).flatten(0, 1)).unflatten(2, self.in_use.shape)
 
     def _own_class_cosines(self, encoded: Encoded, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Unit patches (B, N, D), and their cosines (B, N, M) to the prototypes of each image's class."""
-        patches = F.normalize(self._pool(self._embed(encoded)), dim=2)
-        return patches, patches @ F.normalize(self.prototypes[labels.to(patches.device)], dim=2).transpose(1, 2)
+        """The patches (B, N, D), and their cosines (B, N, M) to the prototypes of each image's class."""
+        patches = self._pool(self._embed(encoded))
+        prototypes = F.normalize(self.prototypes[labels.to(patches.device)], dim=2)
+        return patches, F.normalize(patches, dim=2) @ prototypes.transpose(1, 2)
+
+
+def _at(values: Tensor, winners: Tensor) -> Tensor:
+    """`values` (B, N, C, M) at the patches `winners` (B, C, M). Unlike gather, backward keeps no copy."""
+    image, label, prototype = (torch.arange(side, device=winners.device) for side in winners.shape)
+    return values[image[:, None, None], winners, label[:, None], prototype]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 Pooling = Literal["average", "max"]
+BOX_SHARE, BOX_RESOLUTION = 0.05, 112
 
 
 def grid_shape(maps: Tensor, most: int) -> tuple[int, int]:
@@ -78,3 +79,14 @@ def spread_over_cells(values: Tensor, chosen_sizes: Tensor, places: Tensor, heig
     ]
     cover, counted = covers.flatten(1).float(), (places[:, 0] == chosen_sizes[..., None]).float()
     return ((values * counted) @ cover / (counted @ cover)).unflatten(-1, (height, width))
+
+
+def percentile_boxes(maps: Tensor) -> Tensor:
+    """TCPL's boxes (..., 4): the smallest around the top 5% of each of `maps` (..., H, W), once it is upsampled."""
+    side = BOX_RESOLUTION
+    pixels = F.interpolate(maps.reshape(-1, 1, *maps.shape[-2:]), side, mode="bilinear")[:, 0]
+    least = pixels.flatten(1).topk(round(BOX_SHARE * side**2)).values[:, -1]
+    inside = torch.stack([pixels.amax(1), pixels.amax(2)], 1) >= least[:, None, None]  # columns, then rows
+    positions = torch.arange(side, device=maps.device)
+    first, last = torch.where(inside, positions, side).amin(2), torch.where(inside, positions, 0).amax(2)
+    return (torch.cat([first, last + 1], 1) / side).reshape(*maps.shape[:-2], 4)

@@ -38,6 +38,9 @@ class Loss(nn.Module):
         self.options: Any = options or self.options_type()
         self.weight: float = getattr(self.options, "trade_off", 1)
 
+    def prepare(self, target_size: int) -> None:
+        """Called once before training. Register here any buffer that has a row for each of `Step.target_images`."""
+
     def loss(self, step: Step) -> Tensor:
         """Unweighted, and a scalar. Every parameter minimises it."""
         return self(step.source, step.target)

@@ -7,10 +7,12 @@ from tcpl_plugin.heads.base import HeadOutput
 from tcpl_plugin.losses.base import Loss, certainty_weights
 from tcpl_plugin.utils.options import Options
 
+DEFAULT_WEIGHT = 3
+
 
 class TsallisOptions(Options):
-    weight: float = Field(default=3, ge=0)
-    """Weight of Tsallis entropy, in units of 1 / classes. It acts only beside the committee."""
+    weight: float | None = Field(default=None, ge=0)
+    """Weight of Tsallis entropy beside the committee, times the number of classes. By default 3 with even classes."""
     alpha: float = Field(default=1.9, gt=1)
     """The entropic index."""
     temperature: float = Field(default=2.5, gt=0)
@@ -29,7 +31,8 @@ class Tsallis(Loss):
 
     def forward(self, source: HeadOutput, target: HeadOutput) -> Tensor:
         entropy = tsallis_entropy(target.logits, self.options.alpha, self.options.temperature)
-        return self.options.weight / target.logits.shape[1] * entropy
+        weight = DEFAULT_WEIGHT if self.options.weight is None else self.options.weight
+        return weight / target.logits.shape[1] * entropy
 
 
 def tsallis_entropy(logits: Tensor, alpha: float, temperature: float) -> Tensor:

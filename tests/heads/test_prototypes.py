@@ -35,7 +35,7 @@ def test_the_papers_head_equals_a_plain_loop():
 
 @pytest.mark.parametrize("confidence", [0.34, 0.98])
 def test_the_teacher_teaches_its_answer_as_firmly_as_it_holds_it_and_never_flattens_the_scores(confidence):
-    head = PrototypeHead(4, 3, PrototypeOptions(per_class=1, scale=1, distillation_weight=2))
+    head = PrototypeHead(4, 3, PrototypeOptions(per_class=1, scale=1))
     teacher = torch.tensor([[(1 - confidence) / 2, confidence, (1 - confidence) / 2]]).log().requires_grad_()
     similarities = torch.tensor([0, math.log(2), 0], requires_grad=True)  # already right, with a probability of 1/2
     output = HeadOutput(teacher, torch.zeros(1, 4), similarities.view(1, 1, 3, 1).expand(1, 2, 3, 1))
