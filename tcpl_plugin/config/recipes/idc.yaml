@@ -1,4 +1,4 @@
-# The memory head, trained beside DANN as in the IDC paper's Office-Home setting.
+# Our variant of `idc-paper`: a mean for the sum, and a logistic loss on the values, at ten times the rate.
 head: memory
 alignment: dann
 pseudo_labels: off
@@ -9,4 +9,5 @@ holdout: 0.05
 steps: 4000
 batch_size: 36
 optimizer: {name: sgd, lr: 1.0e-3, weight_decay: 5.0e-4, nesterov: off, schedule: constant}
+preprocessing: tllib
 augment: {crop: random}

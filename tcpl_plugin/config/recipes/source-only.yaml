@@ -1,4 +1,4 @@
-# No adaptation: a linear head on the source alone, with the schedule of `tcpl`.
+# No adaptation: a linear head on the source alone, with the schedule of the default recipe.
 head: linear
 alignment: none
 pseudo_labels: off

@@ -1,4 +1,4 @@
-# TCPL as its paper describes it. docs/methods.md says how we read what the paper leaves open.
+# TCPL as published (Gao, Ma and Xu, arXiv 2310.08071). docs/methods.md lists what the paper leaves open.
 head: prototype
 alignment: none
 pseudo_labels: on
@@ -6,21 +6,24 @@ labeler: committee
 calibrate: off
 prototype:
   per_class: 10
-  max_overlap: 1
-  guessed_evidence: on
   pool_sizes: [1, 2, 3]
-  grid: 64
   pooling: max
+  grid: 64
   batch_norm: off
   similarity: dot
   scale: 1
+  max_overlap: 1
   learn_weights: on
+  teacher: off
   discrimination_weight: 0.88
   disentangling_weight: 1.0e-4
-  teacher: off
-  projection_start: 0.48
+  projection: nearest
+  guessed_evidence: on
+  projection_start: 0.48  # epoch 120
   projections: epoch
+  box: percentile
 committee: {threshold: 0.97, refreshes: epoch, balanced: off}
 tsallis: {weight: 1}
-steps: 30000  # 250 epochs of an Office-Home domain
-optimizer: {name: sgd, lr: 0.002, weight_decay: 1.0e-3, schedule: staged}
+epochs: 250
+optimizer: {name: sgd, lr: 0.002, weight_decay: 1.0e-3, schedule: staged}  # a tenth every 50 epochs
+preprocessing: tllib
