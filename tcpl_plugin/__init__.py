@@ -14,6 +14,8 @@ _MODULE_OF = {
     "Options": "utils.options",
     "register_loss": "config.extending",
     "register_head": "config.extending",
+    "register_labeler": "config.extending",
+    "pseudo_label": "labelers",
     "register_backbone": "config.extending",
     "register": "tllib.registration",
     "PrototypeClassifier": "tllib.classifiers",

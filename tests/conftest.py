@@ -13,7 +13,7 @@ from synthetic import TINY, write_domain
 import tcpl_plugin
 from tcpl_plugin.cli import main
 from tcpl_plugin.config import recipes
-from tcpl_plugin.training.builder import assemble
+from tcpl_plugin.training.assembly import assemble
 from tcpl_plugin.training.task import read_task
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -79,7 +79,7 @@ def trained(train):
 
 @pytest.fixture(scope="session")
 def assembled(source, target):
-    def build(recipe="tcpl", **changes):
+    def build(recipe=recipes.DEFAULT_RECIPE, **changes):
         config = recipes.resolve(recipe, {"source": source, "target": target} | TINY | changes)
         return assemble(config, read_task(config), torch.device(config.device))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import yaml
 
-from tcpl_plugin.config.settings import RENAMED_KEYS, setting_fields
+from tcpl_plugin.config.settings import setting_fields
 from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATOR_NAMES
 from tcpl_plugin.losses import LOSSES
 
@@ -47,14 +47,12 @@ def add_settings(
     for key, field in setting_fields():
         if not wanted(key):
             continue
-        section, names = key.rpartition(".")[0] or "settings", [old for old, new in RENAMED_KEYS.items() if new == key]
+        section, names = key.rpartition(".")[0] or "settings", ["from", key] if key == "from_run" else [key]
         form: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation in (bool, bool | None):
             form = {"metavar": "on|off", "nargs": "?", "const": "on"}
-        elif key == "labels":
-            form = {"metavar": "DATA", "nargs": "*", "action": "extend"}
-        elif key in ("source", "target"):
-            form = {"metavar": "DATA", "nargs": "+", "action": "store" if key == "target" else "extend"}
+        elif key in ("source", "target", "labels"):
+            form = {"metavar": "DATA", "nargs": "+" if key == "target" else "*", "action": "extend"}
         elif key == "tune":
             form = {"metavar": "none|lora|all"}
         elif key == "from_run":
@@ -75,7 +73,7 @@ def add_settings(
             groups[section] = parser.add_argument_group(section)
         help_text = f"{field.description or ''}{default}".replace("%", "%%")
         groups[section].add_argument(
-            *(f"--{name.replace('_', '-')}" for name in [key, *names]),
+            *(f"--{name.replace('_', '-')}" for name in names),
             dest=key,
             default=SUPPRESS,
             help=help_text,

@@ -6,9 +6,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tcpl_plugin.cli.arguments import add_settings, given_settings
-from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import DATA_KEYS
-from tcpl_plugin.training.task import read_task
+from tcpl_plugin.runs.request import Request
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,13 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    if "from_run" in (settings := given_settings(arguments)):
-        from tcpl_plugin.runs.parent import with_parent  # slow to import
-
-        config, parent = with_parent(arguments.recipe, settings, {})
-        task = read_task(config, parent.inheritance() if parent else None)
-    else:
-        task = read_task(recipes.resolve(arguments.recipe or recipes.DEFAULT_RECIPE, settings))
+    task = Request.of(arguments.recipe, given_settings(arguments)).read()
     counts = [Column(title, justify="right") for title in ("source", "target")]
     table = Table(Column("class", overflow="fold"), *counts, box=None, pad_edge=False)
     for name, in_source, in_target in [*task.class_counts(), ("(all)", len(task.source), len(task.target))]:

@@ -34,5 +34,7 @@ def run(arguments: Namespace) -> None:
                 f"{role.title()} accuracy: {accuracy:.1f}% (mean of classes {metrics[f'{role}_class_accuracy']:.1f}%)"
             )
     if metrics:
-        print(f"Run: {arguments.out}")
-        print(in_words(metrics))
+        print(f"Run: {arguments.out}. It holds small copies of {metrics['images_held']:,} of your images.")
+        if suspects := metrics["suspect_labels"]:
+            print(f"{len(suspects):,} source images may be mislabelled: see suspect_labels in metrics.json.")
+        print(in_words(metrics, arguments.out))

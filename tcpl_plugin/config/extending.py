@@ -1,4 +1,4 @@
-"""Adding a user's own losses, heads and backbones to those that settings can name."""
+"""Adding a user's own losses, heads, labelers and backbones to those that settings can name."""
 
 import re
 from typing import Any
@@ -10,6 +10,7 @@ from tcpl_plugin.backbones.own import BACKBONES, Builder
 from tcpl_plugin.config.recipes import recipe_names
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.heads import HEADS, Head
+from tcpl_plugin.labelers import AUTO, LABELERS, Labeler
 from tcpl_plugin.losses import LOSSES, Loss
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.options import Options
@@ -46,6 +47,28 @@ def register_head(name: str, cls: type[Head]) -> None:
         tcpl_plugin.train("photos", "sketches", out="run", head="plain")
     """
     _register(name, cls, Head, HEADS, LOSSES)
+
+
+def register_labeler(name: str, function: Labeler) -> None:
+    """Let `--labeler`, `PseudoLabeler` and `pseudo_label` name a labeler of your own.
+
+    Args:
+        name: Lower-case letters, digits, hyphens and underscores, 64 at most.
+        function: Takes three CPU tensors: the source's pooled features (S, D), their labels (S,) and the target's
+            pooled features (T, D). Returns labels (T,), with -1 for an image not to train on, or probabilities (T, C).
+
+    Example:
+        def nearest_neighbour(source_features, source_labels, target_features):
+            return source_labels[torch.cdist(target_features, source_features).argmin(1)]
+
+        tcpl_plugin.register_labeler("nearest", nearest_neighbour)
+        tcpl_plugin.train("photos", "sketches", out="run", labeler="nearest")
+    """
+    if not callable(function):
+        raise TcplError(f"Register as '{name}' a function of source features, source labels and target features.")
+    if name == AUTO or not re.fullmatch(r"[a-z][a-z0-9_-]{0,63}", name):
+        raise TcplError(f"'{name}' cannot name a labeler. Use lower-case letters, digits, hyphens and underscores.")
+    LABELERS.add(name, function)
 
 
 def register_backbone(name: str, build: Builder) -> None:

@@ -1,9 +1,10 @@
 """Every setting of a run. Each component brings its own section."""
 
 import functools
+import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -14,14 +15,14 @@ from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.scaling import Range
 from tcpl_plugin.data.views import MEMORY_GIB
 from tcpl_plugin.heads import HEADS
+from tcpl_plugin.labelers import AUTO, LABELERS
 from tcpl_plugin.labelers.committee import CommitteeOptions
 from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.losses.tsallis import TsallisOptions
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.utils.options import Options
 
-RENAMED_KEYS = {"prototype.guide": "prototype.teacher", "from": "from_run"}
-EITHER_LABELER = ("committee.refreshes", "committee.weight")
+FOR_ANY_LABELER = ("committee.refreshes", "committee.weight")
 READING_KEYS = ("data_root", "skip_bad", "path_column", "label_column", "pixel_range", "target_pixel_range")
 DATA_KEYS = ("source", "target", "labels", "from_run", "test", "dataset", *READING_KEYS)
 
@@ -48,9 +49,9 @@ class Config(TrainingOptions):
     target: Path | tuple[Path, ...] | None = None
     """Images to adapt to, in one place or several. Any labels only score the finished run."""
     labels: Path | tuple[Path, ...] | None = None
-    """Labelled images of the target's domain to train on, such as the filled-in files of `tcpl suggest`."""
+    """Labelled images of the target's domain to train on: filled-in files of `tcpl suggest`, or a run's labels."""
     from_run: Path | None = None
-    """A run to go on from, with its settings unless flags change them. The source is then optional."""
+    """A run to go on from, with its labels, and its settings unless flags change them. It needs no source."""
     test: Path | None = None
     """Other labelled images of the target's domain, on which the finished run is scored too."""
     dataset: str | None = None
@@ -67,18 +68,18 @@ class Config(TrainingOptions):
     """The values that are black and white in 16-bit and floating-point images. By default, measured."""
     target_pixel_range: PixelRange | None = None
     """The same for the target, if it differs from the source."""
-    head: str = "prototype"
+    head: str = "examples"
     """The classifier on top of the backbone."""
     alignment: str | tuple[str, ...] = "none"
     """Losses that draw the domains together."""
     pseudo_labels: bool = True
     """Train on the labels that the labeler gives the target."""
-    labeler: Literal["consensus", "committee"] = "consensus"
-    """committee is TCPL's, with Tsallis entropy, for targets with even classes. Any of its settings chooses it too."""
+    labeler: str = AUTO
+    """What gives the target its pseudo-labels. auto is ours. committee is TCPL's; any of its settings chooses it."""
     class_shares: Literal["unknown", "even"] = "unknown"
     """even: you know that the target has every class in about equal numbers. Adapting can then be bolder."""
     pseudo_label_view: Literal["auto", "weak", "strong"] = "auto"
-    """auto is strong, except for the consensus on a frozen backbone, which so encodes each image only once."""
+    """auto is strong, except on a frozen backbone without the committee, where each image is encoded only once."""
     unknown: bool = False
     """The target may hold images of other classes. They are predicted as (unknown), and not trained on."""
     calibrate: bool = True
@@ -101,9 +102,9 @@ class Config(TrainingOptions):
     """The backbone's weights that train. none is --freeze-backbone; lora trains adapters. By default, all."""
     preprocessing: Literal["model", "tllib"] = "model"
     """Resize and crop as the backbone's makers do, or as tllib does: to a square, bilinear, and 7/8 of that."""
-    image_size: int | None = Field(default=224, ge=8, le=2048)
+    image_size: int | None = Field(default=None, ge=8, le=2048)
     """Side of the model's input, in pixels. By default, the backbone's own."""
-    crop_fraction: float | None = Field(default=0.875, ge=0.25, le=1)
+    crop_fraction: float | None = Field(default=None, ge=0.25, le=1)
     """Images are resized to image_size / crop_fraction, then cropped. By default, the backbone's own."""
     holdout: float = Field(default=0, ge=0, le=0.5)
     """Share of the source kept out of the batches, to calibrate the linear classifier that rejection is compared to."""
@@ -154,22 +155,30 @@ class Config(TrainingOptions):
         """Users' parts that are registered here, and that this run must not need elsewhere."""
         return {*HEADS, *LOSSES} - {*HEADS.built_in, *LOSSES.built_in, self.head, *self.alignments}
 
+    def with_steps(self, source_images: int, target_images: int, processes: int = 1) -> Self:
+        """With the count of steps that `epochs` stands for, if that is set."""
+        if self.epochs is None:
+            return self
+        images = self.epochs * source_images + self.source_free_epochs * target_images
+        return self.model_copy(update={"steps": math.ceil(images / (self.batch_size * processes))})
+
     def section(self, name: str) -> Any:
         """The options of a head or a loss."""
         return getattr(self, name)
 
 
 def config_type() -> type[Config]:
-    parts: Any = tuple(HEADS.items()), tuple(LOSSES.items())
+    parts: Any = tuple(HEADS.items()), tuple(LOSSES.items()), tuple(LABELERS)
     return _with_sections(*parts)
 
 
 @functools.cache
-def _with_sections(heads: Any, losses: Any) -> type[Config]:
+def _with_sections(heads: Any, losses: Any, labelers: Any) -> type[Config]:
     fields: dict[str, Any] = {name: (part.options_type, part.options_type()) for name, part in heads + losses}
     head, loss = (Literal[tuple(names)] for names in (dict(heads), ["none", *dict(losses)]))  # type: ignore[misc]
     fields["head"] = head, Config.model_fields["head"]
     fields["alignment"] = loss | tuple[loss, ...], Config.model_fields["alignment"]  # type: ignore[valid-type]
+    fields["labeler"] = Literal[(AUTO, *labelers)], Config.model_fields["labeler"]
     return create_model("Config", __base__=Config, **fields)
 
 
@@ -187,7 +196,7 @@ def flattened(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = prefix + str(name).replace("-", "_")
-        key = RENAMED_KEYS.get(key, key)
+        key = "from_run" if key == "from" else key  # as the flag is spelt
         flat |= flattened(value, f"{key}.") if isinstance(value, dict) else {key: value}
     return flat
 
@@ -201,12 +210,28 @@ def unregistered_parts(settings: dict[str, Any]) -> list[str]:
     return [name for name in named if isinstance(name, str) and name not in ("none", *HEADS, *LOSSES)]
 
 
-def without_unregistered_losses(settings: dict[str, Any]) -> dict[str, Any]:
-    """A finished run needs none of the losses that trained it."""
+def without_unregistered_teachers(settings: dict[str, Any]) -> dict[str, Any]:
+    """A finished run needs none of the losses that trained it, nor its labeler."""
+    if settings.get("labeler", AUTO) not in (AUTO, *LABELERS):
+        settings = settings | {"labeler": AUTO}
     if not (absent := unregistered_parts({"alignment": settings.get("alignment")})):
         return settings
     kept = {key: value for key, value in settings.items() if key.partition(".")[0] not in absent}
     return kept | {"alignment": [name for name in _listed(settings["alignment"]) if name not in absent]}
+
+
+def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
+    """These settings, and those that follow from them, so that a weaker recipe cannot cancel them."""
+    implied: dict[str, Any] = {}
+    if any(key.startswith(("committee.", "tsallis.")) and key not in FOR_ANY_LABELER for key in settings):
+        implied["labeler"] = "committee"
+    if settings.get("tune"):
+        implied["freeze_backbone"] = settings["tune"] == "none"
+    if "freeze_backbone" in settings:
+        implied["tune"] = None
+    if "steps" in settings:
+        implied["epochs"] = None
+    return implied | settings
 
 
 def check_keys(settings: dict[str, Any], where: str) -> None:
@@ -222,11 +247,7 @@ def build_config(settings: dict[str, Any]) -> Config:
     """A checked configuration from dotted keys."""
     check_keys(settings, "the arguments")
     nested: dict[str, Any] = {}
-    if any(key.startswith(("committee.", "tsallis.")) and key not in EITHER_LABELER for key in settings):
-        nested["labeler"] = "committee"  # unless the settings name one
-    if settings.get("tune") == "none":
-        nested["freeze_backbone"] = True  # unless the settings deny it, which is refused below
-    for key, value in settings.items():
+    for key, value in with_implied(settings).items():
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:

@@ -23,8 +23,8 @@ class OptimizerOptions(Options):
     """Whether SGD's momentum is Nesterov's."""
     schedule: Literal["cosine", "inverse", "staged", "constant"] = "cosine"
     """cosine: down to 0. inverse: tllib's (1 + gamma · step)^-power. staged: a tenth at each fifth of the run."""
-    gamma: float = Field(default=1e-3, ge=0)
-    """Of the inverse schedule."""
+    gamma: float | None = Field(default=1e-3, ge=0)
+    """Of the inverse schedule. null is 10 / steps, as in the DANN and SHOT papers."""
     power: float = Field(default=0.75, ge=0)
     """Of the inverse schedule."""
     warmup: float = Field(default=0, ge=0, le=1)
@@ -40,6 +40,8 @@ class TrainingOptions(Options):
     """Training steps."""
     epochs: float | None = Field(default=None, gt=0)
     """Passes over the source, in place of a count of steps."""
+    source_free_epochs: float = Field(default=0, ge=0)
+    """End with this many passes over the target alone, and the head's classifier frozen, as SHOT does."""
     batch_size: int = Field(default=32, ge=2)
     """Images of each domain in a step, in each process."""
     seed: int = Field(default=0, ge=0)

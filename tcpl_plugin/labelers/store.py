@@ -1,15 +1,16 @@
-"""The target's present pseudo-labels, and what was first concluded about it."""
+"""The target's present pseudo-labels, and the labeler's latest proposal."""
 
 import torch
 from torch import Generator, Tensor, nn
 
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.labelers.committee import CRITERIA, Verdict
-from tcpl_plugin.labelers.consensus import Votes
+from tcpl_plugin.labelers.committee import CRITERIA
+from tcpl_plugin.labelers.proposal import Proposal
 
 # How much more often than an image's share of the target it may be drawn. If the first few accepted images filled
 # every batch, the model would learn that any strong view is of their classes, and then accept its own mistakes.
 MOST_OVERSAMPLING = 4
+LONGEST_NAME = 64
 
 
 class LabelStore(nn.Module):
@@ -18,51 +19,60 @@ class LabelStore(nn.Module):
     answers: Tensor
     passed: Tensor
     accepted: Tensor
-    has_votes: Tensor
+    has_proposal: Tensor
+    proposed: Tensor
+    probabilities: Tensor
+    baseline: Tensor
+    outlier_share: Tensor
+    labeler: Tensor
+    """The bytes of a name, since some loops store tensors only."""
 
     def __init__(self, count: int, num_classes: int, balanced: bool = False, criteria: tuple[str, ...] = ()) -> None:
         super().__init__()
         self.balanced, self.criteria, self.num_classes = balanced, criteria, num_classes
-        self.register_buffer("answers", torch.full((count,), UNSET))
+        for name in ("answers", "proposed", "baseline"):
+            self.register_buffer(name, torch.full((count,), UNSET))
         self.register_buffer("passed", torch.zeros(count, len(CRITERIA), dtype=torch.bool))
         self.register_buffer("accepted", torch.zeros(count, dtype=torch.bool))
-        self.register_buffer("has_votes", torch.tensor(False))
-        chances = (torch.zeros(count, width, dtype=torch.half) for width in (num_classes + 1, num_classes))
-        empty = Votes(
-            self.answers.clone(), next(chances), self.answers.clone(), next(chances), torch.zeros(()), torch.zeros(())
-        )
-        for name, part in empty._asdict().items():
-            self.register_buffer(f"votes_{name}", part)
+        self.register_buffer("has_proposal", torch.tensor(False))
+        self.register_buffer("probabilities", torch.zeros(count, num_classes, dtype=torch.half))
+        self.register_buffer("outlier_share", torch.zeros(()))
+        self.register_buffer("labeler", torch.zeros(LONGEST_NAME, dtype=torch.uint8))
 
     @property
     def labels(self) -> Tensor:
         return self.answers.masked_fill(~self.accepted, UNSET)
 
     @property
-    def votes(self) -> Votes:
-        """The consensus from before training shaped the features, by which the finished run is judged."""
-        parts = (self.get_buffer(f"votes_{name}") for name in Votes._fields)
-        return Votes(*(part.float() if part.is_floating_point() else part for part in parts))
+    def proposal(self) -> Proposal:
+        name = bytes(self.labeler.tolist()).rstrip(b"\0").decode()
+        return Proposal(self.proposed, self.probabilities.float(), self.baseline, name, float(self.outlier_share))
 
-    def keep_votes(self, votes: Votes) -> None:
-        for name, part in votes._asdict().items():
-            self.get_buffer(f"votes_{name}").copy_(part)
-        self.has_votes.fill_(True)
+    def keep(self, proposal: Proposal) -> None:
+        """The baseline and the labeler's name stay those of the first proposal, made before adapting."""
+        if not self.has_proposal:
+            self.baseline.copy_(proposal.baseline)
+            self.labeler.copy_(torch.tensor(list(proposal.labeler.encode().ljust(LONGEST_NAME, b"\0"))))
+        self.proposed.copy_(proposal.labels)
+        self.probabilities.copy_(proposal.probabilities)
+        self.outlier_share.fill_(proposal.outlier_share)
+        self.has_proposal.fill_(True)
 
-    def replace(self, verdict: Verdict) -> None:
-        """An image that was found to be of no source class is never accepted."""
-        self.answers.copy_(verdict.labels)
-        self.passed.copy_(verdict.passed)
-        self.accepted.copy_(verdict.accepted & (self.get_buffer("votes_labels") != self.num_classes))
+    def replace(self, labels: Tensor, passed: Tensor | None = None, accepted: Tensor | None = None) -> None:
+        """Train on these from now on, but never on an image without a label or of an unknown class."""
+        has_class = (labels != UNSET) & (labels < self.num_classes)
+        self.answers.copy_(labels.masked_fill(~has_class, UNSET))
+        self.passed.copy_(has_class[:, None] if passed is None else passed)
+        self.accepted.copy_(has_class & (self.proposed != self.num_classes) & (True if accepted is None else accepted))
 
     def draw(self, count: int, generator: Generator) -> tuple[Tensor, Tensor]:
         """Accepted images and their labels. While they are few, any images with UNSET fill the batch's shape."""
         pool, size = self.accepted.nonzero()[:, 0], len(self.answers)
         labels = self.answers[pool]
         weights = 1 / labels.bincount()[labels] if self.balanced else torch.ones(len(pool))
-        chances = (weights / weights.sum()).clamp(max=MOST_OVERSAMPLING / size)
-        filler = ((1 - chances.sum()).clamp(min=0) / size).expand(size)
-        drawn = torch.multinomial(torch.cat([chances, filler]), count, replacement=True, generator=generator)
+        odds = (weights / weights.sum()).clamp(max=MOST_OVERSAMPLING / size)
+        filler = ((1 - odds.sum()).clamp(min=0) / size).expand(size)
+        drawn = torch.multinomial(torch.cat([odds, filler]), count, replacement=True, generator=generator)
         return torch.cat([pool, torch.arange(size)])[drawn], torch.cat([labels, torch.full((size,), UNSET)])[drawn]
 
     def shares(self) -> dict[str, float]:

@@ -9,15 +9,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tcpl_plugin.utils import signatures
+from tcpl_plugin.runs.migrate import migrate
 from tcpl_plugin.utils.errors import TcplError, damaged, flag
 from tcpl_plugin.utils.files import naming_a_full_disk
-from tcpl_plugin.utils.formats import FORMAT
 from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
 
 LOCK_NAME = ".tcpl-lock"
+CONFIG_HEADING = "# The settings of a tcpl run. This file is also a recipe."
 RUN_OUTPUT = Output("run")
-"""Writes a run's files, within `RunFolder.writing` and after `clear` or `reopen`."""
+"""Writes a run's files, within `RunFolder.writing`."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,14 @@ class RunFolder:
         return self.evidence / "target.json"
 
     @property
+    def labels(self) -> Path:
+        return self.path / "labels" / "labels.json"
+
+    @property
+    def is_run(self) -> bool:
+        return self.model.is_file() or self.checkpoint.is_file() or self.labels.is_file()
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
@@ -86,20 +94,13 @@ class RunFolder:
 
     def read_metrics(self) -> dict[str, Any]:
         try:
-            return dict(json.loads(self.metrics.read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError) as error:
+            return migrate("metrics", json.loads(self.metrics.read_bytes()), self.metrics)
+        except (FileNotFoundError, json.JSONDecodeError, UnicodeError) as error:
             raise damaged(self.metrics) from error
-
-    def write_metrics(self, metrics: dict[str, Any]) -> None:
-        RUN_OUTPUT.write_text(self.metrics, json.dumps({"format": FORMAT, **metrics}, indent=2) + "\n")
 
     def clear(self, keep: Collection[Path] = ()) -> None:
         """Remove a run's own files and nothing else."""
-        self._output().clear(*self._folders(), keep=keep)
-
-    def reopen(self) -> None:
-        """Go on writing the run that is here, which an earlier release may have begun."""
-        self._output().adopt()
+        RUN_OUTPUT.clear(*self._folders(), keep=keep)
 
     @contextmanager
     def writing(
@@ -120,7 +121,11 @@ class RunFolder:
                 f"Another process is writing {self.path}. Wait for it, or choose another {flag('--out')}."
             ) from None
         try:
-            self._check_free(self._output(inputs), keep)
+            if replace:
+                self._claim(keep)
+            elif self._has_our_config() and (self.checkpoint.exists() or self.model.exists()):
+                raise TcplError(f"{self.path} holds a run already. Choose another {flag('--out')}{advice}.")
+            self._check_free(Output(RUN_OUTPUT.command, inputs), keep)
             if not replace and (self.checkpoint.exists() or self.model.exists()):
                 raise TcplError(f"{self.path} holds a run already. Choose another {flag('--out')}{advice}.")
             yield
@@ -135,7 +140,7 @@ class RunFolder:
                 raise TcplError(
                     f"{taken[0]} is not part of a tcpl run, and is in its way. Choose another {flag('--out')}."
                 )
-        files += [self.report, self.evidence / "paths.json", self.source_features, self.target_record]
+        files += [self.report, self.evidence / "paths.json", self.source_features, self.target_record, self.labels]
         files += output.files_in(*self._folders())
         output.check(*(file for file in dict.fromkeys(files) if file not in keep))
 
@@ -145,11 +150,21 @@ class RunFolder:
     def _folders(self) -> list[Path]:
         """All in which a run has files, each before those inside it."""
         folders = [self.path, self.report.parent, self.report.parent / PAGE_PICTURES, self.snapshot(0).path.parent]
-        folders.append(self.tensorboard)
+        folders += [self.tensorboard, self.labels.parent]
         return list(
             dict.fromkeys(folders + [path for run in self._with_snapshots() for path in (run.path, run.evidence)])
         )
 
-    def _output(self, inputs: Collection[Path | None] = ()) -> Output:
-        recognised = {file for run in self._with_snapshots() for file in signatures.run(run.path)}
-        return Output(RUN_OUTPUT.command, inputs, recognised)
+    def _has_our_config(self) -> bool:
+        return self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADING.encode())
+
+    def _claim(self, keep: Collection[Path]) -> None:
+        """Put on the manifest the files that nobody edits, and all of a run that was copied without its manifest."""
+        for run in self._with_snapshots():
+            machine_files = [run.model, run.checkpoint, run.metrics, run.log]
+            if listed := RUN_OUTPUT.files_in(run.path):
+                RUN_OUTPUT.claim(file for file in machine_files if file in listed and file not in keep)
+            elif run._has_our_config() and run.is_run:
+                inside = [run.evidence, run.labels.parent, run.report.parent, run.report.parent / PAGE_PICTURES]
+                found = [file for folder in inside for file in folder.glob("[!.]*")]
+                RUN_OUTPUT.claim([run.config, *machine_files, *run.path.glob("tcpl-*.csv"), *found])

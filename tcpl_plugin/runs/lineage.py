@@ -1,18 +1,18 @@
 """What a run keeps of its two domains: enough to go on without the source, and to say what changed."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor
 
 from tcpl_plugin.runs.folder import RUN_OUTPUT
+from tcpl_plugin.runs.migrate import migrate
+from tcpl_plugin.training.task import DIGEST_LENGTH
 from tcpl_plugin.utils.errors import damaged
-from tcpl_plugin.utils.formats import FORMAT, check_format
-
-DIGEST_LENGTH = 16
+from tcpl_plugin.utils.formats import FORMAT
 
 
 def write_source_features(file: Path, features: Tensor, labels: Tensor) -> None:
@@ -22,7 +22,7 @@ def write_source_features(file: Path, features: Tensor, labels: Tensor) -> None:
 def read_source_features(file: Path) -> tuple[Tensor, Tensor] | None:
     """None if the run has none: its owner may remove the file."""
     try:
-        stored = load_file(file)
+        stored = load(file.read_bytes())
         return stored["features"].float(), stored["labels"]
     except FileNotFoundError:
         return None
@@ -32,31 +32,36 @@ def read_source_features(file: Path) -> tuple[Tensor, Tensor] | None:
 
 @dataclass(frozen=True)
 class TargetRecord:
-    """Of the target's images, by the start of their digests."""
+    """What a run knows of particular images, by the start of their digests."""
 
-    source_only: dict[str, int]
-    """The class that each was given before adapting."""
-    labelled: list[str]
-    """Those whose labels were trained on."""
+    baseline_name: str = "source-only"
+    baseline: dict[str, int] = field(default_factory=dict)
+    """The baseline's class for each target and test image. Empty if the run is its own baseline."""
+    answers: dict[str, int] = field(default_factory=dict)
+    """The run's class for each target image."""
+    labelled: list[str] = field(default_factory=list)
+    """The images whose labels were trained on, by this run or by one that it goes on from."""
+    held_out: list[str] = field(default_factory=list)
+    """The test images."""
+    pruned: list[str] = field(default_factory=list)
+    """Labelled images that were removed from the evidence. One may be named by its path instead."""
 
     def write(self, file: Path) -> None:
         RUN_OUTPUT.write_text(file, json.dumps({"format": FORMAT, **asdict(self)}))
 
     @classmethod
     def read(cls, file: Path) -> "TargetRecord":
-        """Empty for a run that has none, such as one of format 1."""
+        """Empty for a run that has none."""
         try:
-            stored = json.loads(file.read_bytes())
-            version, record = stored.pop("format"), cls(**stored)
+            stored = migrate("record", json.loads(file.read_bytes()), file)
+            return cls(**{name: value for name, value in stored.items() if name != "format"})
         except FileNotFoundError:
-            return cls({}, [])
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            return cls()
+        except (json.JSONDecodeError, UnicodeError, TypeError, KeyError) as error:
             raise damaged(file) from error
-        check_format(version, file)
-        return record
 
     def predictions_before(self, digests: list[str]) -> list[int | None]:
-        return [self.source_only.get(digest[:DIGEST_LENGTH]) for digest in digests]
+        return [self.baseline.get(digest[:DIGEST_LENGTH]) for digest in digests]
 
     def were_labelled(self, digests: list[str]) -> list[bool]:
         labelled = set(self.labelled)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from tcpl_plugin.backbones import Backbone, create_backbone
@@ -19,10 +19,11 @@ from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.runs.folder import RUN_OUTPUT
+from tcpl_plugin.runs.migrate import migrate
 from tcpl_plugin.training.calibration import Calibration
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.formats import FORMAT, check_format, format_1_options
+from tcpl_plugin.utils.formats import FORMAT
 
 METADATA_KEY = "tcpl"
 
@@ -39,15 +40,15 @@ class ModelCard(BaseModel):
     sample: list[list[float]] | None = None
     """What a user's own backbone made of a fixed image, to tell whether the code that opens the run is the same."""
     pooled_output: bool = False
-    """Whether the head was trained on the backbone's own pooled output. In format 1 it read the mean of the maps."""
+    """Whether the head was trained on the backbone's own pooled output."""
     calibration: list[list[float]] | None = None
     """The linear classifier's isotonic calibration, if source images were held out for it."""
     unknown: bool = False
     """Whether it predicts that an image is of none of its classes."""
     labelled_target: list[int] = []
     """The images among the evidence's "source" that are labelled images of the target."""
-    scales: dict[str, Scale] | None = None
-    """Those of the "source" and the "target". A run without them was trained with `FIXED_SCALES`."""
+    scales: dict[str, Scale]
+    """Those of the "source" and the "target"."""
 
 
 def save_model(file: Path, classifier: Classifier, card: ModelCard) -> None:
@@ -65,10 +66,9 @@ def load_model(file: Path, device: torch.device, module: nn.Module | None = None
     try:
         with safe_open(file, "pt") as stored:
             description = json.loads((stored.metadata() or {}).get(METADATA_KEY, "{}"))
-        check_format(description.get("format"), file)
-        card = ModelCard.model_validate(description)
-        if card.format == 1:
-            card.format, card.head_options = FORMAT, format_1_options(card.head) | card.head_options
+        # Read, not mapped: Windows cannot replace a file while any tensor maps it.
+        description = migrate("model", description | {"tensors": load(file.read_bytes())}, file)
+        tensors, card = description.pop("tensors"), ModelCard.model_validate(description)
         if card.head not in HEADS:
             raise TcplError(
                 f"{file} has the head '{card.head}', which is not registered here. "
@@ -78,7 +78,7 @@ def load_model(file: Path, device: torch.device, module: nn.Module | None = None
         backbone = create_backbone(
             card.backbone, size, pretrained=False, blueprint=blueprint, pooled_output=card.pooled_output, module=module
         )
-        tensors, head_type = load_file(file), HEADS[card.head]
+        head_type = HEADS[card.head]
         if backbone.is_own:
             _check_own(backbone, tensors, card, file)
         head = head_type(backbone.out_features, len(card.classes.names), head_type.options_type(**card.head_options))

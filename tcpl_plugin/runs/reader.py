@@ -1,4 +1,4 @@
-"""A finished run's folder, opened for the other workflows."""
+"""A finished run's folder, opened for the commands that use it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,24 +9,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import Config, build_config, several
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, Images, read_domain
+from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.data.scaling import FIXED_SCALES, NO_SCALE, Scale
+from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.data.views import ImageViews, Views, batches
 from tcpl_plugin.evaluation.neighbours import NearestSoFar
 from tcpl_plugin.heads.evidence import EvidenceHead, with_evidence
 from tcpl_plugin.report.explanation import Explanation
+from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.explain import Explainer
 from tcpl_plugin.runs.folder import RunFolder
+from tcpl_plugin.runs.labels import StoredLabels
 from tcpl_plugin.runs.lineage import TargetRecord
 from tcpl_plugin.runs.model_file import load_model
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_views
+from tcpl_plugin.training.given_labels import Labels
 from tcpl_plugin.training.task import read_role
 from tcpl_plugin.utils.devices import choose_device, without_tf32
 from tcpl_plugin.utils.errors import TcplError
@@ -62,6 +65,11 @@ class StoredRun:
     def target_record(self) -> TargetRecord:
         return TargetRecord.read(self.folder.target_record)
 
+    @cached_property
+    def labels(self) -> Labels:
+        """Those that its user gave, in this round and in earlier ones."""
+        return StoredLabels(self.folder).read()
+
     def read(self, data: Images) -> Domain:
         """With the run's columns where a table has them, and on its target's scale unless this is its source."""
         config, given = self._config_if_whole, self._reading
@@ -76,10 +84,10 @@ class StoredRun:
 
     def scales(self, first: str) -> Sequence[Scale]:
         """Those that the run was trained with."""
-        return FIXED_SCALES if self.card.scales is None else [self.card.scales[first], *self.card.scales.values()]
+        return [self.card.scales[first], *self.card.scales.values()]
 
     def config(self) -> Config:
-        return recipes.stored(self.folder.config)
+        return settings.stored(self.folder.config)
 
     @cached_property
     def _config_if_whole(self) -> Config:
@@ -106,8 +114,8 @@ class StoredRun:
 
     def encoded(self, domain: Domain, backbone: Any = None) -> tuple[Classifier, Views]:
         """A classifier and clean views that fit it: for a frozen run, the head alone and the cached feature maps."""
-        backbone, config = backbone or self.classifier.backbone, self.config()
-        if not config.freeze_backbone:
+        backbone, config = backbone or self.classifier.backbone, self._config_if_whole
+        if not config.freeze_backbone or isinstance(domain.paths[0], Item):  # as when serving, never seen again
             return self.classifier.on(backbone), self.views(domain.paths, domain.scale)
         return self.classifier.on(nn.Identity()), frozen_views(config, domain, backbone, self.card.preprocessing)
 

@@ -1,11 +1,11 @@
 """Models from along the way, kept as runs."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tcpl_plugin.config import recipes
+from tcpl_plugin.runs.finish import Trained
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.runs.writer import Trained, write_model
+from tcpl_plugin.runs.writer import write_run
 from tcpl_plugin.training.callbacks import evenly_spaced
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.passes import project_head
@@ -26,6 +26,5 @@ class Snapshots(Callback):
             head, snapshot = copy.deepcopy(trained.classifier.head), self.folder.snapshot(step)
             project_head(Classifier(training.classifier.backbone, head), training)
             if ranks.rank() == 0:
-                recipes.save(trained.config, snapshot.config)
-                snapshot.write_metrics({"steps": step, "target_accuracy": None})
-                write_model(Classifier(trained.classifier.backbone, head), trained.card, trained.task, snapshot)
+                projected = replace(trained, classifier=Classifier(trained.classifier.backbone, head))
+                write_run(snapshot, projected.contents({"steps": step, "target_accuracy": None}))

@@ -1,42 +1,38 @@
 """Training a run, from the beginning or from its checkpoint."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tcpl_plugin.backbones import fingerprint
-from tcpl_plugin.backbones.own import GIVEN, name_of
-from tcpl_plugin.config import recipes
-from tcpl_plugin.config.settings import DATA_KEYS, RENAMED_KEYS, Config, flattened, several
-from tcpl_plugin.data.datasets import in_memory, pieces
+from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.domains import Images
 from tcpl_plugin.evaluation.accuracy import fit_calibration
-from tcpl_plugin.heads import HEADS
-from tcpl_plugin.losses import LOSSES
-from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
-from tcpl_plugin.runs.parent import Parent, with_parent
+from tcpl_plugin.runs import settings as stored_settings
+from tcpl_plugin.runs.checkpoints import load_checkpoint, save_checkpoint
+from tcpl_plugin.runs.finish import Trained, finish
+from tcpl_plugin.runs.folder import RunFolder
+from tcpl_plugin.runs.identity import check_unchanged, identity
+from tcpl_plugin.runs.labels import StoredLabels
+from tcpl_plugin.runs.model_file import ModelCard
+from tcpl_plugin.runs.parent import Parent
+from tcpl_plugin.runs.request import Request
 from tcpl_plugin.runs.snapshots import Snapshots
 from tcpl_plugin.runs.tensorboard import TensorBoard
-from tcpl_plugin.runs.writer import Trained, finish
-from tcpl_plugin.training.builder import Assembly, assemble
-from tcpl_plugin.training.checkpoints import load_checkpoint
+from tcpl_plugin.runs.writer import with_own_labels
+from tcpl_plugin.training.assembly import Assembly, assemble
 from tcpl_plugin.training.loop import History, run_to_end
 from tcpl_plugin.training.passes import collect
-from tcpl_plugin.training.task import ROLES, Task, read_task
+from tcpl_plugin.training.task import Task
 from tcpl_plugin.training.training import Callback
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import choose_device, prepare_device
-from tcpl_plugin.utils.errors import TcplError, bulleted
+from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Features
-from tcpl_plugin.utils.formats import FORMAT
-
-# A run may be resumed on another machine, where these differ. The data and the weights are compared by content.
-FREE_TO_CHANGE = {*DATA_KEYS, "weights", "device", "compile", "image_cache_gib", "report", "tensorboard"}
 
 
 def train(
@@ -67,40 +63,53 @@ def train(
 
     Example:
         metrics = tcpl_plugin.train("photos", "sketches", out="run", steps=500, optimizer={"lr": 0.01})
-        print(metrics["verdict"], metrics["estimated_accuracy"])
+        print(metrics["changed_share"], metrics["verdict"])
     """
     folder = RunFolder(Path(out).expanduser())
     if resume and overwrite:
         raise TcplError("--resume goes on with a run and --overwrite discards it. Give only one of them.")
     if resume and folder.model.exists() and not folder.checkpoint.exists():
         raise TcplError(f"{folder.path} is finished, and has no checkpoint to resume. Use it as it is, or --overwrite.")
-    resumes = resume and folder.checkpoint.exists()
-    if recipe is None and resumes:
-        recipes.stored(folder.config)
+    if recipe is None and resume and folder.checkpoint.exists():
+        stored_settings.stored(recipe := folder.config)
     data = {name: value for name, value in {"source": source, "target": target}.items() if value is not None}
-    objects = {role: given for role in ROLES if in_memory(given := (settings | data).get(role))}
-    settings = flattened({key: value for key, value in (settings | data).items() if key not in objects})
-    if "backbone" in settings:
-        settings["backbone"] = name_of(settings["backbone"])
-    version = recipes.format_of(folder.config) if resumes and folder.config.exists() else FORMAT
-    if recipe is None and settings.get("from_run") is None:
-        recipe = folder.config if resumes else recipes.DEFAULT_RECIPE
-    config, parent = with_parent(recipe, settings, objects, version)
-    if "labels" in objects:  # after any files, such as the earlier run's
-        objects["labels"] = [*several(config.labels), *pieces(objects["labels"])]
-    if parent is not None and parent.run.folder.path.resolve() == folder.path.resolve():
+    request = Request.of(recipe, settings | data)
+    if request.parent is not None and request.parent.run.folder.path.resolve() == folder.path.resolve():
         raise TcplError("--from leaves its run as it is. Give --out a new folder.")
-    task, device = read_task(config, parent.inheritance() if parent else None, **objects), choose_device(config.device)
-    if config.tensorboard:
-        callbacks = [*callbacks, TensorBoard(folder.tensorboard)]
+    how = {"resume": resume, "overwrite": overwrite, "parent": request.parent, "callbacks": callbacks}
+    return train_task(request.config, request.read(), folder.path, recipe=recipe, **how)
+
+
+def train_task(
+    config: Config,
+    task: Task,
+    out: Path,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    parent: Parent | None = None,
+    callbacks: Sequence[Callback] = (),
+    recipe: str | Path | None = None,
+) -> dict[str, Any]:
+    """`train`, for settings that are resolved and images that are read. `recipe` is only kept from being replaced."""
+    folder, device = RunFolder(out), choose_device(config.device)
+    resumes = resume and folder.checkpoint.exists()
+    callbacks = [*callbacks, TensorBoard(folder.tensorboard)] if config.tensorboard else callbacks
     prepare_device(device)
-    keep = [folder.config] if resumes or _describes(folder.config, config) else []
+    if lost := 0 if resumes else len(StoredLabels(folder).read().keys() - task.labels_given.keys()):
+        raise TcplError(
+            f"{out} holds {lost} labels that the new run would lose. To keep them, add {out} to --labels or choose "
+            f"another --out. To discard them, delete {folder.labels.parent}."
+        )
+    keep = [folder.config] if resumes or _describes(folder, config) else []
     keep += [folder.checkpoint] * resumes  # reading it tells best what is wrong with it
+    keep += folder.labels.parent.glob("*") if folder.labels.is_file() else []
     inputs = [Path(recipe).expanduser() if recipe else None, *config.inputs, *task.files]
     holding = folder.writing(overwrite or resumes, inputs, keep, advice=", or add --resume or --overwrite")
     try:
         with ranks.together(device), holding if ranks.rank() == 0 else nullcontext():
-            return _train(config, task, parent, device, folder, resumes, keep, callbacks)
+            config = config.with_steps(len(task.source), len(task.target), ranks.count())
+            return _Job(config, task, folder, device, parent).run(resumes, keep, callbacks)
     except (MemoryError, RuntimeError) as error:
         # On a CPU, torch reports a failed allocation as a plain RuntimeError.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
@@ -108,55 +117,71 @@ def train(
         raise
 
 
-def _describes(file: Path, config: Config) -> bool:
+def _describes(folder: RunFolder, config: Config) -> bool:
     with suppress(TcplError):
-        return recipes.stored(file) == config
+        return stored_settings.stored(folder.config) == config
     return False
 
 
-def _train(
-    config: Config,
-    task: Task,
-    parent: Parent | None,
-    device: torch.device,
-    folder: RunFolder,
-    resumes: bool,
-    keep: list[Path],
-    callbacks: Sequence[Callback],
-) -> dict[str, Any]:
-    history = History(identity(config, task) | {"the number of processes": ranks.count()})
-    state = load_checkpoint(folder.checkpoint) if resumes else None
-    if state is not None:
-        check_unchanged(state["history"]["identity"], history.identity, folder.path)
-    assembly = assemble(config, task, device, parent)
-    trainer = assembly.trainer
-    if state is not None:
-        trainer.load_state_dict(state["trainer"])
-        history = History(**state["history"])
-    if ranks.rank() == 0:
-        if state is None:
+@dataclass(frozen=True)
+class _Job:
+    config: Config
+    task: Task
+    folder: RunFolder
+    device: torch.device
+    parent: Parent | None
+
+    def run(self, resumes: bool, keep: list[Path], callbacks: Sequence[Callback]) -> dict[str, Any]:
+        config, task, folder = self.config, self.task, self.folder
+        history = History(identity(config, task) | {"the number of processes": ranks.count()})
+        state = load_checkpoint(folder.checkpoint) if resumes else None
+        if state is not None:
+            check_unchanged(state["history"]["identity"], history.identity, folder.path)
+        assembly = assemble(config, task, self.device, self.parent.model() if self.parent else None)
+        trainer, training = assembly.trainer, assembly.trainer.training
+        if state is not None:
+            trainer.load_state_dict(state["trainer"])
+            history = History(**state["history"])
+        if ranks.rank() == 0:
+            self._begin(history, None if resumes else keep)
+        card, resumed_from = self._card(assembly), training.steps_done
+        measured = {"baseline": assembly.baseline, "test_views": assembly.test_views}
+        trained = partial(Trained, config, task, assembly.classifier, training=training, **measured)  # type: ignore[arg-type]
+        training.callbacks = [*training.callbacks, Snapshots(trained(card), folder), *callbacks]
+        run_to_end(trainer, history, folder.append_log, partial(save_checkpoint, folder.checkpoint))
+        if ranks.rank() > 0:
+            return {}
+        metrics = {
+            "steps": config.steps,
+            "resumed_from_step": resumed_from,
+            "seconds": history.seconds,
+            "images_per_second": config.steps * trainer.images_per_step / history.seconds,
+        }
+        return finish(trained(card.model_copy(update={"calibration": _calibrate(assembly)})), folder, metrics)
+
+    def _begin(self, history: History, keep: list[Path] | None) -> None:
+        """Write what a resumed run needs. Unless `keep` is None, an earlier run goes first, but for those files."""
+        folder = self.folder
+        if keep is not None:
             folder.clear(keep)
-        else:
-            folder.reopen()
-        # A config.yaml that is the recipe, that its user has edited, or of an earlier format, stays as it is.
-        if not folder.config.exists() or (
-            resumes and RUN_OUTPUT.may_replace(folder.config) and recipes.format_of(folder.config) == FORMAT
-        ):
-            recipes.save(config, folder.config)
-    training = trainer.training
-    trained, resumed_from = Trained(config, task, assembly.classifier, assembly.card, training), training.steps_done
-    training.callbacks = [*training.callbacks, Snapshots(trained, folder), *callbacks]
-    run_to_end(trainer, folder, history)
-    if ranks.rank() > 0:
-        return {}
-    metrics = {
-        "steps": config.steps,
-        "resumed_from_step": resumed_from,
-        "seconds": history.seconds,
-        "images_per_second": config.steps * trainer.images_per_step / history.seconds,
-    }
-    card = assembly.card.model_copy(update={"calibration": _calibrate(assembly)})
-    return finish(replace(trained, card=card), folder, metrics)
+        StoredLabels(folder).write(self.task.labels_given, self.task.given_images)
+        if not folder.config.exists():  # one that is there is the recipe, and its user may have edited it
+            stored_settings.save(with_own_labels(self.config, folder), folder.config)
+        folder.write_log(history.records)
+
+    def _card(self, assembly: Assembly) -> ModelCard:
+        backbone: Any = assembly.classifier.backbone
+        return ModelCard(
+            classes=self.task.classes,
+            preprocessing=assembly.preprocessing,
+            scales=self.task.scales,
+            labelled_target=list(self.task.labelled_target),
+            backbone=self.config.backbone,
+            blueprint=backbone.blueprint,
+            pooled_output=backbone.pooled_output,
+            head=self.config.head,
+            head_options=assembly.classifier.head.options.model_dump(mode="json"),
+        )
 
 
 def _calibrate(assembly: Assembly) -> list[list[float]] | None:
@@ -170,26 +195,3 @@ def _calibrate(assembly: Assembly) -> list[list[float]] | None:
         return None
     confidence, answers = opinions
     return fit_calibration(confidence.numpy(), (answers == training.labels[held_out]).numpy())
-
-
-def identity(config: Config, task: Task) -> dict[str, Any]:
-    """All that decides what a run's weights will be."""
-    idle = {*HEADS, *LOSSES} - {config.head, *config.alignments}
-    settings = flattened(config.model_dump(mode="json", exclude=FREE_TO_CHANGE | idle))
-    settings["the earlier run"] = config.from_run and _digest(RunFolder(config.from_run).model)
-    if config.freeze_backbone and config.backbone in GIVEN and not (config.from_run or config.weights):
-        settings["the module"] = fingerprint(GIVEN[config.backbone])[:8]  # no checkpoint holds a frozen backbone
-    return settings | task.identity() | {"the weights file": config.weights and _digest(config.weights)}
-
-
-def _digest(file: Path) -> str | None:
-    return hashlib.sha256(file.read_bytes()).hexdigest()[:8] if file.is_file() else None
-
-
-def check_unchanged(before: dict[str, Any], now: dict[str, Any], run: Path) -> None:
-    before = {RENAMED_KEYS.get(key, key): value for key, value in before.items()}
-    shared = before.keys() & now.keys()  # a later version may have more settings
-    if changes := sorted(
-        f"{key} was {before[key]}, and is now {now[key]}" for key in shared if before[key] != now[key]
-    ):
-        raise TcplError(f"{run} cannot be resumed with changes. Undo them, or choose another --out:{bulleted(changes)}")

@@ -1,128 +1,78 @@
-"""From a configuration to the data and the trainer that it describes."""
+"""From settings to a `Training`: its loss terms, its callbacks and its label store. Every entry point builds here."""
 
-import logging
-from dataclasses import dataclass, replace
+import math
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
-from tcpl_plugin.backbones.lora import add_adapters
 from tcpl_plugin.config.settings import Config
-from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.data.joined import JoinedViews
-from tcpl_plugin.data.sampling import hold_out
-from tcpl_plugin.data.views import ImageViews, Views
-from tcpl_plugin.heads import HEADS
-from tcpl_plugin.heads.evidence import EvidenceHead
-from tcpl_plugin.losses import Loss
-from tcpl_plugin.losses.cross_entropy import SourceCrossEntropy
-from tcpl_plugin.runs.model_file import ModelCard
-from tcpl_plugin.runs.parent import Parent
+from tcpl_plugin.data.views import Views
+from tcpl_plugin.heads.linear import LinearHead
+from tcpl_plugin.labelers.committee import CRITERIA
+from tcpl_plugin.labelers.store import LabelStore
+from tcpl_plugin.losses import LOSSES, Loss
+from tcpl_plugin.losses.base import LossOptions
+from tcpl_plugin.losses.cross_entropy import PseudoLabelCrossEntropy, SourceCrossEntropy
+from tcpl_plugin.losses.tsallis import Tsallis
+from tcpl_plugin.training.callbacks import Projection
+from tcpl_plugin.training.centroid_labels import CentroidLabels
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.encoding import frozen_domains, starting_backbone, text_scorer
-from tcpl_plugin.training.labelling import Knowledge, repeats
+from tcpl_plugin.training.labelling import Committee, LabelerInputs, Labelling
 from tcpl_plugin.training.method import Method
-from tcpl_plugin.training.parts import alignment_terms, label_store, own_callbacks, self_training_terms
-from tcpl_plugin.training.passes import evaluating
-from tcpl_plugin.training.task import Task
-from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.training.training import Training
+from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError
 
-logger = logging.getLogger(__name__)
+
+def build_method(config: Config, classifier: Classifier, has_labels: bool = True) -> Method:
+    """The classifier with its loss terms. In the log, a lone alignment is called `alignment`."""
+    shape = classifier.head.features_dim, classifier.head.num_classes
+    terms: dict[str, Loss] = {"source": SourceCrossEntropy(*shape)} if has_labels else {}
+    for name in config.alignments:
+        terms["alignment" if len(config.alignments) == 1 else name] = LOSSES[name](*shape, config.section(name))
+    if config.pseudo_labels:
+        terms["pseudo_label"] = PseudoLabelCrossEntropy(*shape, LossOptions(trade_off=config.committee.weight))
+    if config.uses_committee and (config.class_shares == "even" or config.tsallis.weight):
+        terms["tsallis"] = Tsallis(*shape, config.tsallis)
+    return Method(classifier, terms)
 
 
-@dataclass(frozen=True)
-class Assembly:
-    classifier: Classifier
-    """Takes images. With a frozen backbone, the trainer's own classifier shares its head and takes cached maps."""
-    card: ModelCard
-    trainer: Trainer
-    held_out: Tensor
+def build_training(
+    config: Config,
+    method: Method,
+    source: Views,
+    labels: Tensor,
+    target: Views | None,
+    inputs: LabelerInputs | None = None,
+    **fields: Any,
+) -> Training:
+    """`method` is on the views' device. `fields` are those of `Training` that the settings do not decide."""
+    committee = config.uses_committee
+    balanced = committee and (config.class_shares == "even" or config.committee.balanced)
+    store = LabelStore(len(target or ()), method.classifier.head.num_classes, balanced, CRITERIA * committee)
+    callbacks = [Labelling(config, inputs or LabelerInputs()), *[Committee(config.committee)] * committee, Projection()]
+    callbacks += [CentroidLabels()] * ("shot" in config.alignments)
+    settings: dict[str, Any] = {"steps": config.steps, "batch_size": config.batch_size, "seed": config.seed}
+    settings |= {"source_view": config.source_view, "pseudo_label_view": pseudo_label_view(config)}
+    if target is not None:
+        for term in method.terms.values():
+            term.prepare(len(target))  # type: ignore[operator]
+        method.to(next(method.parameters()).device)
+        if config.source_free_epochs:
+            settings["source_free_from"] = _source_free_from(config, method, len(target))
+    return Training(method, source, labels, target, store, callbacks=callbacks, **settings | fields)
 
 
-def assemble(config: Config, task: Task, device: torch.device, parent: Parent | None = None) -> Assembly:
-    backbone = starting_backbone(config, device) if parent is None else parent.backbone(config)
-    if config.tune == "lora":
-        add_adapters(backbone, config.lora, config.backbone, config.image_size)
-    text = text_scorer(config, task.classes.names)  # before encoding, as it may refuse --class-names
-    resize = round(config.image_size / config.crop_fraction)
-    preprocessing = Preprocessing(resize, config.image_size, backbone.mean, backbone.std)
-    if parent is not None:
-        preprocessing = replace(parent.run.card.preprocessing, resize=resize, size=config.image_size)
-    if _count_cells(backbone, config, device) == 1 and HEADS[config.head].needs_patches:
-        logger.warning("'%s' gives one cell an image at this size, so every box is the whole image.", config.backbone)
-
-    def views(*domains: tuple[Domain, bool]) -> list[Views]:
-        if not config.freeze_backbone:
-            how = config.augment, device, config.image_cache_gib
-            return [ImageViews(domain.paths, preprocessing.scaled(domain.scale), *how) for domain, _ in domains]
-        wanted = [(domain, config.committee.views * strong) for domain, strong in domains]
-        cached = frozen_domains(config, wanted, backbone, preprocessing)
-        return [features if head.needs_patches else features.pooled() for features in cached]
-
-    class_count = len(task.classes.names)
-    head = HEADS[config.head](backbone.out_features, class_count, config.section(config.head))
-    terms: dict[str, Loss] = {"source": SourceCrossEntropy(head.features_dim, class_count)} if task.taught else {}
-    classifier = Classifier(nn.Identity() if config.freeze_backbone else backbone, head)
-    method = Method(classifier, terms | alignment_terms(config, head) | self_training_terms(config, head)).to(device)
-    if not task.taught and ("source" in method.needs or not method.needs or isinstance(head, EvidenceHead)):
-        raise TcplError("That run keeps no labelled images, which these settings need. Give --source or --labels.")
-    view = config.pseudo_label_view
-    if view == "auto":
-        view = "weak" if config.freeze_backbone and not config.uses_committee else "strong"
-    strong_target = config.uses_committee or (config.pseudo_labels and view == "strong")
-    strong_source = config.source_view == "strong"
-    *taught, target = views(*((domain, strong_source) for domain in task.taught), (task.target, strong_target))
-    knowledge = Knowledge(len(task.source), task.given, text)
-    labelled_target = list(range(len(task.source), len(task.labels)))
-    if parent is not None:
-        parent.warm_start(head, config)
-        if not task.has_source:
-            knowledge, labelled_target = parent.informed(knowledge, task), parent.labelled_target() + labelled_target
-    held_out = F.pad(hold_out(task.labels[: len(task.source)], config.holdout), (0, len(task.labelled or ())))
-    training = Training(
-        method,
-        taught[0] if len(taught) == 1 else JoinedViews(taught),
-        task.labels,
-        target,
-        label_store(config, len(task.target), class_count),
-        config.steps,
-        config.batch_size,
-        config.seed,
-        own_callbacks(config, knowledge),
-        _training_indices(~held_out, len(task.source)),
-        config.source_view,
-        view,
-    )
-    trainer = Trainer(training, config, config.starts_trained)
-    card = ModelCard(
-        classes=task.classes,
-        preprocessing=preprocessing,
-        scales=task.scales,
-        labelled_target=labelled_target,
-        backbone=config.backbone,
-        blueprint=backbone.blueprint,
-        pooled_output=backbone.pooled_output,
-        head=config.head,
-        head_options=head.options.model_dump(mode="json"),
-    )
-    return Assembly(Classifier(backbone, head), card, trainer, held_out)
+def _source_free_from(config: Config, method: Method, target_size: int) -> int:
+    if not isinstance(method.classifier.head, LinearHead) or ("target",) not in (
+        t.needs for t in method.terms.values()
+    ):
+        raise TcplError("--source-free-epochs needs --head linear, and a loss on the target alone, such as shot.")
+    steps = math.ceil(config.source_free_epochs * target_size / (config.batch_size * ranks.count()))
+    return config.steps - min(steps, config.steps - 1 if config.epochs else config.steps // 2)
 
 
-def _training_indices(used: Tensor, source_size: int) -> Tensor:
-    """The few labelled images of the target are repeated, or the source would drown them."""
-    source, labelled = used[:source_size].nonzero()[:, 0], torch.arange(source_size, len(used))
-    return torch.cat([source, labelled.repeat(repeats(len(labelled), len(source)))])
-
-
-def _count_cells(backbone: nn.Module, config: Config, device: torch.device) -> int:
-    try:
-        with evaluating(backbone):
-            return backbone(torch.zeros(1, 3, config.image_size, config.image_size, device=device))[0, 0].numel()
-    except (RuntimeError, AssertionError) as error:
-        raise TcplError(
-            f"'{config.backbone}' cannot take {config.image_size}-pixel images. Change --image-size. ({error})"
-        ) from error
+def pseudo_label_view(config: Config) -> str:
+    if config.pseudo_label_view != "auto":
+        return config.pseudo_label_view
+    return "weak" if config.freeze_backbone and not config.uses_committee else "strong"

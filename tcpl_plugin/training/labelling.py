@@ -1,17 +1,15 @@
 """The callbacks that label the target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET, derive_seed, sample_by_class
-from tcpl_plugin.labelers.committee import CRITERIA, CommitteeOptions, Verdict
-from tcpl_plugin.labelers.consensus import Votes, consensus
-from tcpl_plugin.labelers.overlap import domain_overlap
-from tcpl_plugin.labelers.probe import probe_logits, text_scale
+from tcpl_plugin.config.settings import Config
+from tcpl_plugin.data.sampling import derive_seed, generator_for, sample_by_class
+from tcpl_plugin.labelers import LABELERS, Proposal, fit_probe, propose
+from tcpl_plugin.labelers.committee import CommitteeOptions
 from tcpl_plugin.training.callbacks import evenly_spaced
 from tcpl_plugin.training.passes import collect, consult_committee, pooled_features
 from tcpl_plugin.training.training import Callback, Training
@@ -20,25 +18,23 @@ from tcpl_plugin.utils.devices import autocast
 from tcpl_plugin.utils.errors import diverged
 from tcpl_plugin.utils.options import Repeats, count_of
 
-COMMITTEE_REFRESHES, CONSENSUS_REFRESHES = 11, 3
+COMMITTEE_REFRESHES, LABELER_REFRESHES = 11, 3
 SOURCE_SAMPLE = 4096
-LABELS_WEIGH = 0.5
-"""All the target's given labels together, as a share of the source."""
-TEXT_HINT = 0.5
+"""About how many source images a labeler sees. It bounds the cost of a pass, and the size of a run."""
 UNTRAINED_SHARE = 0.5
 """Of a run. Until then, the features of a backbone that starts from random weights say too little."""
 
 
-def repeats(labelled: int, source: int) -> int:
-    return max(1, round(LABELS_WEIGH * source / max(1, labelled)))
-
-
 def refresh_steps(refreshes: Repeats, training: Training) -> set[int]:
-    return evenly_spaced(count_of(refreshes, training.epochs(training.views("target"))), training.steps)
+    """An epoch is a pass over the source, and the labels are made anew between one and the next."""
+    epochs = training.epochs(training.source or training.views("target"))
+    return evenly_spaced(count_of(refreshes, max(1, epochs - 1)), training.steps)
 
 
 @dataclass
 class Committee(Callback):
+    """TCPL's pseudo-labels: the model's own answers, kept where strong views of the image bear them out."""
+
     options: CommitteeOptions
 
     def on_step(self, training: Training) -> None:
@@ -46,98 +42,108 @@ class Committee(Callback):
             ranks.share_buffers(training.classifier)
             seed, target = derive_seed(training.seed, "committee", training.steps_done), training.views("target")
             with autocast(training.device, training.dtype):
-                training.store.replace(consult_committee(training.classifier, target, self.options, seed))
+                training.store.replace(*consult_committee(training.classifier, target, self.options, seed))
 
 
 @dataclass
-class Knowledge:
-    """What the consensus knows besides a `Training`'s images."""
+class LabelerInputs:
+    """What a labeler is given besides the features of a `Training`'s images."""
 
-    labelled_from: int | None = None
-    """The first of the `Training`'s source images that is really a labelled image of the target."""
+    source_size: int | None = None
+    """The `Training`'s labelled images from this one on are the user's labelled images of the target."""
     given: Tensor | None = None
     """(T,). The labels that the user gave to target images, or UNSET."""
     text: Callable[[Tensor], Tensor] | None = None
     """From pooled features to their cosines with the class names."""
-    source: tuple[Tensor, Tensor] | None = None
-    """Stored features and labels, in place of a source that is not at hand."""
-    source_only: Tensor | None = None
-    """(T, C). A stored model's logits, where there are not even those."""
-
-    @property
-    def is_stored(self) -> bool:
-        """Then it goes stale as soon as the backbone trains."""
-        return self.source is not None or self.source_only is not None
-
-    def source_features(self, training: Training, count: int = SOURCE_SAMPLE) -> tuple[Tensor, Tensor]:
-        if self.source is not None:
-            return self.source
-        rows = sample_by_class(training.labels[: self.labelled_from], count)
-        return pooled_features(training.classifier, training.source, rows), training.labels[rows]
+    stored_source: tuple[Tensor, Tensor] | None = None
+    """An earlier run's source features and labels, in place of a source that is not at hand."""
+    own_logits: Tensor | None = None
+    """(T, C). Those of a model that the user brought, which is then the baseline."""
+    has_source: bool = True
 
 
 @dataclass
-class Consensus(Callback):
-    """Every run takes one consensus, to be judged by. If it `teaches`, that gives the pseudo-labels too."""
+class Labelling(Callback):
+    """Takes the baseline's answers before adapting, and trains on the labeler's proposal unless the committee does."""
 
-    knowledge: Knowledge
-    teaches: bool
-    refreshes: Repeats | None
-    pretrained: bool
-    unknown: bool
+    config: Config
+    inputs: LabelerInputs = field(default_factory=LabelerInputs)
+
+    @property
+    def teaches(self) -> bool:
+        return self.config.pseudo_labels and not self.config.uses_committee
+
+    @property
+    def starts_untrained(self) -> bool:
+        return not (self.config.starts_trained or self.config.freeze_backbone)
 
     def on_step(self, training: Training) -> None:
-        if training.target is None or training.steps_done < (not self.pretrained) * UNTRAINED_SHARE * training.steps:
+        if training.target is None or training.steps_done < self.starts_untrained * UNTRAINED_SHARE * training.steps:
             return
-        again = self.teaches and self.refreshes and training.steps_done in refresh_steps(self.refreshes, training)
-        if again or not training.store.has_votes:
+        # Frozen features never change, and stored ones would no longer match those of the target.
+        refreshes = self.teaches and not self.config.freeze_backbone and self.inputs.has_source
+        due = refresh_steps(self.config.committee.refreshes or LABELER_REFRESHES, training) if refreshes else ()
+        if training.steps_done in due or not training.store.has_proposal:
             self.label(training)
 
     def label(self, training: Training) -> None:
         ranks.share_buffers(training.classifier)
-        store, votes = training.store, Votes(*map(ranks.from_first, self._votes(training)))
-        if not store.has_votes:
-            store.keep_votes(votes)
+        store = training.store
+        store.keep(self._propose(training))
         if self.teaches:
-            known = votes.labels < store.num_classes
-            store.replace(
-                Verdict(votes.labels.masked_fill(~known, UNSET), known[:, None].expand(-1, len(CRITERIA)), known)
-            )
+            store.replace(store.proposed)
+        for buffer in store.buffers():  # another machine may have rounded otherwise
+            buffer.copy_(ranks.from_first(buffer))
 
-    def _votes(self, training: Training) -> Votes:
-        knowledge, count, seed = self.knowledge, training.store.num_classes, training.seed
+    def source_features(self, training: Training) -> tuple[Tensor, Tensor]:
+        """The pooled features and the labels of a random sample of the source, with enough of each class."""
+        if self.inputs.stored_source is not None:
+            return self.inputs.stored_source
+        labels = training.labels[: self.inputs.source_size]
+        order = torch.randperm(len(labels), generator=generator_for(0, "source sample"))
+        rows = order[sample_by_class(labels[order], SOURCE_SAMPLE)].sort().values
+        return pooled_features(training.classifier, training.source, rows), labels[rows]
+
+    def source_only(self, training: Training) -> Callable[[Tensor], Tensor]:
+        """The baseline, from pooled features to logits. Call it before the backbone trains."""
         with autocast(training.device, training.dtype):
-            target = pooled_features(training.classifier, training.views("target"))
-            first_extra = len(training.labels) if knowledge.labelled_from is None else knowledge.labelled_from
-            extra_labels = training.labels[first_extra:]
-            extra = pooled_features(training.classifier, training.source, first_extra + torch.arange(len(extra_labels)))
-            stored = knowledge.source_only
-            anchors, labels = knowledge.source_features(training) if stored is None else (target, stored.argmax(1))
-        with torch.autocast("cpu", enabled=False):
-            source_only = probe_logits(anchors, labels, target, count, seed) if stored is None else stored
-            if not all(rows.norm(dim=-1).isfinite().all() for rows in (anchors, target, extra, source_only)):
-                raise diverged("The features stopped being finite")
-            memberships = F.one_hot(labels, count).float() if stored is None else stored.softmax(1)
-            hints, start, overlap = torch.zeros_like(source_only), None, float(training.store.votes.overlap)
-            if stored is None and not training.store.has_votes:  # later, training may have forced them together
-                overlap = domain_overlap(anchors, labels, target, source_only.argmax(1))
-            if stored is None and not self.pretrained and not overlap:
-                source_only = _own_logits(training)
-            if knowledge.text is not None:
-                hints += TEXT_HINT * text_scale(knowledge.text(anchors), labels) * knowledge.text(target)
-            if len(extra_labels):
-                times = repeats(len(extra_labels), len(labels))
-                both = torch.cat([anchors, *[extra] * times]), torch.cat([labels, *[extra_labels] * times])
-                start = probe_logits(*both, target, count, seed)
-                anchors = torch.cat([anchors, extra])
-                memberships = torch.cat([memberships, times * F.one_hot(extra_labels, count)])
-            settings = {"start": start, "given": knowledge.given, "hints": hints}
-            return consensus(
-                anchors, memberships, target, source_only, **settings, overlap=overlap, unknown=self.unknown
-            )
+            source = self.source_features(training)
+        return fit_probe(*source, training.store.num_classes, training.seed)
+
+    def _propose(self, training: Training) -> Proposal:
+        inputs, classifier, store = self.inputs, training.classifier, training.store
+        rows = torch.arange(len(training.labels))[len(training.labels[: inputs.source_size]) :]
+        with autocast(training.device, training.dtype):
+            target = pooled_features(classifier, training.views("target"))
+            source, labels = self.source_features(training)
+            labelled = pooled_features(classifier, training.source, rows)
+            baseline = None if store.has_proposal else inputs.own_logits
+            if self.starts_untrained:  # it has seen augmented views, which a probe of its features has not
+                baseline = self._present_logits(training)
+        if not all(features.norm(dim=-1).isfinite().all() for features in (source, target, labelled)):
+            raise diverged("The features stopped being finite")
+        # A model that has trained on the user's labels cannot be judged by them, so their first choice stands.
+        labeler = chosen if (chosen := store.proposal.labeler) in LABELERS else self.config.labeler
+        return propose(
+            source.reshape(len(labels), target.shape[1]),
+            labels,
+            target,
+            store.num_classes,
+            labeler=labeler if self.teaches else "source-only",
+            even=self.config.class_shares == "even",
+            baseline=baseline,
+            text=inputs.text if self.teaches else None,
+            given=inputs.given,
+            labelled=(labelled, training.labels[rows]) if len(rows) else None,
+            unknown=self.config.unknown,
+            seed=training.seed,
+        )
+
+    @staticmethod
+    def _present_logits(training: Training) -> Tensor:
+        classifier, target = training.classifier, training.views("target")
+        return collect("labelling", classifier, target, lambda seen: [classifier.head(seen).logits.float()])[0]
 
 
-def _own_logits(training: Training) -> Tensor:
-    """Across a shift, a model from random weights knows more than a probe of it, which sees no augmented view."""
-    classifier, target = training.classifier, training.views("target")
-    return collect("labelling", classifier, target, lambda seen: [classifier.head(seen).logits.float()])[0]
+def labelling_of(training: Training) -> Labelling:
+    return next(callback for callback in training.callbacks if isinstance(callback, Labelling))

@@ -1,18 +1,22 @@
 """Running a trainer to its end, with a progress bar, a log and checkpoints."""
 
 import math
+import signal
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.training.checkpoints import deferred_stop, save_checkpoint
 from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.progress import progress_bar
 
 CHECKPOINTS_A_RUN = 10
 SECONDS_BETWEEN_CHECKPOINTS = 300
+
+Write = Callable[[dict[str, Any]], None]
 
 
 class Stopped(KeyboardInterrupt):
@@ -32,12 +36,10 @@ class History:
     seconds: float = 0
 
 
-def run_to_end(trainer: Trainer, folder: RunFolder, history: History) -> None:
-    """Only the first rank writes."""
+def run_to_end(trainer: Trainer, history: History, log: Write, save: Write) -> None:
+    """Only the first rank is given each new record to `log`, and each checkpoint to `save`."""
     training, steps, writes = trainer.training, trainer.options.steps, ranks.rank() == 0
     training.records = history.records
-    if writes:
-        folder.write_log(history.records)
     started, saved_at = time.monotonic() - history.seconds, time.monotonic()
     if not training.steps_done:
         training.run_callbacks()
@@ -48,13 +50,13 @@ def run_to_end(trainer: Trainer, folder: RunFolder, history: History) -> None:
             overdue = time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
             saving = stop_signal or overdue or step == steps or step % math.ceil(steps / CHECKPOINTS_A_RUN) == 0
             if (record := training.run_callbacks(log=bool(saving))) and writes:
-                folder.append_log(record)
+                log(record)
             if saving:
                 training.check_weights()
                 saved_at = time.monotonic()
                 history.seconds = saved_at - started
             if saving and writes:
-                save_checkpoint(folder.checkpoint, {"trainer": trainer.state_dict(), "history": vars(history)})
+                save({"trainer": trainer.state_dict(), "history": vars(history)})
             if stop_signal:
                 ranks.highest(0)  # torchrun kills every rank once one has ended, so all wait for the checkpoint
                 raise Stopped(f"Stopped at step {step} of {steps}. Add --resume to go on from there.", stop_signal)
@@ -66,3 +68,26 @@ def describe(record: dict[str, Any]) -> str:
     """A record of the log in one line."""
     accepted = [f"accepted {record['accepted']:.0%}"] if "accepted" in record else []
     return "  ".join(accepted + [f"{name} {value:.2f}" for name, value in record["losses"].items()])
+
+
+@contextmanager
+def deferred_stop() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM in the yielded list instead of dying mid-step. A second signal acts at once."""
+    received: list[int] = []
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        restore()
+
+    for number in previous:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()

@@ -1,4 +1,4 @@
-"""A classifier and the terms of its loss. Every door computes a step's losses here."""
+"""A classifier and the terms of its loss. Our trainer and tllib's loops both compute a step's losses here."""
 
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,7 +10,6 @@ from tcpl_plugin.losses import Loss
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Encoded
-from tcpl_plugin.utils.options import accept_old_names
 
 
 class Batch(NamedTuple):
@@ -27,7 +26,6 @@ class Method(nn.Module):
     def __init__(self, classifier: Classifier, terms: dict[str, Loss]) -> None:
         super().__init__()
         self.classifier, self.terms = classifier, nn.ModuleDict(terms)
-        accept_old_names(self, alignment="terms.alignment")
         self.needs = {part for term in terms.values() for part in term.needs}
 
     def forward(self, batch: Batch) -> tuple[HeadOutput, dict[str, Tensor], dict[str, Tensor]]:
@@ -37,7 +35,8 @@ class Method(nn.Module):
         parts = zip(batch.sizes.items(), accumulate(batch.sizes.values()), strict=True)
         step = Step(**{name: output.rows(end - size, end) for (name, size), end in parts}, **batch.known)
         terms: Any = self.terms.items()
-        losses, own = {name: term.weight * term.loss(step) for name, term in terms}, head.losses(step)
+        losses = {name: term.weight * term.loss(step) for name, term in terms if batch.sizes.keys() >= {*term.needs}}
+        own = head.losses(step)
         if shared := [name for name in own if name in losses]:
             raise TcplError(f"A loss and one of the head's own are both called '{shared[0]}'. Rename one.")
         return output, losses | own, head.observe(step)

@@ -17,7 +17,7 @@ def learning_rate(options: OptimizerOptions, step: int, steps: int) -> float:
     """The rate for a step counted from 0. It depends on nothing else, so a resumed run needs no scheduler state."""
     factors = {
         "cosine": (1 + math.cos(math.pi * step / steps)) / 2,
-        "inverse": (1 + options.gamma * step) ** -options.power,
+        "inverse": (1 + (10 / steps if options.gamma is None else options.gamma) * step) ** -options.power,
         "staged": 0.1 ** (DECAY_STAGES * step // steps),
         "constant": 1.0,
     }

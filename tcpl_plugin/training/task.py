@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -15,14 +15,15 @@ from tcpl_plugin.data.datasets import pieces
 from tcpl_plugin.data.domains import Domain, Images, read_domain
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import Scale
-from tcpl_plugin.runs.lineage import TargetRecord
-from tcpl_plugin.training.given_labels import merged_labels, names_given
+from tcpl_plugin.training.given_labels import Labels, digests_in, labelled_images, merged_labels, without_unknown
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.files import digest_of
 
 logger = logging.getLogger(__name__)
 
 ROLES = ("source", "target", "test", "labels")
+DIGEST_LENGTH = 16
+"""Of the start of a digest, by which a run remembers an image."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,11 @@ class Inheritance:
     source: Domain
     """Its copies of the labelled images behind its evidence."""
     originals: dict[Path, Path]
+    labelled_target: list[int]
+    """Which of those are of the target's domain."""
     scales: dict[str, Sequence[Scale]]
-    record: TargetRecord
+    trained_on: Sequence[str]
+    pruned: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,32 @@ class Task:
     """Of the source, and after them of `labelled`."""
     target_labels: Tensor
     test: tuple[Domain, Tensor] | None = None
-    labelled: Domain | None = None
-    """The images of --labels, other than those called (unknown)."""
+    labels_given: Labels = field(default_factory=dict)
+    """Of --labels, and of the earlier rounds."""
+    given_images: Domain | None = None
+    """One for each of those."""
     given: Tensor | None = None
     """The label that --labels gives each target image, or UNSET."""
     originals: dict[Path, Path] | None = None
     """Where the source's images came from, if they are only another run's copies."""
-    labelled_before: tuple[str, ...] = ()
-    """As in the earlier run's `TargetRecord`."""
+    labelled_target: Sequence[int] = ()
+    """Which of the labelled images are of the target's domain."""
+    trained_on: Sequence[str] = ()
+    """Short digests of the images whose labels this run or an earlier one was given."""
+    pruned: Sequence[str] = ()
+    """Short digests or paths of labelled images that must not become evidence."""
+
+    @property
+    def labelled(self) -> Domain | None:
+        """The user's labelled images, other than those called (unknown)."""
+        return None if self.given_images is None else without_unknown(self.given_images)
+
+    @property
+    def citable(self) -> Tensor | None:
+        if not (pruned := set(self.pruned)):
+            return None
+        images = [(key, path) for part in self.taught for key, path in zip(part.digests, part.paths, strict=True)]
+        return torch.tensor([pruned.isdisjoint((key[:DIGEST_LENGTH], str(path))) for key, path in images])
 
     @property
     def has_source(self) -> bool:
@@ -85,10 +107,11 @@ class Task:
     def identity(self) -> dict[str, str]:
         """All that training sees of the data, in few words."""
         source, target = digest_of([self.source.digests, self.source.names]), digest_of(self.target.digests)
+        named = {key: label.name for key, label in self.labels_given.items() if label.name != UNKNOWN}
         return {
             "the source": f"{len(self.source)} images ({source[:8]})",
             "the target": f"{len(self.target)} images ({target[:8]})",
-            "the labels": digest_of([self.labelled.digests, self.labelled.names])[:8] if self.labelled else "none",
+            "the labels": digest_of([list(named), list(named.values())])[:8] if named else "none",
             "the pixel ranges": " and ".join(map(str, self.scales.values())),
         }
 
@@ -111,63 +134,93 @@ def read_role(config: Config, role: str, data: Images = None, known_scales: Sequ
     return read_domain(data, root, config.skip_bad, columns, pixel_range, known_scales, is_source=is_source, name=role)
 
 
-def read_task(config: Config, inherited: Inheritance | None = None, **objects: Images) -> Task:
-    """`objects` are data in memory, which a configuration cannot hold."""
+def read_task(
+    config: Config, inherited: Inheritance | None = None, earlier: Labels | None = None, **objects: Images
+) -> Task:
+    """`earlier` are the labels of stored runs. `objects` take the place of the configuration's data, by their roles."""
     data = {role: objects.get(role, getattr(config, role)) for role in ROLES}
     if (data["source"] is None and inherited is None) or data["target"] is None:
         raise TcplError("Give the labelled images with --source and the images to adapt to with --target.")
-    record = inherited.record if inherited else TargetRecord({}, [])
 
     def read(role: str) -> Domain:
         return read_role(config, role, data[role], inherited.scales[role] if inherited else ()).in_content_order()
 
     if inherited is not None and data["source"] is None:
-        source, classes, originals = inherited.source, inherited.classes, inherited.originals
-        labels = torch.tensor([classes.names.index(str(name)) for name in source.names], dtype=torch.long)
+        source, classes = inherited.source, inherited.classes
+        labels = _positions(source.names, classes)
     else:
-        source, originals = read("source"), None
-        classes = Classes.of_source(source)
+        classes = Classes.of_source(source := read("source"))
         classes = inherited.classes.with_new(classes.names, source.origin) if inherited else classes
         labels = classes.labels(source)
-    target, given, labelled = _apart_from(source, read("target"), config.skip_bad), None, None
-    if data["labels"] is not None:
-        parts = [read_role(config, "labels", piece, [target.scale]) for piece in pieces(data["labels"])]
-        given = merged_labels(parts, classes)
-        classes = classes.with_new(given.names, given.origin)
-        if UNKNOWN in given.names and not config.unknown:
-            logger.warning("Some labels are %s, but no answer will be unless you add --unknown on.", UNKNOWN)
-        labelled = given.subset([row for row, name in enumerate(given.names) if name != UNKNOWN])
-        labels = torch.cat([labels, torch.tensor([classes.names.index(str(n)) for n in labelled.names]).long()])
-    if originals is None and (untaught := set(classes.names) - {classes.names[c] for c in labels.tolist()}):
+    target = _apart_from(source, read("target"), config.skip_bad)
+    task = Task(classes, source, target, labels, torch.full((len(target),), UNSET))
+    if inherited is not None:
+        task = replace(task, trained_on=inherited.trained_on, pruned=inherited.pruned)
+        if data["source"] is None:
+            task = replace(task, originals=inherited.originals, labelled_target=inherited.labelled_target)
+    new = [] if data["labels"] is None else list(pieces(data["labels"]))
+    task = _with_labels(task, earlier or {}, [read_role(config, "labels", piece, [target.scale]) for piece in new])
+    _warn_of_labels(task, config)
+    test = None if data["test"] is None else read_role(config, "test", data["test"], [target.scale])
+    return replace(
+        task,
+        target_labels=_unseen(task, target, task.classes.labels(target)),
+        test=None if test is None else (test, _unseen(task, test, task.classes.required_labels(test))),
+    )
+
+
+def _positions(names: Sequence[str | None], classes: Classes) -> Tensor:
+    position_of = {name: position for position, name in enumerate(classes.predicted_names)}
+    return torch.tensor([position_of[name] if name else UNSET for name in names], dtype=torch.long)
+
+
+def _with_labels(task: Task, earlier: Labels, parts: list[Domain]) -> Task:
+    if not (given := merged_labels(earlier, parts, task.classes, task.target)):
+        return task
+    images = labelled_images(given, task.target, parts)
+    classes = task.classes.with_new(images.names, images.origin)
+    labels = torch.cat([task.labels, _positions(without_unknown(images).names, classes)])
+    return replace(
+        task,
+        classes=classes,
+        labels=labels,
+        labels_given=given,
+        given_images=images,
+        given=_positions([given[key].name if key in given else None for key in task.target.digests], classes),
+        labelled_target=[*task.labelled_target, *range(len(task.labels), len(labels))],
+        trained_on=sorted({*task.trained_on, *(key[:DIGEST_LENGTH] for key in given)}),
+    )
+
+
+def _warn_of_labels(task: Task, config: Config) -> None:
+    if lost := len(set(task.trained_on) - {key[:DIGEST_LENGTH] for key in task.labels_given}):
+        logger.warning(
+            "It goes on without %d of the earlier run's labels. To keep them, add their file to --labels.", lost
+        )
+    if any(label.name == UNKNOWN for label in task.labels_given.values()) and not config.unknown:
+        logger.warning("Some labels are %s, but no answer will be unless you add --unknown on.", UNKNOWN)
+    names = task.classes.names
+    if task.has_source and (untaught := set(names) - {names[label] for label in task.labels.tolist()}):
         logger.warning("No image is labelled with these classes, so they will be lost:%s", bulleted(sorted(untaught)))
 
-    def given_and_held_out(domain: Domain, truth: Tensor) -> tuple[Tensor | None, Tensor]:
-        truth = truth.masked_fill(torch.tensor(record.were_labelled(domain.digests)), UNSET)
-        if given is None:
-            return None, truth
-        found = torch.tensor([classes.predicted_names.index(n) if n else UNSET for n in names_given(given, domain)])
-        return found, truth.masked_fill(found != UNSET, UNSET)
 
-    test = None
-    if data["test"] is not None:
-        domain = read_role(config, "test", data["test"], [target.scale])
-        test = domain, given_and_held_out(domain, classes.required_labels(domain))[1]
-    for_target, truth = given_and_held_out(target, classes.labels(target))
-    return Task(classes, source, target, labels, truth, test, labelled, for_target, originals, tuple(record.labelled))
+def _unseen(task: Task, domain: Domain, truth: Tensor) -> Tensor:
+    """The labels that may score a run: not those of images that it trains on with their labels."""
+    seen = set(task.trained_on)
+    if task.given_images is not None and domain is not task.target:
+        seen |= {key[:DIGEST_LENGTH] for key in digests_in(domain, task.given_images)}
+    if not (in_source := set(task.source.digests)).issuperset(domain.digests):
+        seen |= {key[:DIGEST_LENGTH] for key in in_source}
+    return truth.masked_fill(torch.tensor([key[:DIGEST_LENGTH] in seen for key in domain.digests]), UNSET)
 
 
 def _apart_from(source: Domain, target: Domain, skip: bool) -> Domain:
     in_source = set(source.digests)
     own = [index for index, digest in enumerate(target.digests) if digest not in in_source]
     shared = sorted(str(path) for path, digest in zip(target.paths, target.digests, strict=True) if digest in in_source)
-    if not shared:
-        return target
-    if skip and own:
-        logger.warning("These target images are in the source too, and are skipped:%s", bulleted(shared))
-        return target.subset(own)
-    logger.warning(
-        "These target images are in the source too, which flatters the accuracy.%s%s",
-        " Add --skip-bad to leave them out." if own else "",
-        bulleted(shared),
-    )
-    return target
+    if shared and not own:
+        logger.warning("Every target image is in the source too, so its accuracy is that of the training images.")
+    elif shared:
+        left_out = "skipped" if skip else "left out of its accuracy"
+        logger.warning("These target images are in the source too, and are %s:%s", left_out, bulleted(shared))
+    return target.subset(own) if skip and own and shared else target

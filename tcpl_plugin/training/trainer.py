@@ -52,8 +52,9 @@ class Trainer:
         """Take one step, and return its losses still on the device. The caller runs the callbacks after it."""
         training, step = self.training, self.training.steps_done
         seed_device(self.device, derive_seed(self.options.seed, "dropout", ranks.turn(step)))
+        stage = training.stage(step)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.options.optimizer, step, self.options.steps) * group["factor"]
+            group["lr"] = learning_rate(self.options.optimizer, step - stage.start, len(stage)) * group["factor"]
         batch = training.batch()
         for name, (images, _) in training.drawn(step + STEPS_FETCHED_AHEAD).items():
             training.views(name).prefetch(images)
@@ -64,6 +65,8 @@ class Trainer:
             losses, figures = self._forward(batch)[1:]
         recorded = training.count_step(losses | figures)
         self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
+        if stage.start:  # without a gradient, the optimizer leaves a weight alone
+            training.classifier.head.get_submodule("classifier").zero_grad()
         if self.options.optimizer.clip_norm:
             self.scaler.unscale_(self.optimizer)
             clip_gradients(self.optimizer, self.options.optimizer.clip_norm)
@@ -80,11 +83,13 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._stateful_parts().items()}
+        if self.training.steps_done == self.options.steps:  # twice the size of the weights, and of no more use
+            parts["optimizer"] = {}
         return {"step": self.training.steps_done, **parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.training.steps_done = state["step"]
-        state = state | {"store": self.training.store.state_dict() | state["store"]}  # format 1 has no votes
+        state = state | {"store": self.training.store.state_dict() | state["store"]}  # the rest is then made again
         for name, part in self._stateful_parts().items():
-            if state[name]:  # the scaler has no state where the device needed none
+            if state[name]:  # empty for a scaler that the device did not need, and a finished optimizer
                 part.load_state_dict(state[name])

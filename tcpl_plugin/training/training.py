@@ -55,6 +55,12 @@ class Training:
     pseudo_label_view: str = "strong"
     citable: Tensor | None = None
     """Marks the labelled images that may become evidence, if not all may."""
+    suspects: Tensor | None = None
+    """Marks the labelled images whose labels looked wrong before training."""
+    labelled_target: Sequence[int] = ()
+    """The labelled images that are of the target's domain."""
+    source_free_from: int | None = None
+    """If set, the steps before this one draw only the source, and the others all but the source."""
     dtype: torch.dtype = torch.float32
     steps_done: int = 0
     records: list[dict[str, Any]] = field(default_factory=list)
@@ -80,16 +86,25 @@ class Training:
     def epochs(self, views: Views) -> float:
         return self.steps * self.batch_size * ranks.count() / len(views)
 
+    def stage(self, step: int) -> range:
+        """The steps that share this one's data and its schedule of learning rates."""
+        if (turn := self.source_free_from) is None:
+            return range(self.steps)
+        return range(turn) if step < turn else range(turn, self.steps)
+
     def drawn(self, step: int) -> dict[str, tuple[Tensor, Tensor | None]]:
         """This rank's images in each part of a step, with their labels."""
         turn, size, parts = ranks.turn(step), self.batch_size, dict[str, tuple[Tensor, Tensor | None]]()
-        if "source" in self.method.needs:
+        needs = self.method.needs
+        if self.source_free_from is not None:
+            needs = {"source"} if step < self.source_free_from else needs - {"source"}
+        if "source" in needs:
             pool = torch.arange(len(self.source)) if self.training_indices is None else self.training_indices
             images = pool[batch_at(turn, size, len(pool), self.seed, "source")]
             parts["source"] = images, self.labels[images]
-        if "target" in self.method.needs:
+        if "target" in needs:
             parts["target"] = batch_at(turn, size, len(self.views("target")), self.seed, "target"), None
-        if self.self_trains:
+        if "pseudo_labelled" in needs:
             parts["pseudo_labelled"] = self.store.draw(size, generator_for(self.seed, "pseudo-labelled", turn))
         return parts
 
@@ -104,7 +119,7 @@ class Training:
                 known |= {"pseudo_labels": labels}  # type: ignore[dict-item]
             else:
                 parts[name] = getattr(views, self.source_view if name == "source" else "weak")(images, generator)
-                known |= {} if labels is None else {"labels": labels, "images": images}
+                known |= {"target_images": images} if labels is None else {"labels": labels, "images": images}
         sizes = {name: len(part if isinstance(part, Tensor) else part.pooled) for name, part in parts.items()}
         known = {name: values.to(self.device, non_blocking=True) for name, values in known.items()}
         return Batch(concatenated(list(parts.values())), sizes, known)
@@ -133,7 +148,8 @@ class Training:
             raise diverged(f"The weights stopped being finite by step {self.steps_done}")
 
     def _mean_losses(self) -> dict[str, float]:
-        steps, names, self._unlogged = self._unlogged, list(self._unlogged[0]), []
+        names = list(self._unlogged[-1])  # a new stage has other losses
+        steps, self._unlogged = [losses for losses in self._unlogged if list(losses) == names], []
         values = torch.stack([losses[name] for losses in steps for name in names]).view(len(steps), -1).cpu()
         if len(faults := (~values.isfinite()).nonzero()):
             raise diverged(f"The '{names[faults[0, 1]]}' loss stopped being finite by step {self.steps_done}")

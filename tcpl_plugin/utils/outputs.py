@@ -62,7 +62,6 @@ class Output:
     command: str
     inputs: Collection[Path | None] = ()
     recognised: Collection[Path] = ()
-    """Files that their contents show to be this command's, whatever the record says."""
 
     def check(self, *files: Path) -> None:
         entries = cache(recorded)
@@ -93,6 +92,12 @@ class Output:
         """Put the recognised files on record, since what shows them to be ours may be the first to go."""
         for file in filter(Path.is_file, self.recognised):
             self._note(file, _digest(file))
+
+    def claim(self, files: Iterable[Path]) -> None:
+        """Put files on the manifest as they are now."""
+        for file in filter(Path.is_file, files):
+            if not self.may_replace(file):
+                self._note(file, _digest(file))
 
     def clear(self, *folders: Path, keep: Collection[Path] = ()) -> None:
         """Remove this command's files, or none if one must stay. Folders after the first go too, once empty."""

@@ -1,4 +1,5 @@
 # Digits with a small network trained from scratch: what `tcpl demo` runs.
+head: examples
 backbone: small-cnn
 pretrained: off
 image_size: 20
@@ -7,5 +8,4 @@ steps: 900
 source_view: strong  # on weak views alone, the baseline gives nearly every target digit the same answer
 optimizer: {lr: 3.0e-3}
 augment: {flip: off, min_area: 0.4, cutout: 0.3}
-prototype: {channels: 64}
 committee: {refreshes: 7}

@@ -1,6 +1,8 @@
-# The default of release 0.1: TCPL's committee with Tsallis entropy, and ten prototypes a class from either domain.
+# TCPL's committee with Tsallis entropy and even draws, and ten prototypes a class from either domain.
 # It assumes that the target has every class in about equal numbers.
-format: 1
 head: prototype
 alignment: none
 pseudo_labels: on
+labeler: committee
+class_shares: even
+prototype: {per_class: 10, scale: 2, max_overlap: 1, guessed_evidence: on}

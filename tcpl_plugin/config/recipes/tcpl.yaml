@@ -1,4 +1,4 @@
-# The default. Every other setting keeps the default that `tcpl train --help` shows.
+# TCPL's prototype head, adapted by our labeler. The paper's whole method is tcpl-paper.
 head: prototype
 alignment: none
 pseudo_labels: on

@@ -1,19 +1,16 @@
-"""The resume checkpoint, and stopping at a moment when one can be written."""
+"""checkpoint.pt: all that --resume needs."""
 
 import pickle
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tcpl_plugin.runs.folder import RUN_OUTPUT
+from tcpl_plugin.runs.migrate import migrate
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.files import FullDiskError
-from tcpl_plugin.utils.formats import FORMAT, check_format
+from tcpl_plugin.utils.formats import FORMAT
 
 
 def save_checkpoint(file: Path, state: dict[str, Any]) -> None:
@@ -34,28 +31,4 @@ def load_checkpoint(file: Path) -> dict[str, Any]:
         raise TcplError(
             f"{file} is damaged. Restore it from a copy, or delete it and start again with --overwrite."
         ) from error
-    check_format(state.get("format") if isinstance(state, dict) else None, file)
-    return state
-
-
-@contextmanager
-def deferred_stop() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in the yielded list instead of dying mid-step. A second signal acts at once."""
-    received: list[int] = []
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-
-    for number in previous:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore()
+    return migrate("checkpoint", state, file)

@@ -1,0 +1,155 @@
+"""Bringing a stored file of any earlier format up to today's. No other module knows that there were others.
+
+Format 1 is release 0.1's, and format 2 is release 0.2's.
+"""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tcpl_plugin.config.recipes import recipe_names, shipped
+from tcpl_plugin.data.scaling import FIXED_SCALES
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.formats import FORMAT
+
+logger = logging.getLogger(__name__)
+
+Stored = dict[str, Any]
+
+_HEAD_DEFAULTS_OF_1 = {
+    "prototype.per_class": 10,
+    "prototype.scale": 2,
+    "prototype.pool_sizes": (2, 3),
+    "prototype.max_overlap": 1,
+    "prototype.guessed_evidence": True,
+    "memory.neighbours": 4,
+}
+_DEFAULTS_OF_1 = _HEAD_DEFAULTS_OF_1 | {"labeler": "committee", "pooled_output": False, "text": False}
+_RENAMED_SETTINGS = {"prototype.guide": "prototype.teacher"}
+_REMOVED_SETTINGS = {"prototype.distillation_weight"}
+_RENAMED_MODULES = {"head.guide.": "head.teacher.", "alignment.rival.": "alignment.classifier."}
+_RENAMED_MODULES |= {"adversary.rival.": "adversary.classifier."}
+
+
+def migrate(kind: str, stored: Any, file: Path | str, quietly: bool = False) -> Stored:
+    """What a file holds, as today's code would have stored it.
+
+    Args:
+        kind: recipe (dotted keys), model (the card, with its `tensors`), checkpoint, drop-in (a classifier's
+            state_dict), metrics, record or labels.
+        stored: The file's contents, with their `format`.
+        file: For messages.
+        quietly: Do not say that a method has been replaced, since nothing is going to be trained.
+    """
+    found = stored.get("format", 1 if kind == "drop-in" else None) if isinstance(stored, dict) else None
+    found = int(found) if isinstance(found, torch.Tensor) else found
+    if not isinstance(found, int) or found < 1:
+        raise TcplError(f"{file} is damaged, or was not written by tcpl: it has no format version.")
+    if found > FORMAT:
+        raise TcplError(f"{file} has format {found}, and this version reads up to {FORMAT}. Upgrade tcpl-plugin.")
+    if found == FORMAT:
+        return stored
+    if kind == "recipe" and not quietly and _trains_by_consensus(stored, found):
+        logger.warning("%s adapts by release 0.2's consensus. Today's default labeler takes its place.", file)
+    return _MIGRATIONS[kind](dict(stored), found) | {"format": FORMAT}
+
+
+def _trains_by_consensus(recipe: Stored, found: int) -> bool:
+    settings = _extended(recipe) | recipe
+    return found == 2 and bool(settings.get("pseudo_labels")) and settings.get("labeler", "consensus") == "consensus"
+
+
+def _extended(recipe: Stored) -> Stored:
+    name = recipe.get("extends", "tcpl")
+    return shipped(name) if name in recipe_names() else {}
+
+
+def _settings(settings: Stored) -> Stored:
+    settings = {_RENAMED_SETTINGS.get(k, k): value for k, value in settings.items() if k not in _REMOVED_SETTINGS}
+    return settings | ({"labeler": "auto"} if settings.get("labeler") == "consensus" else {})
+
+
+def _recipe(recipe: Stored, found: int) -> Stored:
+    base, recipe, is_of_a_run = _extended(recipe), _settings(recipe), "mcc.temperature" in recipe and "source" in recipe
+    silent: Stored = {"extends": "tcpl"}
+    if found == 1:
+        silent |= _DEFAULTS_OF_1
+    if is_of_a_run:  # which may be resumed, and must then go on as it began
+        silent |= {"preprocessing": "tllib", "optimizer.warmup": 0, "freeze_batch_norm": False}
+    elif found == 1 or any(key.startswith(("committee.", "tsallis.")) for key in recipe) or "labeler" in recipe:
+        silent = {key: value for key, value in silent.items() if key not in base}
+        if "labeler" not in base and (silent | recipe).get("labeler") == "committee":
+            silent["class_shares"] = "even"  # the committee drew every class equally often, with Tsallis entropy
+    return silent | recipe
+
+
+def _model(model: Stored, found: int) -> Stored:
+    prefix = f"{model['head']}."
+    options = {prefix + name: value for name, value in model["head_options"].items()}
+    options = _settings((_HEAD_DEFAULTS_OF_1 if found == 1 else {}) | options)
+    model["head_options"] = {
+        key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)
+    }
+    model["scales"] = model.get("scales") or dict.fromkeys(["source", "target"], FIXED_SCALES[0])
+    return model | {"tensors": _weights(model["tensors"])}
+
+
+def _weights(state: Stored) -> Stored:
+    def renamed(key: str) -> str:
+        for old, new in _RENAMED_MODULES.items():
+            key = key.replace(old, new)
+        return f"terms.{key}" if key.startswith("alignment.") else key
+
+    return {renamed(key): value for key, value in state.items()}
+
+
+def _label_store(state: Stored, prefix: str = "") -> Stored:
+    """The pseudo-labels stay, and the consensus stands in for the labeler's proposal."""
+    votes = {key.removeprefix(f"{prefix}votes_"): state[key] for key in state if key.startswith(f"{prefix}votes_")}
+    state = {key: value for key, value in state.items() if not key.startswith(f"{prefix}votes_")}
+    if not state.pop(f"{prefix}has_votes", False):
+        return state
+    proposal = {
+        "has_proposal": torch.tensor(True),
+        "proposed": votes["labels"],
+        "baseline": votes["source_only"],
+        "probabilities": votes["probabilities"][:, :-1],
+    }
+    return state | {prefix + name: value for name, value in proposal.items()}
+
+
+def _checkpoint(checkpoint: Stored, found: int) -> Stored:
+    trainer, history = checkpoint["trainer"], checkpoint["history"]
+    trainer = trainer | {"method": _weights(trainer["method"]), "store": _label_store(trainer["store"])}
+    return checkpoint | {"trainer": trainer, "history": history | {"identity": _settings(history["identity"])}}
+
+
+def _drop_in(state: Stored, found: int) -> Stored:
+    state = _label_store(_weights(state), "progress.store.")
+    if found == 1:
+        state["head_defaults"] = torch.tensor(list(json.dumps(_HEAD_DEFAULTS_OF_1).encode()), dtype=torch.uint8)
+    return state
+
+
+def _metrics(metrics: Stored, found: int) -> Stored:
+    """Whatever was judged without labels goes."""
+    gone = ("estimated_accuracy", "estimated_source_only_accuracy", "stranger_share", "validators")
+    return {key: value for key, value in metrics.items() if key not in gone} | {"verdict": "unsure"}
+
+
+def _record(record: Stored, found: int) -> Stored:
+    return {"baseline": record["source_only"], "labelled": record["labelled"]}
+
+
+_MIGRATIONS: dict[str, Callable[[Stored, int], Stored]] = {
+    "recipe": _recipe,
+    "model": _model,
+    "checkpoint": _checkpoint,
+    "drop-in": _drop_in,
+    "metrics": _metrics,
+    "record": _record,
+}

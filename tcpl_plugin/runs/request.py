@@ -1,0 +1,52 @@
+"""From what a user asks for to resolved settings, and from those to the images."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tcpl_plugin.backbones.own import name_of
+from tcpl_plugin.config import recipes
+from tcpl_plugin.config.settings import Config, flattened, several
+from tcpl_plugin.data.datasets import in_memory, is_path, pieces
+from tcpl_plugin.data.domains import Images
+from tcpl_plugin.runs.folder import RunFolder
+from tcpl_plugin.runs.labels import StoredLabels
+from tcpl_plugin.runs.settings import read_recipe
+from tcpl_plugin.training.given_labels import Label
+from tcpl_plugin.training.task import ROLES, Task, read_task
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    objects: dict[str, Images]
+    """The data that is in memory, which no configuration can name."""
+    parent: Any = None
+    """The `Parent` that --from names."""
+
+    @classmethod
+    def of(cls, recipe: str | Path | None, settings: dict[str, Any]) -> "Request":
+        """Every setting is final after this, and no image has been read."""
+        objects = {role: settings[role] for role in ROLES if in_memory(settings.get(role))}
+        given = flattened(settings | dict.fromkeys(objects))
+        if "backbone" in given:
+            given["backbone"] = name_of(given["backbone"])
+        name, own = (None, {}) if recipe is None else read_recipe(recipe)
+        if (earlier := (own | given).get("from_run")) is None:
+            return cls(recipes.resolve(name or recipes.DEFAULT_RECIPE, own, given), objects)
+        from tcpl_plugin.runs.parent import Parent  # which `check` need not otherwise wait for
+
+        parent = Parent(earlier, (own | given).get("device", "auto"))
+        return cls(parent.config(name, own, given, set(objects)), objects, parent)
+
+    def read(self) -> Task:
+        """Runs among the labels give theirs first, and the files and objects are the new round."""
+        earlier: dict[str, Label] = {}
+        new = []
+        for piece in [*several(self.config.labels), *pieces(self.objects.get("labels", []))]:
+            if is_path(piece) and (folder := RunFolder(Path(piece))).is_run:
+                earlier |= StoredLabels(folder).read()
+            else:
+                new.append(piece)
+        inherited = self.parent.inheritance() if self.parent else None
+        return read_task(self.config, inherited, earlier, **self.objects | {"labels": new or None})

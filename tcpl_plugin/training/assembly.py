@@ -1,0 +1,186 @@
+"""Our own trainer for a task: the backbone, the views of each domain, and the baseline to be compared with."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tcpl_plugin.backbones import Backbone
+from tcpl_plugin.backbones.lora import add_adapters
+from tcpl_plugin.config.settings import Config
+from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.joined import JoinedViews
+from tcpl_plugin.data.sampling import hold_out
+from tcpl_plugin.data.views import ImageViews, Views
+from tcpl_plugin.heads import HEADS, Head
+from tcpl_plugin.heads.evidence import EvidenceHead
+from tcpl_plugin.training.builder import build_method, build_training, pseudo_label_view
+from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.encoding import frozen_domains, preprocessing_of, starting_backbone, text_scorer
+from tcpl_plugin.training.labelling import LabelerInputs, labelling_of
+from tcpl_plugin.training.passes import collect, evaluating, find_suspects, pooled_features
+from tcpl_plugin.training.task import Task
+from tcpl_plugin.training.trainer import Trainer
+from tcpl_plugin.training.training import Training
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.features import Features
+
+logger = logging.getLogger(__name__)
+
+LABELS_WEIGH = 0.5
+"""All the target's given labels together, as a share of the source."""
+
+
+@dataclass(frozen=True)
+class EarlierModel:
+    """That of the run which --from names."""
+
+    classifier: Classifier
+    head_name: str
+    preprocessing: Preprocessing
+    source_features: tuple[Tensor, Tensor] | None
+    is_baseline: bool
+
+    def logits(self, encoded: Features) -> Tensor:
+        head = self.classifier.head
+        return head.probabilities(head(encoded)).clamp(min=1e-12).log()
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The model that a run's gain is measured against."""
+
+    name: str = "source-only"
+    description: str = ""
+    test_answers: Tensor | None = None
+
+    @classmethod
+    def source_only(cls, config: Config) -> "Baseline":
+        if config.freeze_backbone:
+            return cls(description="a classifier trained on the source alone, on the same frozen backbone")
+        if not config.starts_trained:
+            return cls(description="this model halfway through training, before it had any pseudo-label")
+        return cls(description="a classifier trained on the source alone, on the backbone before fine-tuning")
+
+
+@dataclass(frozen=True)
+class Assembly:
+    classifier: Classifier
+    """Takes images. With a frozen backbone, the trainer's own classifier shares its head and takes cached maps."""
+    preprocessing: Preprocessing
+    trainer: Trainer
+    held_out: Tensor
+    baseline: Baseline
+    test_views: Views | None
+
+
+def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierModel | None = None) -> Assembly:
+    backbone = starting_backbone(config, device) if earlier is None else _backbone_of(earlier, config)
+    preprocessing = preprocessing_of(config, backbone, earlier.preprocessing if earlier else None)
+    if config.tune == "lora":
+        add_adapters(backbone, config.lora, config.backbone, preprocessing.size)
+    text = text_scorer(config, task.classes.names)  # before encoding, as it may refuse --class-names
+    if _count_cells(backbone, config, preprocessing.size) == 1 and HEADS[config.head].needs_patches:
+        logger.warning("'%s' gives one cell an image at this size, so every box is the whole image.", config.backbone)
+    head = HEADS[config.head](backbone.out_features, len(task.classes.names), config.section(config.head))
+    classifier = Classifier(nn.Identity() if config.freeze_backbone else backbone, head)
+    method = build_method(config, classifier, bool(task.taught)).to(device)
+    if not task.taught and ("source" in method.needs or not method.needs or isinstance(head, EvidenceHead)):
+        raise TcplError("That run keeps no labelled images, which these settings need. Give --source or --labels.")
+    source, target, test = _views(config, task, backbone, preprocessing)
+    inputs = LabelerInputs(len(task.source), task.given, text, has_source=task.has_source)
+    baseline, own_model = Baseline.source_only(config), None
+    if earlier is not None:
+        _warm_start(head, config.head, earlier)
+        inputs.stored_source = None if task.has_source else earlier.source_features
+        if earlier.is_baseline or not (task.has_source or inputs.stored_source):
+            baseline, own_model = Baseline("own-model", "the run that this one went on from"), earlier.logits
+    if own_model is not None:
+        inputs.own_logits = _logits(own_model, classifier, target)
+    held_out = F.pad(
+        hold_out(task.labels[: len(task.source)], config.holdout), (0, len(task.labels) - len(task.source))
+    )
+    fields: dict[str, Any] = {"citable": task.citable, "labelled_target": task.labelled_target}
+    fields["training_indices"] = _training_indices(~held_out, len(task.source))
+    seen = [
+        views.pooled() if config.freeze_backbone and not head.needs_patches else views for views in (source, target)
+    ]
+    training = build_training(config, method, seen[0], task.labels, seen[1], inputs, **fields)
+    if task.taught and not labelling_of(training).starts_untrained:  # now, since a backbone learns wrong labels too
+        training.suspects = find_suspects(training)
+    if test is not None:
+        baseline = replace(baseline, test_answers=_baseline_answers(training, own_model, test))
+    trainer = Trainer(training, config, config.starts_trained)
+    return Assembly(Classifier(backbone, head), preprocessing, trainer, held_out, baseline, test)
+
+
+def _backbone_of(earlier: EarlierModel, config: Config) -> Any:
+    """Seeds torch, so that whatever is built next starts from the new run's seed."""
+    torch.manual_seed(config.seed)
+    return earlier.classifier.backbone.requires_grad_().train()
+
+
+def _views(
+    config: Config, task: Task, backbone: Backbone, preprocessing: Preprocessing
+) -> tuple[Views, Views, Views | None]:
+    """Of the labelled images, the target and the test images. A frozen backbone's are its cached features."""
+    strong_target = config.uses_committee or (config.pseudo_labels and pseudo_label_view(config) == "strong")
+    wanted = [*((domain, config.source_view == "strong") for domain in task.taught), (task.target, strong_target)]
+    wanted += [(task.test[0], False)] if task.test else []
+    views: list[Views]
+    if config.freeze_backbone:
+        counted = [(domain, config.committee.views * strong) for domain, strong in wanted]
+        views = [*frozen_domains(config, counted, backbone, preprocessing)]
+    else:
+        how = config.augment, next(backbone.parameters()).device, config.image_cache_gib
+        views = [ImageViews(domain.paths, preprocessing.scaled(domain.scale), *how) for domain, _ in wanted]
+    test = views.pop() if task.test else None
+    *taught, target = views
+    return taught[0] if len(taught) == 1 else JoinedViews(taught), target, test
+
+
+def _logits(model: Callable[[Features], Tensor], classifier: Classifier, views: Views) -> Tensor:
+    """(N, C). A class that the model lacks is as unlikely as any."""
+    (logits,) = collect("predicting", classifier, views, lambda encoded: [model(encoded).float()])
+    return F.pad(logits, (0, classifier.head.num_classes - logits.shape[1]), value=float(logits.min()) - 1)
+
+
+def _baseline_answers(training: Training, model: Callable[[Features], Tensor] | None, test: Views) -> Tensor | None:
+    """Taken now, while the backbone is as it began. One that begins with random weights has no baseline yet."""
+    if model is not None:
+        return _logits(model, training.classifier, test).argmax(1)
+    if (labelling := labelling_of(training)).starts_untrained:
+        return None
+    return labelling.source_only(training)(pooled_features(training.classifier, test)).argmax(1)
+
+
+def _warm_start(head: Head, name: str, earlier: EarlierModel) -> None:
+    """Copy what the two heads share. A new class keeps its fresh weights, and the evidence is chosen anew."""
+    if (name, head.features_dim) != (earlier.head_name, earlier.classifier.head.features_dim):
+        return
+    stored, learned = earlier.classifier.head.state_dict(), dict(head.named_parameters())
+    for key, values in head.state_dict().items():
+        if key in stored and (key in learned or "running_" in key) and values.ndim == stored[key].ndim:
+            shared = tuple(map(slice, map(min, values.shape, stored[key].shape)))
+            values[shared] = stored[key][shared]
+
+
+def _training_indices(used: Tensor, source_size: int) -> Tensor:
+    """The few labelled images of the target are repeated, or the source would drown them."""
+    source, labelled = used[:source_size].nonzero()[:, 0], torch.arange(source_size, len(used))
+    repeats = max(1, round(LABELS_WEIGH * len(source) / max(1, len(labelled))))
+    return torch.cat([source, labelled.repeat(repeats)])
+
+
+def _count_cells(backbone: nn.Module, config: Config, size: int) -> int:
+    try:
+        with evaluating(backbone):
+            return backbone(torch.zeros(1, 3, size, size, device=next(backbone.parameters()).device))[0, 0].numel()
+    except (RuntimeError, AssertionError) as error:
+        raise TcplError(
+            f"'{config.backbone}' cannot take {size}-pixel images. Change --image-size. ({error})"
+        ) from error
