@@ -10,7 +10,7 @@ import random
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch import Tensor
 from tcpl_plugin.data.cache_folder import size_in_words
 from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.sampling import generator_for
+from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast, repeatable
@@ -80,20 +81,21 @@ def stored_rows(maps: Tensor, pooled: Tensor) -> dict[str, Tensor]:
     return {"maps": maps, "pooled": pooled, "mean": torch.stack([one.float().mean((0, 1)) for one in maps])}
 
 
+def _row_name(digest: str, scale: Scale) -> str:
+    """A deep image is another picture on another scale."""
+    return f"{digest} {scale.integers} {scale.floats}" if scale.integers or scale.floats else digest
+
+
 class EncodedView:
     """The clean view of each image, or its strong view number `member`."""
 
     def __init__(self, images: ImageViews, digests: Sequence[str], encoder: Encoder, member: int | None = None) -> None:
         self.images, self.digests, self.encoder, self._member = images, digests, encoder, member
         view = None if member is None else [images.augment.model_dump(), member]
-        self.key = [
-            CACHE_FORMAT,
-            encoder.weights,
-            encoder.shape,
-            str(encoder.dtype),
-            asdict(images.preprocessing),
-            view,
-        ]
+        how = images.preprocessing
+        steps = {field.name: getattr(how, field.name) for field in fields(how) if field.name != "scale"}
+        self.key = [CACHE_FORMAT, encoder.weights, encoder.shape, str(encoder.dtype), steps, view]
+        self.rows = [_row_name(digest, how.scale.of(path)) for digest, path in zip(digests, images.paths, strict=True)]
         self.store = RowStore(self.key, encoder.columns)
         self._found_damage = False
 
@@ -107,15 +109,15 @@ class EncodedView:
         return self._read("pooled" if self.encoder.pooled_output else "mean", indices.tolist())
 
     def missing(self, indices: Sequence[int]) -> list[int]:
-        present = self.store.present(self.digests[index] for index in indices)
-        return [index for index in indices if self.digests[index] not in present]
+        present = self.store.present(self.rows[index] for index in indices)
+        return [index for index in indices if self.rows[index] not in present]
 
     def encode(self, indices: Sequence[int]) -> dict[str, Tensor]:
         """Compute these images' rows, and store them."""
         self.images.prefetch(torch.tensor(indices))
         rows = self.encoder(torch.cat([self._input(index) for index in indices]))
         values = {name: [row.numpy().tobytes() for row in column] for name, column in rows.items()}
-        self.store.write([self.digests[index] for index in indices], values)
+        self.store.write([self.rows[index] for index in indices], values)
         return rows
 
     def _input(self, index: int) -> Tensor:
@@ -128,9 +130,9 @@ class EncodedView:
         shape, dtype = self.encoder.columns[column]
         pinned = self.encoder.device.type == "cuda" and column == "maps"
         rows, unsound = torch.empty(len(indices), *shape, dtype=dtype, pin_memory=pinned), []
-        stored = self.store.read(column, {self.digests[index] for index in indices})
+        stored = self.store.read(column, {self.rows[index] for index in indices})
         for position, (index, row) in enumerate(zip(indices, rows.numpy(), strict=True)):
-            if value := stored.get(self.digests[index]):
+            if value := stored.get(self.rows[index]):
                 row[:] = np.frombuffer(value, row.dtype).reshape(shape)
             else:
                 unsound.append(position)
@@ -148,7 +150,7 @@ def fill(views: Sequence[EncodedView]) -> None:
     work, planned, size = [], set[tuple[str, str]](), 0
     for view in views:
         key = str(view.key)
-        new = {view.digests[index]: index for index in view.missing(range(len(view)))}
+        new = {view.rows[index]: index for index in view.missing(range(len(view)))}
         indices = [index for digest, index in new.items() if (key, digest) not in planned]
         planned |= {(key, digest) for digest in new}
         size += len(indices) * view.encoder.bytes_per_image

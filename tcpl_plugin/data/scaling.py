@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -45,6 +46,10 @@ class Scale:
 
     def __str__(self) -> str:
         return ", ".join(f"{low:g} to {high:g}" for low, high in filter(None, (self.integers, self.floats))) or "8 bits"
+
+    def of(self, path: Path) -> "Scale":
+        """The scale of one of the domain's images."""
+        return self
 
     def fault(self, levels: Levels) -> str | None:
         """What this scale does to an image, if that loses its picture."""
