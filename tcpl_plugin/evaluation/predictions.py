@@ -25,6 +25,8 @@ class Predictions:
     """Ranks as `confidence` does, but goes on telling images apart where that has reached 1."""
     linear: tuple[np.ndarray, np.ndarray] | None
     """The predictions and confidences of the head's linear classifier."""
+    pooled: np.ndarray
+    """(N, D). The backbone's features."""
 
 
 def predict(classifier: Classifier, views: Views) -> Predictions:
@@ -33,21 +35,16 @@ def predict(classifier: Classifier, views: Views) -> Predictions:
     def measure(encoded: Features) -> list[Tensor]:
         decision, linear = classifier.decide(encoded, output := head(encoded)), head.linear_logits(output)
         scores = decision.scores.cpu().double()
-        confidence = head.confidence(scores) if classifier.calibration is None else decision.confidence
-        columns = [decision.labels, confidence, decision.probabilities, scores.amax(1)]
+        confidence = head.confidence(scores) if classifier.confidence is None else decision.confidence
+        columns = [decision.labels, confidence, decision.probabilities, scores.amax(1), encoded.pooled]
         return columns if linear is None else [*columns, linear.argmax(1), linear.cpu().double().softmax(1).amax(1)]
 
     found = map(torch.Tensor.numpy, collect("predicting", classifier, views, measure))
-    classes, confidence, probabilities, score, *linear = found
+    classes, confidence, probabilities, score, pooled, *linear = found
     certainty = np.unique(np.stack([confidence, score], 1), axis=0, return_inverse=True)[1].ravel()
-    return Predictions(classes, confidence, probabilities, certainty, (linear[0], linear[1]) if linear else None)
-
-
-def chances_of(classifier: Classifier, views: Views) -> Tensor:
-    """(N, C + 1): what the run's consensus makes of these images, whatever its head says."""
-    calibration = classifier.calibration
-    assert calibration is not None
-    return collect("judging", classifier, views.pooled(), lambda encoded: [calibration(encoded.pooled)])[0]
+    return Predictions(
+        classes, confidence, probabilities, certainty, (linear[0], linear[1]) if linear else None, pooled
+    )
 
 
 def score(

@@ -5,11 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.labelers.consensus import Votes
 
 LEVEL = 0.05
 """How often a model that is no better than the baseline may be called better, and likewise worse."""
@@ -120,43 +117,3 @@ def _gain_in_words(metrics: dict[str, Any]) -> str:
     opening = {"helped": "It helped", "harmed": "It did harm", "unsure": "It is unsure whether it helped"}
     limits = f"between {low:+.1f} and {high:+.1f}" if low < high else "exact for this target"
     return f"{changed}\n{opening[metrics['verdict']]}: {metrics['gain']:+.1f} points over the baseline, {limits}."
-
-
-LEAST_CHANGE = 3
-"""Points of estimated accuracy, below which nothing is claimed."""
-MOST_OPPOSITION = 2
-"""Points by which the source-only model's own view of each neighbourhood may favour its predictions over the run's."""
-LEAST_FOOTHOLD = 50
-"""If the source-only model seems less accurate, the consensus, which grows from it, may be wrong throughout."""
-
-
-def expected_accuracy(chances: Tensor, predictions: Tensor) -> float:
-    """In percent. A prediction for which `chances` has no column counts as wrong."""
-    return 100 * float(torch.nn.functional.pad(chances, (0, 1)).gather(1, predictions[:, None]).mean())
-
-
-def judge(votes: Votes, predictions: Tensor, names: list[str], judged: Tensor, adapted: bool) -> dict[str, Any]:
-    """The keys of metrics.json. `judged` marks the images whose labels were not given.
-
-    Those called (unknown) are left out too: the consensus called them so, and would only agree with itself.
-    """
-    shares = votes.labels.bincount(minlength=len(names)) / len(votes.labels)
-    has_class = predictions < votes.support.shape[1]
-    judged = next(marks for marks in (judged & has_class, has_class, ~has_class) if marks.any())
-    after = predictions[judged]
-    before = votes.source_only[judged] if adapted else after
-    estimate, baseline = (expected_accuracy(votes.probabilities[judged], made) for made in (after, before))
-    opposition = expected_accuracy(votes.support[judged], before) - expected_accuracy(votes.support[judged], after)
-    verdict = "harmed" if estimate <= baseline - LEAST_CHANGE else "unsure"
-    if estimate >= baseline + LEAST_CHANGE and opposition < MOST_OPPOSITION and baseline >= LEAST_FOOTHOLD:
-        verdict = "helped"
-    return {
-        "verdict": verdict,
-        "estimated_accuracy": estimate,
-        "estimated_source_only_accuracy": baseline,
-        "class_shares": dict(zip(names, shares.tolist(), strict=False)),
-        "adapted": adapted,
-        "changed_share": float((after != before).float().mean()),
-        "unknown_share": float((~has_class).float().mean()),
-        "stranger_share": float(votes.stranger_share),
-    }

@@ -1,4 +1,4 @@
-"""A backbone, a head and a calibration: all that a finished run needs."""
+"""A backbone, a head and a confidence: all that a finished run needs."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from tcpl_plugin.heads import Head
 from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.training.calibration import Calibration, tempered
+from tcpl_plugin.training.calibration import Calibration
+from tcpl_plugin.training.confidence import Confidence
 from tcpl_plugin.utils.features import Encoded, Features
 
 
@@ -17,24 +18,27 @@ class Decision(NamedTuple):
     labels: Tensor
     """(B,). The class with the highest score, or C for an image of no known class."""
     confidence: Tensor
+    """(B,), from 0 to 1. It ranks answers, and is no probability."""
     probabilities: Tensor
-    """(B, C), or (B, C + 1) if the run knows of other classes."""
+    """(B, C), or (B, C + 1) if the run knows of other classes. The head's softmax, which is not calibrated."""
 
 
 class Classifier(nn.Module):
     """`backbone` gives `Features` or bare maps. For inputs that are cached features already, it is the identity."""
 
-    calibration: Calibration | None
+    confidence: Confidence | None
 
     def __init__(
-        self, backbone: nn.Module, head: Head, calibration: Calibration | None = None, unknown: bool = False
+        self, backbone: nn.Module, head: Head, confidence: Confidence | None = None, unknown: bool = False
     ) -> None:
         super().__init__()
-        self.backbone, self.head, self.calibration, self.unknown = backbone, head, calibration, unknown
+        self.calibration = confidence if isinstance(confidence, Calibration) else None
+        confidence = None if self.calibration else confidence
+        self.backbone, self.head, self.confidence, self.unknown = backbone, head, confidence, unknown
 
     def on(self, backbone: nn.Module) -> "Classifier":
-        """The same head and calibration, behind another backbone."""
-        return Classifier(backbone, self.head, self.calibration, self.unknown)
+        """The same head and confidence, behind another backbone."""
+        return Classifier(backbone, self.head, self.confidence or self.calibration, self.unknown)
 
     def encode(self, inputs: Encoded) -> Features:
         return Features.of(getattr(self.backbone, "encode", self.backbone)(inputs))
@@ -44,15 +48,20 @@ class Classifier(nn.Module):
         return self.head.scores(self.head(self.encode(inputs)))
 
     def decide(self, encoded: Features, output: HeadOutput) -> Decision:
-        """The scores alone choose among the classes. The calibration says how sure that is, and if it is none."""
-        scores = self.head.scores(output)
-        labels = scores.argmax(1)
-        if self.calibration is None:
-            return Decision(scores, labels, self.head.confidence(scores), self.head.probabilities(output))
-        chances = self.calibration(encoded.pooled)
-        chance, outside = chances.gather(1, labels[:, None])[:, 0], chances[:, -1]
-        probabilities = tempered(scores, chance / (1 - outside).clamp(min=1e-6))
-        if self.unknown:
-            probabilities = torch.cat([probabilities * (1 - outside[:, None]), outside[:, None]], 1)
-            labels = torch.where(outside >= probabilities.amax(1), scores.shape[1], labels)
-        return Decision(scores, labels, probabilities.amax(1), probabilities)
+        """The scores alone choose among the classes. Nearby target images say how sure that is, and if it is none."""
+        scores, probabilities = self.head.scores(output), self.head.probabilities(output)
+        labels, sure = scores.argmax(1), self.head.confidence(scores)
+        nearby = self.confidence and self.confidence.neighbours_labels(encoded.pooled)
+        nearby = self.calibration(encoded.pooled) if self.calibration else nearby
+        if nearby is not None:
+            sure, outside = nearby.gather(1, labels[:, None])[:, 0], nearby[:, -1]
+            if self.unknown:
+                # A class that the neighbours do not back is still as likely as any other.
+                inside = torch.maximum(sure, (1 - outside) / scores.shape[1])
+                known = probabilities / probabilities.amax(1, keepdim=True) * inside[:, None]
+                probabilities = nn.functional.normalize(torch.cat([known, outside[:, None]], 1), p=1, dim=1)
+                labels = torch.where(outside >= inside, scores.shape[1], labels)
+                sure = torch.where(outside >= inside, outside, sure)
+        if self.confidence is not None:
+            sure = sure * self.confidence.content(encoded.pooled)
+        return Decision(scores, labels, sure.clamp(max=1), probabilities)

@@ -1,0 +1,85 @@
+"""What is wrong with a target's images, whatever their classes: near-copies, blank or noisy frames, and outliers."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from tcpl_plugin.data.images import open_image
+from tcpl_plugin.data.scaling import Scale
+from tcpl_plugin.labelers.graph import nearest
+from tcpl_plugin.utils import ranks
+
+COPY_DISTANCE = 0.03
+"""Between two near-copies' features, as a share of the mean distance between any two images."""
+ROUNDING = 1e-5
+COPIES_LINKED = 8
+SIDE = 64
+BLANK_RANGE = 8
+"""Grey levels between the darkest and the brightest part of a blank frame."""
+NOISE_CORRELATION = 0.15
+"""Between neighbouring pixels. That of a photograph is seldom under 0.5."""
+OUTLIERS_SHOWN = 12
+
+
+class Health(NamedTuple):
+    """Rows of the target."""
+
+    near_copies: list[list[int]]
+    """Groups, the largest first."""
+    blank: list[int]
+    noisy: list[int]
+    unlike_source: list[int]
+    """Of the other images, those least like any of the source's, the least first."""
+
+
+def examine(paths: Sequence[Path], scale: Scale, target: Tensor, source: Tensor | None) -> Health:
+    """`target` (T, D) holds the pooled features of `paths`, and `source` (S, D) those of source images."""
+    with ThreadPoolExecutor(ranks.cores()) as pool:
+        faults = list(pool.map(lambda path: _fault(open_image(path, scale, _small)), paths))
+    blank, noisy, sound = (
+        [row for row, fault in enumerate(faults) if fault == kind] for kind in ("blank", "noise", "")
+    )
+    if not sound:
+        return Health([], blank, noisy, [])
+    groups: dict[int, list[int]] = {}
+    for row, group in zip(sound, copy_groups(target[sound]).tolist(), strict=True):
+        groups.setdefault(group, []).append(row)
+    copies = sorted((rows for rows in groups.values() if len(rows) > 1), key=len, reverse=True)
+    if source is None:
+        return Health(copies, blank, noisy, [])
+    firsts = torch.tensor([rows[0] for rows in groups.values()])
+    likeness = nearest(F.normalize(target[firsts], dim=1), F.normalize(source, dim=1), 1)[0][:, 0]
+    return Health(copies, blank, noisy, firsts[likeness.argsort(stable=True)[:OUTLIERS_SHOWN]].tolist())
+
+
+def copy_groups(pooled: Tensor) -> np.ndarray:
+    """(N,). A number for each image, which its near-copies share."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    unit = F.normalize(pooled, dim=1)
+    similarity, others = nearest(unit, unit, COPIES_LINKED)
+    mean_distance = 1 - float(unit.mean(0).square().sum())
+    rows, columns = (1 - similarity < COPY_DISTANCE * mean_distance + ROUNDING).nonzero().T
+    links = coo_array((np.ones(len(rows)), (rows.numpy(), others[rows, columns].numpy())), shape=(len(unit),) * 2)
+    return connected_components(links, directed=False)[1]
+
+
+def _small(image: Image.Image) -> Image.Image:
+    return image.resize((min(SIDE, image.width), min(SIDE, image.height)), Image.Resampling.BOX)
+
+
+def _fault(image: Image.Image) -> str:
+    pixels = np.asarray(image, dtype=np.float32)
+    centred = pixels - pixels.mean((0, 1))
+    if np.ptp(pixels, axis=(0, 1)).max() <= BLANK_RANGE:
+        return "blank"
+    together = max((centred[1:] * centred[:-1]).sum(), (centred[:, 1:] * centred[:, :-1]).sum())
+    return "noise" if together < NOISE_CORRELATION * np.square(centred).sum() else ""
