@@ -5,7 +5,6 @@ from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_run, open_run
 from tcpl_plugin.runs.run import Run, write_predictions
-from tcpl_plugin.utils import signatures
 from tcpl_plugin.utils.outputs import Output
 
 
@@ -17,8 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    stored, earlier = open_run(arguments), signatures.unrecorded(arguments.out, signatures.PREDICTIONS)
-    output, model = Output("predict", [arguments.data, *stored.inputs()], earlier), Run(stored)
+    stored = open_run(arguments)
+    output, model = Output("predict", [arguments.data, *stored.inputs()]), Run(stored)
     output.check(arguments.out)
     predictions = model.predict(arguments.data, reject_below=arguments.reject_below, reject_rate=arguments.reject_rate)
     write_predictions(predictions, arguments.out, output)

@@ -5,12 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tcpl_plugin.data.domains import Data
-from tcpl_plugin.evaluation.predictions import chances_of, predict
-from tcpl_plugin.evaluation.validators import CONSENSUS, DEFAULT_VALIDATOR, FALLBACK, TOO_CLOSE, validate
-from tcpl_plugin.evaluation.verdict import expected_accuracy
+from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, FALLBACK, TOO_CLOSE, validate
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError, bulleted
@@ -32,22 +28,14 @@ def rank_runs(
     """
     first = StoredRun(runs[0], device, data_root, **reading)
     domain, names = first.training_domain("target", target), sorted(first.card.classes.names)
-    judged, chosen, referees = list[dict[str, Any]](), [], []
+    judged = list[dict[str, Any]]()
     for path in (path for run in runs for path in [run, *reversed(RunFolder(run).snapshots())]):
         stored = StoredRun(path, device)
         if sorted(stored.card.classes.names) != names:
             raise TcplError(f"{path} has other classes than {runs[0]}, so the two cannot be ranked together.")
         classifier, views = stored.encoded(domain)
-        order = torch.tensor([*map(stored.card.classes.names.index, names), len(names)])
         judged.append({"run": str(path), **validate(classifier, views)})
-        chosen.append(order.argsort()[torch.from_numpy(predict(classifier, views).classes)])
-        if classifier.calibration is not None:
-            referees.append(chances_of(classifier, views)[:, order])
-    # All are judged by one consensus, the mean of those that the runs keep.
-    for entry, predictions in zip(judged, chosen, strict=True) if referees else ():
-        entry[CONSENSUS] = expected_accuracy(torch.stack(referees).mean(0), predictions) / 100
     if validator not in judged[0]:
-        logger.warning("None of these runs keeps a consensus, so they are ranked by %s.", FALLBACK)
         validator = FALLBACK
     ranked = sorted(judged, key=lambda entry: -entry[validator])
     if close := [entry["run"] for entry in ranked[1:] if ranked[0][validator] - entry[validator] < TOO_CLOSE]:

@@ -16,6 +16,8 @@ from tcpl_plugin.training.confidence import Confidence, distance_to
 from tcpl_plugin.training.passes import evaluating
 
 MOST_KEYS = 4096
+SHARPNESS = 5.0
+"""Low, so that a target image does not mostly vouch for itself, and new images get confidences like the target's."""
 GREYS = (64, 128, 192)
 NOISE_GRAINS, NOISE_DEVIATIONS = (1, 2, 4, 8), (20, 74)
 """In pixels and in grey levels. Uniform noise has the second."""
@@ -69,7 +71,7 @@ def fit_confidence(
         soft[labels == count] = F.one_hot(torch.tensor(count)).float()
         points = torch.cat([target, *(rows.mean(0, keepdim=True) for rows in of_class)])
         embedding = Embedding.fit(points)
-        tensors |= embedding._asdict() | {"keys": embedding(points)}
+        tensors |= embedding._asdict() | {"keys": embedding(points), "sharpness": torch.tensor(SHARPNESS)}
         tensors["probabilities"] = torch.cat([soft, torch.eye(count + 1)[classes]])
     return Confidence(**tensors)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-NEIGHBOURS, SHARPNESS = 8, 20
+NEIGHBOURS = 8
 BLANK_BELOW, CONTENT_ABOVE = 0.3, 0.6
 """Distances to the nearest blank or noise image, as shares of a typical image's: confidence is 0, and is whole."""
 
@@ -24,13 +24,14 @@ class Confidence(nn.Module):
         mean: (D,). With `axes` (D, W), embeds a unit feature.
         keys: (K, W). Embedded target images, and the source's class means.
         probabilities: (K, C + 1). The keys' soft labels. The last column is for an unknown class.
+        sharpness: (). Turns cosines with the keys into the logits of their weights.
         blanks: (A, D). Unit features of blank and noise images.
         typical_distance: (). From a real image to the nearest of the `blanks`.
         centres: (G, D). The mean unit feature of each group of the target, for `evaluation.shift`.
         images: (). How many different images the `centres` were fitted to.
     """
 
-    NAMES = ("mean", "axes", "keys", "probabilities", "blanks", "typical_distance", "centres", "images")
+    NAMES = ("mean", "axes", "keys", "probabilities", "sharpness", "blanks", "typical_distance", "centres", "images")
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()
@@ -43,7 +44,7 @@ class Confidence(nn.Module):
             return None
         embedded = F.normalize((F.normalize(pooled, dim=1) - self.mean) @ self.axes, dim=1)
         similarity, nearest = (embedded @ self.keys.T).topk(min(NEIGHBOURS, len(self.keys)))
-        return ((SHARPNESS * similarity).softmax(1)[..., None] * self.probabilities[nearest]).sum(1)
+        return ((self.sharpness * similarity).softmax(1)[..., None] * self.probabilities[nearest]).sum(1)
 
     def content(self, pooled: Tensor) -> Tensor:
         """(B,). From 0, for an image that the backbone sees as blank or noise, to 1."""
