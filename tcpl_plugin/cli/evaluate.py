@@ -1,9 +1,11 @@
 """`tcpl evaluate`."""
 
 import json
+import sys
 from argparse import ArgumentParser, Namespace
 
 from tcpl_plugin.cli.arguments import add_run, open_run
+from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.runs.run import Run
 
 
@@ -12,5 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    model = Run(open_run(arguments))
-    print(json.dumps(model.evaluate(arguments.data), indent=2))
+    result = Run(open_run(arguments)).evaluate(arguments.data)
+    print(json.dumps(result, indent=2))
+    if result["gain"] is not None:
+        print(in_words(result), file=sys.stderr)

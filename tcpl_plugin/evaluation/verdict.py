@@ -105,14 +105,14 @@ def in_words(metrics: dict[str, Any], run: Path | str | None = None) -> str:
 
 def _gain_in_words(metrics: dict[str, Any]) -> str:
     if metrics.get("changed_images") is None:
-        return "The run keeps no baseline, so it is unsure whether adapting helped."
-    baseline = metrics.get("baseline_description") or BASELINES[metrics["baseline"]]
-    changed = (
-        f"Adapting changed {metrics['changed_images']:,} of the target's answers ({metrics['changed_share']:.0%}). "
-        f"The baseline is {baseline}."
-    )
-    if metrics["gain"] is None:
-        return changed + "\nWithout labels, it is unsure whether that helped." * bool(metrics["changed_images"])
+        changed = "The run does not record which answers adapting changed."
+    else:
+        changed = (
+            f"Adapting changed {metrics['changed_images']:,} of the target's answers ({metrics['changed_share']:.0%}). "
+            f"The baseline is {metrics.get('baseline_description') or BASELINES[metrics['baseline']]}."
+        )
+    if metrics.get("gain") is None:
+        return changed + "\nWithout labels, it is unsure whether that helped." * (metrics.get("changed_images") != 0)
     low, high = metrics["gain_interval"]
     opening = {"helped": "It helped", "harmed": "It did harm", "unsure": "It is unsure whether it helped"}
     limits = f"between {low:+.1f} and {high:+.1f}" if low < high else "exact for this target"

@@ -42,16 +42,21 @@ def check(
         scores["accuracy_interval"] = wilson_interval(right, int(scored.sum()), skipped)
     keys = [digest[:DIGEST_LENGTH] for digest in domain.digests]
     before = np.array([record.baseline.get(key, UNSET) for key in keys])
-    has_baseline = scores is not None and (before[scored] != UNSET).all()
+    is_its_own_baseline = bool(record.answers) and not record.baseline
+    baseline = predictions.classes if is_its_own_baseline else before
+    has_baseline = scores is not None and (baseline[scored] != UNSET).all()
     judged = _judged(record)
     verdict = {
         **_gain(record, keys, before, predictions.classes, truth, draw, ~taught),
         "baseline": record.baseline_name,
-        "baseline_accuracy": 100 * float((before == truth)[scored].mean()) if has_baseline else None,
+        "baseline_accuracy": 100 * float((baseline == truth)[scored].mean()) if has_baseline else None,
         "changed_images": len(changed) if judged else None,
         "changed_share": len(changed) / len(judged) if judged else None,
     }
-    return Checked(scores, verdict, _notes(draw, taught & (labels != UNSET), truth, verdict))
+    notes = _notes(draw, taught & (labels != UNSET), truth)
+    if scores and record.baseline and verdict["gain"] is None:
+        notes.append("There is no verdict: the run has the baseline's answers only for its target and its --test.")
+    return Checked(scores, verdict, notes)
 
 
 def most_precise(*checked: Checked) -> dict[str, Any]:
@@ -88,7 +93,7 @@ def _gain(
     return measure_gain(before, after, truth, sampled.astype(bool))
 
 
-def _notes(draw: Draw, taught: np.ndarray, truth: np.ndarray, verdict: dict[str, Any]) -> list[str]:
+def _notes(draw: Draw, taught: np.ndarray, truth: np.ndarray) -> list[str]:
     sampled, known = draw.random | draw.changed, truth != UNSET
     counts = {
         "were trained on, and are left out": taught,
@@ -101,9 +106,4 @@ def _notes(draw: Draw, taught: np.ndarray, truth: np.ndarray, verdict: dict[str,
         ),
         "were skipped. They may be the hard ones, so the intervals allow for any label": sampled & ~known & ~taught,
     }
-    notes = [f"{marks.sum()} of these images {reason}." for reason, marks in counts.items() if marks.any()]
-    if known.any() and verdict["gain"] is None:
-        notes.append(
-            "There is no verdict, since the run keeps the baseline's answers only for its target and its --test images."
-        )
-    return notes
+    return [f"{marks.sum()} of these images {reason}." for reason, marks in counts.items() if marks.any()]

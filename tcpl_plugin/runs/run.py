@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from tcpl_plugin.data.domains import Images
-from tcpl_plugin.data.scaling import FIXED_SCALES
 from tcpl_plugin.evaluation.accuracy import rejected
-from tcpl_plugin.evaluation.predictions import predict, score
+from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.report.explanation_pages import checked_output, write_explanations
+from tcpl_plugin.runs.accepting import differs_from_target, least_confidence, read_sample
+from tcpl_plugin.runs.checking import check
 from tcpl_plugin.runs.pages.worksheets import explained_sheet
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError
@@ -27,9 +28,10 @@ class Prediction:
     path: Path
     label: str
     confidence: float
+    """From 0 to 1. It ranks answers, and is not the probability of being right."""
     rejected: bool
     probabilities: dict[str, float] = field(default_factory=dict, repr=False, hash=False)
-    """Of each class, and of (unknown) if the run knows of others."""
+    """The head's softmax, with (unknown) if the run knows of other classes. It is not calibrated."""
 
 
 class Run:
@@ -52,45 +54,65 @@ class Run:
     def transform(self) -> Callable[[Any], Tensor]:
         """From a PIL image, an array, a tensor or a file's path to one input (3, S, S) of `model`, on the CPU."""
         card = self._stored.card
-        return card.preprocessing.scaled(FIXED_SCALES[0] if card.scales is None else card.scales["target"])
+        return card.preprocessing.scaled(card.scales["target"])
 
     def predict(
-        self, data: Images, *, reject_below: float | None = None, reject_rate: float | None = None
+        self,
+        data: Images,
+        *,
+        reject_below: float | None = None,
+        reject_rate: float | None = None,
+        least_accuracy: float | None = None,
+        labels: Images | None = None,
     ) -> list[Prediction]:
         """For each image: its `path`, `label`, `confidence`, `probabilities` by class, and whether it is `rejected`.
+
+        Logs a warning if the images, as a batch, differ from the target that the run adapted to.
 
         Args:
             reject_below: Reject those whose confidence is lower.
             reject_rate: Or reject this share, the least certain.
+            least_accuracy: Or reject so that the accepted answers are at least this accurate, with 90% confidence.
+            labels: For `least_accuracy`, a random labelled sample of such images, which the run was not trained on.
 
         Example:
-            (prediction,) = run.predict(PIL.Image.open("mug.jpg"), reject_below=0.8)
+            predictions = run.predict("week2", least_accuracy=0.95, labels="check.csv")
         """
-        if reject_below is not None and reject_rate is not None:
-            raise TcplError("Reject by a threshold or by a rate, not both.")
-        if not 0 <= (reject_below or reject_rate or 0) <= 1:
-            raise TcplError("A rejection threshold or rate lies between 0 and 1, such as 0.2.")
-        domain, names = self._stored.read(data), self._stored.card.classes.predicted_names
-        predictions = predict(self._stored.classifier, self._stored.views(domain.paths, domain.scale))
+        _check_rejection(reject_below, reject_rate, least_accuracy, labels)
+        stored, names = self._stored, self._stored.card.classes.predicted_names
+        sample = None if labels is None else read_sample(stored, labels)
+        domain = stored.read(data)
+        predictions = predict(*stored.encoded(domain))
+        if sample is not None and least_accuracy is not None:
+            reject_below = least_confidence(stored, least_accuracy, *sample, domain, predictions)
+        if differs_from_target(stored, predictions):
+            logger.warning(
+                "These %d images differ from those that the run adapted to: check a sample, or adapt again.",
+                len(domain),
+            )
         marks = rejected(predictions.certainty, reject_rate or 0) | (predictions.confidence < (reject_below or 0))
         rows = zip(
             domain.paths, predictions.classes.tolist(), predictions.confidence.tolist(), marks.tolist(), strict=True
         )
         return [
-            Prediction(Path(path), names[label], confidence, mark, dict(zip(names, chances.tolist(), strict=False)))
-            for (path, label, confidence, mark), chances in zip(rows, predictions.probabilities, strict=True)
+            Prediction(Path(path), names[label], confidence, mark, dict(zip(names, softmax.tolist(), strict=False)))
+            for (path, label, confidence, mark), softmax in zip(rows, predictions.probabilities, strict=True)
         ]
 
     def evaluate(self, data: Images) -> dict[str, Any]:
-        """Accuracy and the accuracy-rejection curve, in percent, on the images that have a label."""
+        """What the labels of `data` say: `accuracy` and the rejection curve in percent, and the `verdict` and `gain`.
+
+        Images that were trained on are left out. `accuracy` is None for a file of `suggest` that is not `--random`.
+        `gain` is None unless the images are the run's target's or its test's, of which it has the baseline's answers.
+        """
         stored, domain = self._stored, self._stored.read(data)
-        card, labels = stored.card, stored.card.classes.required_labels(domain).numpy()
-        if taught := sum(stored.target_record.were_labelled(domain.digests)):
-            logger.warning("The run was given the labels of %d of these images, which flatters its accuracy.", taught)
-        predictions = predict(stored.classifier, stored.views(domain.paths, domain.scale))
-        result = score(predictions, labels, card.classes.true_names, card.calibration)
-        assert result is not None
-        return result
+        labels = stored.card.classes.required_labels(domain).numpy()
+        scores, verdict, notes = check(
+            stored.target_record, stored.card, domain, labels, predict(*stored.encoded(domain))
+        )
+        for note in notes:
+            logger.warning("%s", note)
+        return verdict | (scores or {"accuracy": None})
 
     def explain(self, data: Images, *, out: str | Path | None = None) -> list[Explanation]:
         """For each image: its `label`, `score` and `evidence`, with the other fields of explanations.json.
@@ -108,6 +130,17 @@ class Run:
         sheet = explained_sheet(self._stored, domain)
         write_explanations(sheet, Path(out), output)
         return [case.explanation for case in sheet.cases if case.explanation]
+
+
+def _check_rejection(below: float | None, rate: float | None, accuracy: float | None, labels: Images | None) -> None:
+    if sum(choice is not None for choice in (below, rate, accuracy)) > 1:
+        raise TcplError("Reject in one way only: by a threshold, by a rate or by a least accuracy.")
+    if not 0 <= (below or rate or 0) <= 1:
+        raise TcplError("A rejection threshold or rate lies between 0 and 1, such as 0.2.")
+    if accuracy is not None and not 0 < accuracy < 1:
+        raise TcplError("--least-accuracy lies above 0 and below 1, such as 0.95.")
+    if (accuracy is None) != (labels is None):
+        raise TcplError("--least-accuracy and --labels go together: a random labelled sample backs the promise.")
 
 
 def load(
