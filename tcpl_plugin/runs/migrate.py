@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tcpl_plugin.config.recipes import recipe_names, shipped
+from tcpl_plugin.config.settings import with_implied
 from tcpl_plugin.data.scaling import FIXED_SCALES
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.formats import FORMAT
@@ -59,7 +60,7 @@ def migrate(kind: str, stored: Any, file: Path | str, quietly: bool = False) -> 
 
 
 def _trains_by_consensus(recipe: Stored, found: int) -> bool:
-    settings = _extended(recipe) | recipe
+    settings = _extended(recipe) | with_implied(recipe)
     return found == 2 and bool(settings.get("pseudo_labels")) and settings.get("labeler", "consensus") == "consensus"
 
 
@@ -80,9 +81,9 @@ def _recipe(recipe: Stored, found: int) -> Stored:
         silent |= _DEFAULTS_OF_1
     if is_of_a_run:  # which may be resumed, and must then go on as it began
         silent |= {"preprocessing": "tllib", "optimizer.warmup": 0, "freeze_batch_norm": False}
-    elif found == 1 or any(key.startswith(("committee.", "tsallis.")) for key in recipe) or "labeler" in recipe:
+    else:
         silent = {key: value for key, value in silent.items() if key not in base}
-        if "labeler" not in base and (silent | recipe).get("labeler") == "committee":
+        if "labeler" not in base and with_implied(silent | recipe).get("labeler") == "committee":
             silent["class_shares"] = "even"  # the committee drew every class equally often, with Tsallis entropy
     return silent | recipe
 

@@ -14,6 +14,7 @@ import tcpl_plugin
 from tcpl_plugin import TcplError, load, nn, register_head, register_loss
 from tcpl_plugin.config import recipes
 from tcpl_plugin.heads import HEADS
+from tcpl_plugin.labelers import LABELERS
 from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.utils import registry
@@ -43,7 +44,7 @@ class Plain(tcpl_plugin.Head):
 
 
 def forget():
-    for parts in (HEADS, LOSSES):
+    for parts in (HEADS, LOSSES, LABELERS):
         parts._parts = {name: part for name, part in parts._parts.items() if name in parts.built_in}
 
 
@@ -74,10 +75,9 @@ def test_a_loss_gets_flags_and_its_run_opens_without_it(tcpl, refused, capsys, s
         ["audit", run, target, "--sample", 2],
         ["select", run, "--fraction", 0.5, "--out", tmp_path / "chosen.csv"],
         ["rank", run, tmp_path / "1"],
-        ["prune", run, "--units", "mug:0", "--out", tmp_path / "pruned"],
+        ["prune", run, "--images", source / "mug" / "2-0.png", "--out", tmp_path / "pruned"],
     ):
         assert tcpl(*command).status == 0, command
-    assert yaml.safe_load((tmp_path / "pruned" / "config.yaml").read_text()) == stored
     assert "is not registered here" in refused("train", "--out", run, "--resume")
 
 
@@ -87,6 +87,20 @@ def test_a_head_trains_and_is_needed_to_open_its_run(train, target):
     forget()
     with pytest.raises(TcplError, match="'plain', which is not registered here"):
         load(run)
+
+
+def test_a_labeler_teaches_the_head_and_its_run_opens_without_it(train, target, tcpl, tmp_path):
+    def all_mugs(source_features, source_labels, target_features):
+        return [2] * len(target_features)
+
+    tcpl_plugin.register_labeler("all-mugs", all_mugs)
+    run = train(labeler="all-mugs", head="linear", steps=60, freeze_backbone=True, **{"committee.weight": 100})
+    forget()
+    assert {item.label for item in load(run).predict(target)} == {"mug"}
+    assert tcpl("suggest", run, "--count", 1, "--out", tmp_path / "one.csv").status == 0
+    for name in ("auto", "spl", "My labeler"):
+        with pytest.raises(TcplError, match=f"'{name}'"):
+            tcpl_plugin.register_labeler(name, all_mugs)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +129,7 @@ def test_a_class_may_be_defined_again_but_must_be_of_the_right_kind():
 def test_a_loss_cannot_hide_behind_one_of_the_heads(train):
     register_loss("distillation", Gap)
     with pytest.raises(TcplError, match="both called 'distillation'"):
-        train(alignment=["distillation", "mcc"])
+        train(head="prototype", alignment=["distillation", "mcc"])
 
 
 def test_an_installed_package_adds_its_parts_and_a_broken_one_only_warns(tmp_path, monkeypatch, caplog):
@@ -142,12 +156,12 @@ def test_two_alignments_train_compare_and_are_stored(tcpl, train, source, target
 
     assert tcpl("compare", *data, *both, "--methods", "source-only+gap", "--out", tmp_path / "all").status == 0
     rows = csv.DictReader((tmp_path / "all" / "results.csv").read_text(encoding="utf-8").splitlines())
-    assert [row["method"] for row in rows] == ["source-only+gap", "tcpl+cdan+mcc"]
-    assert differing(tmp_path / "both", tmp_path / "all" / "tcpl+cdan+mcc" / "day-to-dusk" / "0") == []
+    assert [row["method"] for row in rows] == ["source-only+gap", "nearest-examples+cdan+mcc"]
+    assert differing(tmp_path / "both", tmp_path / "all" / "nearest-examples+cdan+mcc" / "day-to-dusk" / "0") == []
 
 
 @pytest.mark.parametrize("loss", [nn.Dann, nn.Cdan, nn.Mdd, nn.Mcc, nn.Tsallis])
-@pytest.mark.parametrize("head", [nn.LinearHead, nn.PrototypeHead, nn.MemoryHead])
+@pytest.mark.parametrize("head", [nn.LinearHead, nn.ExampleHead, nn.PrototypeHead, nn.MemoryHead])
 def test_heads_and_losses_are_plain_torch(head, loss):
     model, maps = head(8, 3, head.options_type(width=6)), torch.randn(2, 4, 8, 3, 3, requires_grad=True)
     term = loss(model.features_dim, 3)

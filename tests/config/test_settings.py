@@ -11,6 +11,7 @@ from tcpl_plugin.cli import COMMANDS
 from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import setting_fields
 from tcpl_plugin.data.domains import read_domain
+from tcpl_plugin.runs import settings
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,8 @@ from tcpl_plugin.data.domains import read_domain
         (["--recipe", "tpcl"], "Did you mean 'tcpl'?"),
         (["--stpes", "3"], "does not take --stpes"),
         (["--steps", "0"], "steps is '0', but should be greater than or equal to 1"),
-        (["--head", "protoype"], "'linear', 'prototype' or 'memory'"),
+        (["--head", "protoype"], "'prototype'"),
+        (["--labeler", "sql"], "'spl'"),
         (["--optimizer.lr", "nan"], "optimizer.lr is 'nan'"),
         (["--backbone", "resnet1"], "timm has no backbone named 'resnet1'. Did you mean"),
         (["--backbone", "resnet18", "--weights", "gone.pth"], "gone.pth does not exist"),
@@ -59,8 +61,14 @@ def test_a_mistake_in_a_recipe(refused, source, target, tmp_path, text, message)
 def test_flags_override_a_file_which_overrides_the_frozen_schedule_and_its_base(tmp_path, encoding):
     text = "extends: dann\r\nfreeze-backbone: yes\r\noptimizer:\r\n  lr: 1e-4\r\nseed: 3\r\n"
     (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
-    config = recipes.resolve(tmp_path / "mine.yaml", {"seed": "4"})
+    config = settings.resolve(tmp_path / "mine.yaml", {"seed": "4"})
     assert (config.alignment, config.steps, config.optimizer.lr, config.seed) == ("dann", 600, 1e-4, 4)
+
+
+def test_epochs_become_steps_unless_a_stronger_setting_gives_steps():
+    config = recipes.resolve("source-only", {"epochs": 2.5, "batch_size": 10})
+    assert (config.with_steps(101, 7).steps, config.with_steps(101, 7, processes=2).steps) == (26, 13)
+    assert recipes.resolve("source-only", {"epochs": 2.5}, {"steps": 9}).with_steps(101, 7).steps == 9
 
 
 def test_frozen_recipes_share_one_schedule():
@@ -69,7 +77,7 @@ def test_frozen_recipes_share_one_schedule():
 
 
 def test_a_runs_config_is_a_recipe_for_the_same_run(trained):
-    config = recipes.resolve(trained("memory") / "config.yaml", {})
+    config = settings.resolve(trained("memory") / "config.yaml", {})
     assert config == recipes.resolve("tcpl", config.model_dump())
     assert (config.head, config.steps) == ("memory", 60)
 
@@ -127,7 +135,7 @@ def test_public_datasets_are_read_in_tllibs_layout_by_its_letters(tcpl, tmp_path
     *sources, target = domains
     data = ["--dataset", dataset, "--data-root", tmp_path, "--source", *sources, "--target", target]
     assert tcpl("train", *data, "--out", tmp_path / "run", *flags(TINY), "--snapshots=0").status == 0
-    config = recipes.resolve(tmp_path / "run" / "config.yaml", {})
+    config = settings.resolve(tmp_path / "run" / "config.yaml", {})
     assert len(load(tmp_path / "run").classes) == count
     assert len(read_domain(config.source)) == count * len(sources)
     assert ("test_accuracy" in read_json(tmp_path / "run" / "metrics.json")) == (dataset == "domainnet")

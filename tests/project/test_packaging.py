@@ -19,7 +19,8 @@ def run(*command, **options):
 @pytest.mark.parametrize("origin", [pytest.param("wheel", marks=pytest.mark.slow), "git"])  # git builds a wheel too
 def test_an_installed_copy_trains(source, target, tmp_path, origin):
     copy, site = tmp_path / "copy", tmp_path / "site"
-    shutil.copytree(PROJECT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs"))
+    shutil.copytree(PROJECT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests"))
+    shutil.rmtree(copy / "runs", ignore_errors=True)
     pip, alone = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation", "--no-index"]
     if origin == "wheel":
         run(*pip, "wheel", *alone, "--wheel-dir", tmp_path, copy)

@@ -17,8 +17,8 @@ def adapted(train, tmp_path):
     return run
 
 
-def test_the_default_beats_the_source_alone_and_says_so(adapted):
-    before, after = adapted([24] * 5, {"recipe": "source-only"}, {})
+def test_adapting_beats_the_source_alone_and_labels_say_so(adapted):
+    before, after = adapted([24] * 5, {"recipe": "source-only"}, {"class_shares": "even"})
     assert after["target_accuracy"] > max(95, before["target_accuracy"] + 5)
     assert after["verdict"] == "helped"
 

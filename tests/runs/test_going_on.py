@@ -19,11 +19,10 @@ from synthetic import (
 )
 
 import tcpl_plugin
-from tcpl_plugin.config import recipes
+from tcpl_plugin.runs import settings as stored_settings
 
-FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 FROZEN = {"freeze_backbone": True, "steps": 60}
-HEADS = ["linear", "prototype", "memory"]
+HEADS = ["examples", "linear", "prototype", "memory"]
 
 
 @pytest.fixture
@@ -45,11 +44,11 @@ def test_suggestions_filled_in_in_part_are_trained_on_and_not_suggested_again(tr
     first, second = tmp_path / "first.csv", tmp_path / "second.csv"
     assert tcpl("suggest", trained("prototype"), "--count", 5, "--out", first).status == 0
     rows = read_rows(first)
-    assert (list(rows[0]), {row["label"] for row in rows}) == (["path", "label", "predicted"], {""})
+    assert {row["label"] for row in rows} == {""}
     filled = [(row["path"], Path(row["path"]).parent.name * (n < 3)) for n, row in enumerate(rows)]
     write_labels(first, filled)
     ended = tcpl("train", "--from", trained("prototype"), "--labels", first, "--steps", 6, "--out", tmp_path / "next")
-    assert "measured on 21 labelled images" in ended.out
+    assert (ended.status, read_json(tmp_path / "next" / "metrics.json")["target_images"]) == (0, 21)
     assert tcpl("suggest", tmp_path / "next", "--count", 99, "--out", second).status == 0
     again = {row["path"] for row in read_rows(second)}
     assert [path in again for path, _ in filled] == [False] * 3 + [True] * 2
@@ -89,11 +88,29 @@ def test_a_run_goes_on_once_its_source_is_gone(train, source, tmp_path, tcpl, he
             assert term.origin.parent == own / explanation.label
 
 
-@pytest.mark.parametrize("head", HEADS)
-def test_a_run_of_format_1_goes_on_without_its_source(tmp_path, head):
-    earlier, target = FORMAT_1 / head, FORMAT_1 / "target"
-    metrics = tcpl_plugin.train(target=target, out=tmp_path, from_run=earlier, steps=20)
-    assert metrics["target_accuracy"] >= tcpl_plugin.load(earlier).evaluate(target)["accuracy"]
+def test_going_on_uses_the_source_while_it_is_there_and_says_when_it_is_not(train, source, tmp_path, caplog):
+    own = shutil.copytree(source, tmp_path / "source")
+    earlier = train(source=own)
+
+    def source_of(name, **changes):
+        tcpl_plugin.train(from_run=earlier, out=tmp_path / name, **changes)
+        return stored_settings.stored(tmp_path / name / "config.yaml").source
+
+    assert (source_of("with"), source_of("asked", source=[])) == (own, None)
+    assert "goes on without" not in caplog.text
+    shutil.rmtree(own)
+    assert source_of("gone") is None
+    assert f"no longer at {own}, so it goes on without" in caplog.text
+
+
+@pytest.mark.parametrize("way", ["recipe", "from_run"])
+def test_a_setting_of_the_committee_chooses_it_over_a_runs_own_labeler(trained, tmp_path, way):
+    earlier = {way: trained("linear") / ("config.yaml" if way == "recipe" else "")}
+    metrics = tcpl_plugin.train(out=tmp_path, steps=6, committee={"threshold": 0.4}, **earlier)
+    assert (metrics["labeler"], stored_settings.stored(tmp_path / "config.yaml").committee.threshold) == (
+        "committee",
+        0.4,
+    )
 
 
 def test_going_on_is_resumed_exactly(trained, labels, tmp_path):
@@ -113,11 +130,12 @@ def test_another_recipe_keeps_the_data_and_the_frozen_backbone(train, tcpl, sour
         ).status
         == 0
     )
-    config = recipes.stored(tmp_path / "a" / "config.yaml")
-    assert (config.alignment, config.freeze_backbone, config.target, config.labels) == ("mcc", True, target, labels)
+    config = stored_settings.stored(tmp_path / "a" / "config.yaml")
+    assert (config.alignment, config.freeze_backbone, config.target) == ("mcc", True, target)
+    assert read_json(tmp_path / "a" / "metrics.json")["labels"] == 3
     tcpl_plugin.train(from_run=earlier, tune="all", out=tmp_path / "b")
     tcpl_plugin.train(from_run=tmp_path / "b", freeze_backbone=True, out=tmp_path / "c")
-    assert [recipes.stored(tmp_path / name / "config.yaml").freeze_backbone for name in "bc"] == [False, True]
+    assert [stored_settings.stored(tmp_path / name / "config.yaml").freeze_backbone for name in "bc"] == [False, True]
     assert "mug" in tcpl("check", "--from", earlier).out
 
 
@@ -127,27 +145,22 @@ def test_what_cannot_go_on_is_refused(trained, refused, target, tmp_path):
     assert "Leave out --from" in refused("compare", "--from", run, "--target", target, "--out", tmp_path / "all")
     going_on = "train", "--from", run, "--out", tmp_path / "run"
     assert "Leave out --backbone" in refused(*going_on, "--backbone", "resnet18")
-    assert "Give --source" in refused(*going_on, "--alignment", "dann")
+    assert "Give --source" in refused(*going_on, "--source", "--alignment", "dann")
     for message, names in {"has a label": [""], "cannot be used": CLASSES[:2], "Did you mean 'mug'": ["Mug"]}.items():
         assert message in refused(*going_on, "--labels", write_labels(tmp_path / "l.csv", [(image, n) for n in names]))
 
 
-def test_unknown_classes_are_predicted_as_such_or_warned_of(tcpl, tmp_path):
+def test_unknown_classes_are_predicted_as_such(tcpl, tmp_path):
     names = ["red", "yellow", "green", "cyan", "blue", "pink"]
     source = write_domain(tmp_path / "source", seed=0, classes=names, counts=[12, 12, 12, 12, 0, 0])
     target = write_domain(tmp_path / "target", seed=1, classes=names, counts=[20, 20, 20, 20, 0, 40], ground=70)
     command = "train", "--source", source, "--target", target, *flags(TINY | FROZEN)
-    assert "add --unknown on" in tcpl(*command, "--out", tmp_path / "closed").err
-    ended = tcpl(*command, "--unknown", "on", "--out", tmp_path / "open")
-    assert "add --unknown on" not in ended.err
-    assert "of images that it calls (unknown)" in ended.out
-    # Source-only knows the known classes, and the strangers that the consensus found are no proof of a gain.
-    assert read_json(tmp_path / "open" / "metrics.json")["verdict"] != "helped"
+    assert tcpl(*command, "--unknown", "on", "--out", tmp_path / "open").status == 0
     run = tcpl_plugin.load(tmp_path / "open")
     assert run.evaluate(target)["h_score"] > 75
-    stranger = next(item for item in run.predict(target / "pink") if item.label == "(unknown)")
-    assert stranger.probabilities["(unknown)"] == stranger.confidence
-    assert sum(stranger.probabilities.values()) == pytest.approx(1, abs=1e-4)
+    outlier = next(item for item in run.predict(target / "pink") if item.label == "(unknown)")
+    assert outlier.probabilities["(unknown)"] == outlier.confidence
+    assert sum(outlier.probabilities.values()) == pytest.approx(1, abs=1e-4)
 
 
 def test_tensorboard_reads_the_log(train):

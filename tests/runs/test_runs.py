@@ -11,12 +11,16 @@ from pathlib import Path
 import pytest
 import torch
 from processes import run_apart
-from synthetic import CLASSES, COMMITTEE, TINY, contents, differing, flags, read_json, write_domain
+from synthetic import CLASSES, COMMITTEE, TINY, contents, differing, flags, read_json
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.heads import HEADS
+from tcpl_plugin.labelers import LABELERS
 from tcpl_plugin.losses import tsallis
+from tcpl_plugin.runs import writer
 from tcpl_plugin.runs.folder import RunFolder
+from tcpl_plugin.runs.lineage import read_source_features
+from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.trainer import Trainer
 
 # Dropout, a reversal's counter, pseudo-labels and projections all have state that a resumed run must find again.
@@ -46,7 +50,7 @@ def test_scrambling_the_targets_labels_changes_no_weight(train, target, tmp_path
 def test_the_seed_decides_the_model(train):
     first = train(seed=1)
     assert differing(first, train(seed=1, snapshots=2, report=True)) == []
-    assert "head.prototypes" in differing(first, train(seed=2))
+    assert "head.keys" in differing(first, train(seed=2))
 
 
 def test_a_moved_run_explains_without_its_data(train, source, target, tmp_path):
@@ -83,7 +87,7 @@ def kill_during_save(count, share_written):
 
 
 def kill_while_finishing():
-    RunFolder.write_metrics = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    writer.save_model = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.fixture
@@ -95,7 +99,7 @@ def train_apart(source, target, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("head", ["prototype", "memory"])
+@pytest.mark.parametrize("head", ["examples", "prototype", "memory"])
 def test_a_run_killed_ten_times_ends_as_an_unbroken_one(train, train_apart, tmp_path, head):
     chance = random.Random(head)
     kills = [partial(signal_during_step, signal.SIGKILL, chance.randint(3, 8)) for _ in range(6)]
@@ -177,13 +181,13 @@ def test_a_loss_that_is_not_finite_is_named_and_the_last_good_checkpoint_kept(tr
     factors = iter([1, 1, 1, torch.nan])
     monkeypatch.setattr(tsallis, "tsallis_entropy", lambda logits, *_: logits.mean() * next(factors))
     with pytest.raises(TcplError, match="The 'tsallis' loss stopped being finite by step 4"):
-        train(tmp_path, **COMMITTEE)
+        train(tmp_path, class_shares="even", **COMMITTEE)
     state = torch.load(tmp_path / "checkpoint.pt")["trainer"]
     assert state["step"] == 3
     assert all(tensor.isfinite().all() for tensor in state["method"].values())
 
 
-def test_features_that_overflow_are_named_before_they_reach_the_consensus(assembled):
+def test_features_that_overflow_are_named_before_they_reach_the_labeler(assembled):
     training = assembled(pretrained=True).trainer.training
     with torch.no_grad():
         training.classifier.backbone.network[0].weight.mul_(1e30)
@@ -197,13 +201,13 @@ def test_out_of_memory_names_the_setting(train, monkeypatch):
         train()
 
 
-def test_collapse_gives_advice(train, tmp_path, caplog):
-    nearly_alike = write_domain(tmp_path / "alike", seed=5, classes=["x"], counts=20)
-    train(target=nearly_alike, steps=40, head="linear", **{"optimizer.lr": 5e-3})
-    assert "20 of 20 target images are answered 'back_pack'" in caplog.text
-    caplog.clear()
-    train(steps=40, head="linear", **{"optimizer.lr": 5e-3})
-    assert "collapsed" not in caplog.text
+def test_an_emptied_class_is_named_and_a_target_of_one_class_is_not(train, target, caplog, monkeypatch):
+    settings = {"steps": 60, "head": "linear", "freeze_backbone": True}
+    train(target=target / "mug", **settings)
+    assert "No target image is answered" not in caplog.text
+    monkeypatch.setitem(LABELERS._parts, "mugs", lambda _, __, images: torch.full((len(images),), 2))
+    train(labeler="mugs", **settings, **{"committee.weight": 100})
+    assert "the baseline gave them many: back_pack (8), café chair (8)" in caplog.text
 
 
 def test_an_idle_committee_gives_advice(train, caplog):
@@ -225,7 +229,7 @@ def test_a_checkpoint_that_cannot_be_trusted_gets_a_clear_error(train, tmp_path,
     if damage == "cut short":
         os.truncate(checkpoint, 1000)
     else:
-        torch.save({"format": 99} if damage == "newer" else {"format": 1, "x": Trap(tmp_path / "ran")}, checkpoint)
+        torch.save({"format": 99} if damage == "newer" else {"format": 3, "x": Trap(tmp_path / "ran")}, checkpoint)
     with pytest.raises(TcplError, match="Upgrade tcpl-plugin" if damage == "newer" else "is damaged"):
         train(checkpoint.parent, resume=True)
     assert not (tmp_path / "ran").exists()
@@ -236,13 +240,21 @@ def test_a_checkpoint_that_cannot_be_trusted_gets_a_clear_error(train, tmp_path,
     [
         (lambda stored: stored[:-100], "is damaged"),
         (lambda stored: b"", "is damaged"),
-        (lambda stored: stored.replace(rb"\"format\":2", rb"\"format\":9"), "has format 9"),
+        (lambda stored: stored.replace(rb"\"format\":3", rb"\"format\":9"), "has format 9"),
     ],
 )
 def test_a_model_file_that_cannot_be_read_gets_a_clear_error(trained, tmp_path, damage, message):
     (tmp_path / "model.safetensors").write_bytes(damage((trained("linear") / "model.safetensors").read_bytes()))
     with pytest.raises(TcplError, match=message):
         load(tmp_path)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads Linux's list of mapped files")
+def test_an_open_run_maps_none_of_its_files_which_windows_could_then_not_replace(train):
+    run = StoredRun(train(), "cpu")
+    features = read_source_features(run.folder.source_features)
+    assert features is not None
+    assert str(run.folder.path) not in Path("/proc/self/maps").read_text()
 
 
 def test_resuming_a_finished_run_without_its_checkpoint_says_so(train):

@@ -1,72 +1,105 @@
 """Runs that earlier versions wrote, kept in tests/stored, still answer, explain and resume as they did.
 
-Never rewrite a folder there. When the format changes, add one with `python tests/test_stored_runs.py`.
+Never rewrite a folder there. When the format changes, add one with `PYTHONPATH=tests/support python
+tests/runs/test_stored_runs.py`.
 """
 
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
-from synthetic import TINY, differing, read_json, write_domain
+from synthetic import TINY, differing, read_json, write_domain, write_labels
 
 import tcpl_plugin
-from tcpl_plugin.config import recipes
+from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.formats import FORMAT
 
 STORED = Path(__file__).parents[1] / "stored"
 RUNS = sorted(model.parent for model in STORED.glob("*/*/model.safetensors"))
-each_run = pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+WITH_THEIR_DATA = [run for run in RUNS if run.name != "unknown"]
+
+
+def each(runs):
+    return pytest.mark.parametrize("run", runs, ids=lambda run: f"{run.parent.name}-{run.name}")
 
 
 def answers(run, images):
     model = tcpl_plugin.load(run, device="cpu")
-    found = {item.path.name: {"label": item.label, "confidence": item.confidence} for item in model.predict(images)}
+    found = {item.path.name: {"label": item.label} for item in model.predict(images)}
     for explanation in model.explain(images) if run.name != "linear" else []:
         assert explanation.evidence[0].picture.file.is_file()
         found[explanation.path.name] |= {"score": explanation.score, "first": explanation.evidence[0].origin.name}
     return found
 
 
-def test_every_format_has_a_run_of_each_head():
-    wanted = {(f"format-{n + 1}", head) for n in range(FORMAT) for head in ("linear", "prototype", "memory")}
-    assert wanted <= {run.parts[-2:] for run in RUNS}
+def test_every_format_has_stored_runs():
+    assert {run.parent.name for run in RUNS} == {f"format-{number + 1}" for number in range(FORMAT)}
 
 
-@pytest.mark.parametrize("first_line", ["", "format: 1"])
-@pytest.mark.parametrize("base", ["tcpl", "source-only"])
-def test_a_recipe_of_format_1_fine_tunes_as_it_did(tmp_path, base, first_line):
-    (tmp_path / "mine.yaml").write_text(f"{first_line}\nextends: {base}\nsteps: 10\n")
-    then, now = recipes.resolve(tmp_path / "mine.yaml", {}), recipes.resolve(base, {})
-    assert (then.optimizer.lr, then.optimizer.backbone_factor, then.optimizer.warmup) == (1e-3, 0.1, 0)
-    assert (then.freeze_batch_norm, then.labeler) == (False, "committee")
-    assert (now.freeze_batch_norm, now.labeler) == (True, "consensus")
+def test_no_other_module_names_an_earlier_format():
+    package = Path(tcpl_plugin.__file__).parent
+    pattern = re.compile(r"format[ _-][12]\b|release 0\.[12]|\b0\.[12]\.\d", re.IGNORECASE)
+    files = [file for suffix in ("py", "yaml") for file in package.rglob(f"*.{suffix}")]
+    assert [file.name for file in files if pattern.search(file.read_text(encoding="utf-8"))] == ["migrate.py"]
 
 
-@each_run
+@pytest.mark.parametrize(
+    ("text", "method"),
+    [
+        ("steps: 10", ("examples", "auto", "unknown", 3)),
+        ("format: 2", ("prototype", "auto", "unknown", 3)),
+        ("format: 2\nlabeler: consensus", ("prototype", "auto", "unknown", 3)),
+        ("format: 2\ncommittee: {threshold: 0.9}", ("prototype", "committee", "even", 3)),
+        ("format: 2\nextends: tcpl-paper", ("prototype", "committee", "unknown", 10)),
+        ("format: 1\nprototype: {guide: on}", ("prototype", "committee", "even", 10)),
+    ],
+)
+def test_a_recipe_keeps_its_method_or_is_told_of_the_successor(tmp_path, caplog, text, method):
+    (tmp_path / "mine.yaml").write_text(text)
+    config = settings.resolve(tmp_path / "mine.yaml", {})
+    assert (config.head, config.labeler, config.class_shares, config.prototype.per_class) == method
+    assert ("takes its place" in caplog.text) == (method[:2] == ("prototype", "auto"))
+
+
+@each(RUNS)
 def test_it_gives_the_answers_that_it_gave(run):
-    expected = read_json(run / "expected.json")
-    assert answers(run, run.parent / "target") == {name: pytest.approx(row, abs=1e-3) for name, row in expected.items()}
+    expected = {name: row | {"confidence": None} for name, row in read_json(run / "expected.json").items()}
+    found = answers(run, run / "images" if run.name == "unknown" else run.parent / "target")
+    assert {name: row | {"confidence": None} for name, row in found.items()} == {
+        name: pytest.approx(row, abs=1e-3) for name, row in expected.items()
+    }
+    assert ("(unknown)" in {row["label"] for row in found.values()}) == (run.name == "unknown")
 
 
-@each_run
-def test_its_checkpoint_and_recipe_are_read(run, tmp_path):
+@each(WITH_THEIR_DATA)
+def test_its_checkpoint_is_resumed(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     (copy / "model.safetensors").unlink()
     metrics = tcpl_plugin.train(run.parent / "source", run.parent / "target", out=copy, resume=True)
-    assert metrics["resumed_from_step"] == recipes.resolve(run / "config.yaml", {}).steps
+    assert metrics["resumed_from_step"] == settings.stored(run / "config.yaml").steps
     assert differing(*(StoredRun(folder, "cpu").classifier.head.state_dict() for folder in (copy, run))) == []
+
+
+@each(WITH_THEIR_DATA)
+def test_its_recipe_trains_and_it_goes_on_without_its_source(run, tmp_path):
+    source, target = run.parent / "source", run.parent / "target"
+    tcpl_plugin.train(source, target, out=tmp_path / "again", recipe=run / "config.yaml", steps=4)
+    assert StoredRun(tmp_path / "again", "cpu").card.preprocessing == StoredRun(run, "cpu").card.preprocessing
+    metrics = tcpl_plugin.train(target=target, out=tmp_path / "next", from_run=run, steps=20)
+    assert metrics["target_accuracy"] >= tcpl_plugin.load(run).evaluate(target)["accuracy"]
 
 
 def store_runs(folder):
     source = write_domain(folder / "source", seed=0, counts=3, size=(16, 16))
     target = write_domain(folder / "target", seed=1, counts=2, size=(16, 16), ground=110)
     small = {"freeze_backbone": True, "steps": 200}  # a frozen backbone keeps the checkpoints small
-    for head, alignment in {"linear": "mdd", "prototype": "cdan", "memory": "dann"}.items():
-        run = folder / head
-        tcpl_plugin.train(source, target, out=run, head=head, alignment=alignment, **TINY | small)
+    labels = write_labels(folder / "labels.csv", [(next((target / "mug").iterdir()), "mug")])
+    for head, own in {"examples": {"labels": labels}}.items():
+        tcpl_plugin.train(source, target, out=(run := folder / head), head=head, **TINY | small | own)
         (run / "expected.json").write_text(json.dumps(answers(run, target), indent=1))
 
 

@@ -16,6 +16,7 @@ from tcpl_plugin.training.training import Callback
 
 source, target, out, backend = sys.argv[1:]
 rank, run_to_end, vote, voted = int(os.environ["RANK"]), training.run_to_end, passes.vote, []
+names = []
 passes.vote = lambda logits, *others: voted.append(len(logits)) or vote(logits, *others)
 
 
@@ -25,24 +26,29 @@ class StopOneRank(Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def watch(trainer, folder, history):
+def watch(trainer, *others):
     training = trainer.training
-    training.callbacks += [StopOneRank()] * (folder.path.name == "stopped")
+    training.callbacks += [StopOneRank()] * (names[-1] == "stopped")
     voted.clear()
-    run_to_end(trainer, folder, history)
+    run_to_end(trainer, *others)
     state = training.method.state_dict() | training.store.state_dict()
     seen = {"voted": sum(voted), "images": training.batch().known["images"].tolist()}
-    torch.save({"state": state, **seen}, Path(out, f"{folder.path.name}-{rank}.pt"))
+    torch.save({"state": state, **seen}, Path(out, f"{names[-1]}-{rank}.pt"))
 
 
 def train(name, *more, **changes):
+    names.append(name)
     settings = flags(TINY | {"steps": 12, "alignment": "cdan"} | changes)
     return main(["train", "--source", source, "--target", target, "--out", f"{out}/{name}", *settings, *more])
 
 
 training.run_to_end = watch
 torch.distributed.init_process_group("gloo")
-assert train("prototype", snapshots=1, backbone="test_convnext", image_size=32) == 0  # its last norm is unused
+assert (
+    train("prototype", head="prototype", snapshots=1, backbone="test_convnext", image_size=32) == 0
+)  # its last norm is unused
+# Only the first rank writes the report, which groups the unknown images.
+assert train("examples", "--labels", f"{out}/unknown.csv", unknown=True, report=True) == 0
 assert train("memory", head="memory") == 0
 assert train("stopped", head="memory") == 128 + signal.SIGTERM
 assert train("stopped", "--resume", head="memory") == 0

@@ -6,7 +6,8 @@ from pretend_gpu import pretend_gpu
 from synthetic import StopAt, differing
 
 from tcpl_plugin.backbones import create_backbone
-from tcpl_plugin.training.optimizers import OptimizerOptions, backbone_groups, learning_rate
+from tcpl_plugin.config.training import OptimizerOptions
+from tcpl_plugin.training.optimizers import backbone_groups, learning_rate
 
 ALL_ON = {"optimizer.warmup": 0.5, "optimizer.clip_norm": 0.1, "optimizer.layer_decay": 0.8, "freeze_batch_norm": True}
 

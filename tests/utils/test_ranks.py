@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from synthetic import differing, write_domain
+from synthetic import differing, read_json, write_domain, write_labels
 
 from tcpl_plugin import load
 
@@ -14,6 +14,7 @@ from tcpl_plugin import load
 @pytest.mark.parametrize("backend", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_two_ranks_share_the_work_and_end_with_one_state(source, tmp_path, backend):
     target = write_domain(tmp_path / "dusk", seed=1, counts=25)
+    write_labels(tmp_path / "unknown.csv", [(image, "(unknown)") for image in sorted(target.glob("mug/*"))[:20]])
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*torchrun, Path(__file__).parents[1] / "support" / "two_ranks.py", source, target, tmp_path, backend]
@@ -24,7 +25,8 @@ def test_two_ranks_share_the_work_and_end_with_one_state(source, tmp_path, backe
         first, second = (torch.load(tmp_path / f"{recipe}-{rank}.pt")["state"] for rank in range(2))
         assert differing(first, second) == []
         assert [int(value) for name, value in first.items() if name.endswith("reversal.steps")] == [3]
-    for head in ("prototype", "memory"):
+    assert read_json(tmp_path / "examples" / "metrics.json")["unknown_share"] > 0
+    for head in ("examples", "prototype", "memory"):
         first, second = (torch.load(tmp_path / f"{head}-{rank}.pt") for rank in range(2))
         assert differing(first["state"], second["state"]) == []
         assert first["state"]["accepted"].any()
