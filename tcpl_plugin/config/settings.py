@@ -83,7 +83,7 @@ class Config(TrainingOptions):
     unknown: bool = False
     """The target may hold images of other classes. They are predicted as (unknown), and not trained on."""
     calibrate: bool = True
-    """Take confidence from the consensus on the target. Off, it is the head's own, which adapting inflates."""
+    """Take confidence from the nearest target images. Off, it is the head's own, which adapting inflates."""
     backbone: str = "resnet50.a1_in1k"
     """A timm model's name, a Hugging Face model's (with a slash) or a registered one's. In Python, also a module."""
     weights: Path | None = None

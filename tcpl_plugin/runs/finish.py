@@ -6,13 +6,14 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import Views
+from tcpl_plugin.evaluation.confidence import with_confidence
 from tcpl_plugin.evaluation.predictions import Predictions, predict, target_metrics
 from tcpl_plugin.heads.evidence import SOURCE, evidence_images
 from tcpl_plugin.runs.checking import check, most_precise
@@ -21,7 +22,6 @@ from tcpl_plugin.runs.lineage import DIGEST_LENGTH, TargetRecord
 from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.runs.writer import RunContents, write_run
 from tcpl_plugin.training.assembly import Baseline
-from tcpl_plugin.training.calibration import Calibration
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.labelling import labelling_of
 from tcpl_plugin.training.passes import find_suspects, pooled_features
@@ -68,7 +68,7 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
     if training.target is None:
         write_run(folder, replace(trained.contents(metrics | {"target_accuracy": None}), log=training.records))
         return metrics | {"target_accuracy": None}
-    classifier, source = calibrated(trained.classifier, config, training)
+    classifier, source = calibrated(trained.classifier, trained.card.preprocessing, config, training)
     trained = replace(trained, classifier=classifier, card=trained.card.model_copy(update={"unknown": config.unknown}))
     on_views, card = classifier.on(training.classifier.backbone), trained.card
     predictions, baseline = predict(on_views, training.target), training.store.baseline.numpy()
@@ -95,7 +95,7 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
 
 @ranks.alone()
 def calibrated(
-    classifier: Classifier, config: Config, training: Training
+    classifier: Classifier, preprocessing: Preprocessing, config: Config, training: Training
 ) -> tuple[Classifier, tuple[Tensor, Tensor] | None]:
     """The classifier with its confidence; and the source's features and labels, where they match its backbone."""
     labelling = labelling_of(training)
@@ -104,11 +104,8 @@ def calibrated(
     has_features = labelling.inputs.has_source or (labelling.inputs.stored_source and config.freeze_backbone)
     source = labelling.source_features(training) if has_features else None
     target = pooled_features(training.classifier, training.views("target"))
-    proposal = training.store.proposal
-    outside = (proposal.labels == training.store.num_classes)[:, None].float()
-    shares = torch.cat([proposal.probabilities * (1 - outside), outside], 1)
-    calibration = Calibration.fit(target, shares, source).to(training.device)
-    return Classifier(classifier.backbone, classifier.head, calibration, config.unknown), source
+    choices = {"unknown": config.unknown, "by_neighbours": config.calibrate}
+    return with_confidence(classifier, preprocessing, source, target, training.store.proposal, **choices), source
 
 
 def _record(trained: Trained, predictions: Predictions, adapted: bool) -> TargetRecord:

@@ -16,6 +16,10 @@ from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
 
 LOCK_NAME = ".tcpl-lock"
 CONFIG_HEADING = "# The settings of a tcpl run. This file is also a recipe."
+_WRITTEN_LATER = (
+    *("tcpl-*.csv", "labels/labels.json", "evidence/paths.json", "evidence/source-*.jpg", "evidence/target-*.jpg"),
+    *("report/index.html", "report/gallery*.html", f"report/{PAGE_PICTURES}/*g"),
+)
 RUN_OUTPUT = Output("run")
 """Writes a run's files, within `RunFolder.writing`."""
 
@@ -87,6 +91,7 @@ class RunFolder:
 
     def write_log(self, records: list[dict[str, Any]]) -> None:
         RUN_OUTPUT.write_text(self.log, "".join(json.dumps(record) + "\n" for record in records))
+        RUN_OUTPUT.mark_growing(self.log)
 
     def append_log(self, record: dict[str, Any]) -> None:
         with naming_a_full_disk(self.log), self.log.open("a", encoding="utf-8") as log:
@@ -121,13 +126,11 @@ class RunFolder:
                 f"Another process is writing {self.path}. Wait for it, or choose another {flag('--out')}."
             ) from None
         try:
-            if replace:
-                self._claim(keep)
-            elif self._has_our_config() and (self.checkpoint.exists() or self.model.exists()):
+            is_there = self.checkpoint.exists() or self.model.exists()
+            if is_there and not replace and (self._has_our_config() or RUN_OUTPUT.files_in(self.path)):
                 raise TcplError(f"{self.path} holds a run already. Choose another {flag('--out')}{advice}.")
+            self._claim(keep)
             self._check_free(Output(RUN_OUTPUT.command, inputs), keep)
-            if not replace and (self.checkpoint.exists() or self.model.exists()):
-                raise TcplError(f"{self.path} holds a run already. Choose another {flag('--out')}{advice}.")
             yield
         finally:
             lock.release()
@@ -165,6 +168,5 @@ class RunFolder:
             if listed := RUN_OUTPUT.files_in(run.path):
                 RUN_OUTPUT.claim(file for file in machine_files if file in listed and file not in keep)
             elif run._has_our_config() and run.is_run:
-                inside = [run.evidence, run.labels.parent, run.report.parent, run.report.parent / PAGE_PICTURES]
-                found = [file for folder in inside for file in folder.glob("[!.]*")]
-                RUN_OUTPUT.claim([run.config, *machine_files, *run.path.glob("tcpl-*.csv"), *found])
+                found = [file for pattern in _WRITTEN_LATER for file in run.path.glob(pattern)]
+                RUN_OUTPUT.claim([run.config, *machine_files, run.source_features, run.target_record, *found])

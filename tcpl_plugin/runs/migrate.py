@@ -32,8 +32,13 @@ _HEAD_DEFAULTS_OF_1 = {
 _DEFAULTS_OF_1 = _HEAD_DEFAULTS_OF_1 | {"labeler": "committee", "pooled_output": False, "text": False}
 _RENAMED_SETTINGS = {"prototype.guide": "prototype.teacher"}
 _REMOVED_SETTINGS = {"prototype.distillation_weight"}
-_RENAMED_MODULES = {"head.guide.": "head.teacher.", "alignment.rival.": "alignment.classifier."}
-_RENAMED_MODULES |= {"adversary.rival.": "adversary.classifier."}
+_RENAMED_MODULES = {
+    "head.guide.": "head.teacher.",
+    "alignment.rival.": "alignment.classifier.",
+    "adversary.rival.": "adversary.classifier.",
+    "calibration.chances": "confidence.probabilities",
+    **{f"calibration.{name}": f"confidence.{name}" for name in ("mean", "axes", "keys")},
+}
 
 
 def migrate(kind: str, stored: Any, file: Path | str, quietly: bool = False) -> Stored:
@@ -96,7 +101,10 @@ def _model(model: Stored, found: int) -> Stored:
         key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)
     }
     model["scales"] = model.get("scales") or dict.fromkeys(["source", "target"], FIXED_SCALES[0])
-    return model | {"tensors": _weights(model["tensors"])}
+    tensors = _weights(model["tensors"])
+    if "confidence.keys" in tensors:
+        tensors["confidence.sharpness"] = torch.tensor(20.0)
+    return model | {"tensors": tensors}
 
 
 def _weights(state: Stored) -> Stored:

@@ -20,8 +20,8 @@ from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.runs.folder import RUN_OUTPUT
 from tcpl_plugin.runs.migrate import migrate
-from tcpl_plugin.training.calibration import Calibration
 from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.confidence import Confidence
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.formats import FORMAT
 
@@ -82,8 +82,8 @@ def load_model(file: Path, device: torch.device, module: nn.Module | None = None
         if backbone.is_own:
             _check_own(backbone, tensors, card, file)
         head = head_type(backbone.out_features, len(card.classes.names), head_type.options_type(**card.head_options))
-        parts = {name.partition(".")[2]: part for name, part in tensors.items() if name.startswith("calibration.")}
-        classifier = Classifier(backbone, head, Calibration(**parts) if parts else None, card.unknown)
+        parts = {name.partition(".")[2]: part for name, part in tensors.items() if name.startswith("confidence.")}
+        classifier = Classifier(backbone, head, Confidence(**parts) if parts else None, card.unknown)
         classifier.load_state_dict(tensors)
     except TcplError:
         raise

@@ -95,8 +95,9 @@ class Output:
 
     def claim(self, files: Iterable[Path]) -> None:
         """Put files on the manifest as they are now."""
+        entries = cache(recorded)
         for file in filter(Path.is_file, files):
-            if not self.may_replace(file):
+            if self._fault(file, entries(file.parent).get(file.name)):
                 self._note(file, _digest(file))
 
     def clear(self, *folders: Path, keep: Collection[Path] = ()) -> None:
