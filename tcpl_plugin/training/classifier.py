@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from tcpl_plugin.heads import Head
 from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.training.calibration import Calibration
 from tcpl_plugin.training.confidence import Confidence
 from tcpl_plugin.utils.features import Encoded, Features
 
@@ -32,13 +31,11 @@ class Classifier(nn.Module):
         self, backbone: nn.Module, head: Head, confidence: Confidence | None = None, unknown: bool = False
     ) -> None:
         super().__init__()
-        self.calibration = confidence if isinstance(confidence, Calibration) else None
-        confidence = None if self.calibration else confidence
         self.backbone, self.head, self.confidence, self.unknown = backbone, head, confidence, unknown
 
     def on(self, backbone: nn.Module) -> "Classifier":
         """The same head and confidence, behind another backbone."""
-        return Classifier(backbone, self.head, self.confidence or self.calibration, self.unknown)
+        return Classifier(backbone, self.head, self.confidence, self.unknown)
 
     def encode(self, inputs: Encoded) -> Features:
         return Features.of(getattr(self.backbone, "encode", self.backbone)(inputs))
@@ -51,8 +48,7 @@ class Classifier(nn.Module):
         """The scores alone choose among the classes. Nearby target images say how sure that is, and if it is none."""
         scores, probabilities = self.head.scores(output), self.head.probabilities(output)
         labels, sure = scores.argmax(1), self.head.confidence(scores)
-        nearby = self.confidence and self.confidence.neighbours_labels(encoded.pooled)
-        nearby = self.calibration(encoded.pooled) if self.calibration else nearby
+        nearby = None if self.confidence is None else self.confidence.neighbours_labels(encoded.pooled)
         if nearby is not None:
             sure, outside = nearby.gather(1, labels[:, None])[:, 0], nearby[:, -1]
             if self.unknown:
