@@ -6,9 +6,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from tcpl_plugin.cli.arguments import add_settings, add_validator, given_settings
+from tcpl_plugin.cli.arguments import add_settings, given_settings
 from tcpl_plugin.compare.compare import compare
 from tcpl_plugin.compare.grid import plan
+from tcpl_plugin.compare.methods import GROUPS
 from tcpl_plugin.compare.shapes import SHAPES, WHOLE
 from tcpl_plugin.report.comparison import MARKDOWN, RESULTS
 from tcpl_plugin.tllib.compared import run_script_cell
@@ -16,8 +17,8 @@ from tcpl_plugin.utils.errors import TcplError, bulleted
 
 METHODS_HELP = (
     "each is parts joined by +: a recipe or a tllib script, a head, an alignment, pl (pseudo-labels on) and KEY=VALUE, "
-    "as in cdan+prototype+pl; or zero-shot. Groups: default (source-only dann cdan mdd mcc tcpl idc, and zero-shot "
-    "if the backbone reads text), tcpl-ablations, idc-ablations"
+    "as in cdan+prototype+pl; or zero-shot. Groups: "
+    f"default ({' '.join(GROUPS['default'])}), tcpl-ablations, idc-ablations"
 )
 
 
@@ -29,7 +30,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "tcpl compare --source DATA --target DATA --out DIR [--methods ...] [--seeds ...] [settings]"
-    parser.epilog = "--recipe, --head, --alignment and --pseudo-labels add one method. Other settings go to them all."
+    parser.epilog = "--recipe, --head, --alignment, --pseudo-labels and --labeler add a method. Other flags go to all."
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="finished cells in it are not repeated")
     parser.add_argument("--methods", nargs="+", default=["default"], metavar="METHOD", help=METHODS_HELP)
     parser.add_argument("--tasks", nargs="+", default=[], metavar="SOURCE:TARGET", help="names under --data-root")
@@ -40,7 +41,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--shard", type=_shard, default=(1, 1), metavar="I/N", help="this array job's share of cells")
     parser.add_argument("--script-args", type=shlex.split, default=[], metavar="'...'", help="more flags for scripts")
     parser.add_argument("--resume", action="store_true", help="changes nothing: a comparison always resumes")
-    add_validator(parser)
     add_settings(parser)
 
 
@@ -49,9 +49,7 @@ def run(arguments: Namespace) -> None:
     settings = given_settings(arguments)
     cells = plan(out, arguments.methods, arguments.tasks, arguments.seeds, arguments.recipe, settings, arguments.shapes)
     cells = [replace(cell, script_arguments=arguments.script_args) if cell.method.script else cell for cell in cells]
-    rows = compare(
-        cells, out, run_script_cell, shard=arguments.shard, devices=arguments.devices, validator=arguments.validator
-    )
+    rows = compare(cells, out, run_script_cell, shard=arguments.shard, devices=arguments.devices)
     if rows:
         print((out / MARKDOWN).read_text(encoding="utf-8"))
     print(f"{len(rows)} of {len(cells)} cells: {out / RESULTS}")

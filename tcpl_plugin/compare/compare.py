@@ -12,18 +12,22 @@ import torch
 from filelock import FileLock
 
 from tcpl_plugin.compare.grid import RESULT_FILE, Cell
+from tcpl_plugin.compare.methods import BASELINE
 from tcpl_plugin.compare.shapes import cut
 from tcpl_plugin.compare.zero_shot import zero_shot
-from tcpl_plugin.config.settings import DATA_KEYS
+from tcpl_plugin.config.settings import DATA_KEYS, several
+from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.predictions import predict, score
-from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATOR_NAMES, validate
 from tcpl_plugin.report.comparison import FILES, write_comparison
+from tcpl_plugin.runs.checkpoints import load_checkpoint
 from tcpl_plugin.runs.folder import LOCK_NAME, RunFolder
+from tcpl_plugin.runs.identity import check_unchanged, identity
 from tcpl_plugin.runs.reader import StoredRun
-from tcpl_plugin.runs.train import check_unchanged, identity, train
+from tcpl_plugin.runs.train import train_task
 from tcpl_plugin.training.task import Task, read_task
 from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.files import digest_of
 from tcpl_plugin.utils.formats import FORMAT, check_format
 from tcpl_plugin.utils.outputs import Output
 from tcpl_plugin.utils.progress import announce
@@ -31,8 +35,10 @@ from tcpl_plugin.utils.progress import announce
 logger = logging.getLogger(__name__)
 
 Result = dict[str, Any]
-"""`SCORES`, seconds, the verdict, the validators, and `snapshots`: the same of each model along the way."""
+"""`SCORES`, steps, seconds, the verdict, and `snapshots`: the accuracy of each model along the way."""
 SCORES = ("accuracy", "class_accuracy", "macro_f1", "h_score")
+NAMES, SCORING, SCRIPT = REDONE = "the class names", "the labels that score", "the script"
+"""Parts of a result's identity after whose change the cell is done again. Any other change is refused."""
 
 
 class Tasks(dict[tuple[Any, ...], Task]):
@@ -51,7 +57,6 @@ def compare(
     *,
     shard: tuple[int, int] = (1, 1),
     devices: Sequence[str] = (),
-    validator: str = DEFAULT_VALIDATOR,
 ) -> list[dict[str, Any]]:
     """Return the rows of results.csv. `shard` (I, N) does only every Nth cell, from the Ith."""
     for device in devices or {cell.config.device for cell in cells}:
@@ -66,7 +71,8 @@ def compare(
         cells = [replace(c, config=cut(c.config, tasks.of(c), c.shape, c.lists, output)) for c in cells]
     for cell in cells:
         output.check(cell.folder / RESULT_FILE)
-    pending = [cell for cell in cells[shard[0] - 1 :: shard[1]] if not _is_done(cell, tasks.of(cell))]
+    found = [(cell, _current(cell, tasks.of(cell))) for cell in cells[shard[0] - 1 :: shard[1]]]
+    pending = [cell for cell, result in found if result is None or "error" in result]
     try:
         if not devices:
             _work(pending, tasks, run_script)
@@ -74,32 +80,39 @@ def compare(
             _work_on_devices(pending, tasks, run_script, devices)
     finally:
         with FileLock(out / LOCK_NAME):
-            done = [(cell, result) for cell in cells if (result := _stored(cell))]
-            rows = [_row(cell, result, validator) for cell, result in done]
+            done = [(cell, result) for cell in cells if (result := _current(cell, tasks.of(cell)))]
+            rows = [_row(cell, tasks.of(cell), result) for cell, result in done]
             if rows:
-                write_comparison(rows, out, validator, output)
+                write_comparison(rows, out, BASELINE, output)
     return rows
 
 
-def _stored(cell: Cell) -> Result | None:
+def _current(cell: Cell, task: Task) -> Result | None:
+    """The cell's stored result, unless it is of other inputs."""
     file = cell.folder / RESULT_FILE
     try:
         result = json.loads(file.read_bytes())
     except (FileNotFoundError, ValueError):  # a damaged result is made again from its run
         return None
     check_format(result.get("format"), file)
-    return result
-
-
-def _is_done(cell: Cell, task: Task) -> bool:
-    if (result := _stored(cell)) is None or "error" in result:
-        return False
-    check_unchanged(result["identity"], _identity(cell, task), cell.folder)
-    return True
+    before, now = result["identity"], _identity(cell, task)
+    if "error" in result:  # the change may be what mends it
+        return result if before == now else None
+    check_unchanged(before, {key: value for key, value in now.items() if key not in REDONE}, cell.folder)
+    return result if all(before.get(key) == now[key] for key in REDONE) else None
 
 
 def _identity(cell: Cell, task: Task) -> dict[str, Any]:
-    return identity(cell.config, task) | {"the script's arguments": list(cell.script_arguments)}
+    def contents(*paths: Path | None) -> list[str]:
+        return [path.read_bytes().hex() for path in paths if path is not None and path.is_file()]
+
+    test = task.test and [task.test[0].digests, task.test[1].tolist()]
+    lists = contents(*several(cell.config.target), cell.config.test)  # which also say how their images were drawn
+    return identity(cell.config, task) | {
+        SCORING: digest_of([task.target_labels.tolist(), test, lists])[:8],
+        SCRIPT: digest_of(contents(cell.method.script))[:8],
+        "the script's arguments": list(cell.script_arguments),
+    }
 
 
 def _work_on_devices(
@@ -123,7 +136,7 @@ def _work(cells: Sequence[Cell], tasks: Tasks, run_script: Callable[[Cell], Resu
     for number, cell in enumerate(cells, 1):
         announce(f"[{number}/{len(cells)}] {cell.method.name}, {cell.task}, seed {cell.config.seed}")
         try:
-            result = run_script(cell) if cell.method.script else _run(cell, tasks.of(cell))
+            result = _run(cell, tasks.of(cell), run_script)
         except Exception as error:  # whatever it is, the other cells may well succeed
             logger.warning("%s failed on %s: %s", cell.method.name, cell.task, error)
             result = {"error": str(error) if isinstance(error, TcplError) else repr(error)}
@@ -131,35 +144,52 @@ def _work(cells: Sequence[Cell], tasks: Tasks, run_script: Callable[[Cell], Resu
         Output("compare").write_text(cell.folder / RESULT_FILE, json.dumps(record, indent=1))
 
 
-def _run(cell: Cell, task: Task) -> Result:
+def _run(cell: Cell, task: Task, run_script: Callable[[Cell], Result]) -> Result:
+    config, run = cell.config, RunFolder(cell.folder)
+    if cell.method.script:
+        config = config.with_steps(len(task.source), len(task.target), 1)
+        return {"steps": config.steps} | run_script(replace(cell, config=config))
     if cell.method.is_zero_shot:
-        found = zero_shot(cell.config, task)
-        return {name: found.get(name) for name in (*SCORES, "seconds")}
+        found = zero_shot(config, task)
+        return {name: found.get(name) for name in (*SCORES, "steps", "seconds")}
     torch.compiler.reset()  # past eight variants of a step, torch would stop compiling it
-    metrics = train(out=cell.folder, recipe="tcpl", resume=True, **cell.config.model_dump())
+    # A run that is resumed at its end is only scored again. Other class names need another training.
+    before = load_checkpoint(run.checkpoint)["history"]["identity"] if run.checkpoint.exists() else {}
+    resume = before.get(NAMES) == identity(config, task)[NAMES]
+    metrics = train_task(config, task, run.path, resume=resume, overwrite=bool(before) and not resume)
     role = "target" if task.test is None else "test"
-    result = {name: metrics[f"{role}_{name}"] for name in SCORES} | metrics["validators"]
-    snapshots = _judge_snapshots(RunFolder(cell.folder), cell.config.device, task)
-    return result | {"seconds": metrics["seconds"], "verdict": metrics["verdict"], "snapshots": snapshots}
+    result = {name: metrics[f"{role}_{name}"] for name in SCORES}
+    result |= {name: metrics[name] for name in ("steps", "seconds", "verdict", "changed_share")}
+    return result | {"snapshots": [_score(StoredRun(path, config.device), task) for path in run.snapshots()]}
 
 
-def _judge_snapshots(run: RunFolder, device: str, task: Task) -> list[Result]:
-    results = []
+def _score(run: StoredRun, task: Task) -> Result:
     domain, labels = task.test or (task.target, task.target_labels)
-    for snapshot in (StoredRun(path, device) for path in run.snapshots()):
-        classifier, target = snapshot.encoded(task.target)
-        scored = predict(*snapshot.encoded(domain)) if task.test else predict(classifier, target)
-        scores = score(scored, labels.numpy(), task.classes.true_names, None)
-        results.append({"accuracy": scores and scores["accuracy"], **validate(classifier, target)})
-    return results
+    scores = score(predict(*run.encoded(domain)), labels.numpy(), task.classes.true_names, None)
+    return {"accuracy": scores and scores["accuracy"]}
 
 
-def _row(cell: Cell, result: Result, validator: str) -> dict[str, Any]:
-    row = {"method": cell.method.name, "task": cell.task, "seed": cell.config.seed}
-    row |= {name: result.get(name) for name in (*SCORES[:2], "seconds", *VALIDATOR_NAMES, *SCORES[2:], "verdict")}
-    if cell.config.snapshots:
-        models = [model for model in [*result.get("snapshots", []), result] if model.get("accuracy") is not None]
-        chosen = max((model for model in models if validator in model), key=lambda m: m[validator], default={})
-        row["chosen_accuracy"] = chosen.get("accuracy")
-        row["oracle_accuracy"] = max((model["accuracy"] for model in models), default=None)
-    return row | {"shape": cell.shape, "error": result.get("error")}
+def _sampling_error(task: Task) -> float | None:
+    """In points, the largest standard error of an accuracy that is measured on only some of the target's images."""
+    labels = task.test[1] if task.test else task.target_labels
+    count = int((labels != UNSET).sum())
+    unseen = 1 if task.test else 1 - count / len(labels)
+    return 50 * (unseen / count) ** 0.5 if count else None
+
+
+def _row(cell: Cell, task: Task, result: Result) -> dict[str, Any]:
+    config, changed = cell.config, result.get("changed_share")
+    row = {"method": cell.method.name, "task": cell.task, "seed": config.seed}
+    row |= {name: result.get(name) for name in (*SCORES[:2], "seconds", *SCORES[2:], "verdict", "steps")}
+    if config.snapshots:
+        scores = [model["accuracy"] for model in [*result.get("snapshots", []), row] if model["accuracy"] is not None]
+        row["oracle_accuracy"] = max(scores, default=None)
+    return row | {
+        "changed_percent": changed and 100 * changed,
+        "sampling_error": _sampling_error(task),
+        "title": cell.title,
+        "backbone": config.backbone + " (frozen)" * config.freeze_backbone,
+        "reads_class_names": cell.reads_class_names,
+        "shape": cell.shape,
+        "error": result.get("error"),
+    }

@@ -2,72 +2,34 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import yaml
-
+from tcpl_plugin.compare.methods import TITLES, Method, parse_methods
 from tcpl_plugin.compare.shapes import WHOLE
-from tcpl_plugin.compare.zero_shot import ZERO_SHOT, has_zero_shot
-from tcpl_plugin.config import recipes
+from tcpl_plugin.compare.zero_shot import has_zero_shot
 from tcpl_plugin.config.public_datasets import PublicDataset
+from tcpl_plugin.config.recipes import DEFAULT_RECIPE
 from tcpl_plugin.config.settings import DATA_KEYS, Config
-from tcpl_plugin.heads import HEADS
-from tcpl_plugin.losses import LOSSES
-from tcpl_plugin.utils.errors import TcplError, suggestion
+from tcpl_plugin.runs.settings import resolve
+from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.files import digest_of
 
 logger = logging.getLogger(__name__)
 
 # What makes a comparison fair: every method takes these from the same place, whatever its own recipe says.
-SHARED_KEYS = (*DATA_KEYS, "backbone", "weights", "pretrained", "freeze_backbone", "image_size", "steps", "snapshots")
-SHARED_KEYS += ("crop_fraction", "pooled_output", "tune", "text", "class_names")
+SHARED_KEYS = (
+    *DATA_KEYS,
+    *("backbone", "weights", "pretrained", "freeze_backbone", "tune", "pooled_output", "text", "class_names"),
+    *("preprocessing", "image_size", "crop_fraction", "snapshots"),
+)
+LABELERS_WITH_NAMES = ("auto", "propagation", "source-only")
+"""Those that start from the source-only model's logits, to which class names are added."""
 RESULT_FILE = "result.json"
 LONGEST_FOLDER_NAME = 100
-_GROUPS: dict[str, list[str]] = yaml.safe_load((Path(recipes.__file__).parent / "_comparisons.yaml").read_bytes())
-
-
-@dataclass(frozen=True)
-class Method:
-    """Named as parts joined by +: a recipe or a script, a head, an alignment, `pl`, and KEY=VALUE settings."""
-
-    name: str
-    recipe: str = "source-only"
-    script: Path | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
-    is_zero_shot: bool = False
-
-    @classmethod
-    def parse(cls, text: str) -> "Method":
-        names, losses, start, settings = [], list[str](), dict[str, Any](), dict[str, Any]()
-        for part in text.split("+"):
-            key, is_setting, value = part.partition("=")
-            if is_setting:
-                settings[key] = value.split(",") if "," in value or key.endswith("sizes") else value
-            elif not start and part.endswith(".py") and Path(part).is_file():
-                start, part = {"script": Path(part).absolute()}, Path(part).name
-            elif not start and (part in recipes.recipe_names() or Path(part).is_file()):
-                start, part = {"recipe": part}, Path(part).stem
-            elif not start and part == ZERO_SHOT:
-                start = {"is_zero_shot": True}
-            elif part in HEADS:
-                settings["head"] = part
-            elif part in ("none", *LOSSES):
-                settings["alignment"] = (*losses, part) if losses else part
-                losses.append(part)
-            elif part == "pl":
-                settings["pseudo_labels"] = True
-            else:
-                known = [*recipes.recipe_names(), *HEADS, *_GROUPS, ZERO_SHOT]
-                raise TcplError(
-                    f"In the method '{text}', '{part}' is not a recipe, an existing script, a head, an alignment, "
-                    f"'pl' or KEY=VALUE.{suggestion(part, known)}"
-                )
-            names.append(part)
-        return cls("+".join(names), **start, settings=settings)
 
 
 @dataclass(frozen=True)
@@ -84,6 +46,17 @@ class Cell:
         """Where the cut of its task lies, which all methods share."""
         return self.folder.parents[2] / "_shapes" / self.folder.parent.name / self.folder.name
 
+    @property
+    def title(self) -> str:
+        """A flag that all rows share changes our labeler alone, so only its rows say so."""
+        config, even = self.config, TITLES["class_shares=even"]
+        is_even = config.class_shares == "even" and config.pseudo_labels and config.labeler == "auto"
+        return self.method.title + f", {even}" * (is_even and even not in self.method.title)
+
+    @property
+    def reads_class_names(self) -> bool:
+        return _would_read_names(self.method, self.config) and has_zero_shot(self.config)
+
 
 def plan(
     out: Path,
@@ -94,27 +67,13 @@ def plan(
     settings: dict[str, Any],
     shapes: Sequence[str] = (WHOLE,),
 ) -> list[Cell]:
-    """`recipe` and any head, alignment or pseudo_labels in `settings` describe one more method; the rest go to all."""
-    settings = dict(settings)
-    names = [name for method in methods for name in _GROUPS.get(method, [method])]
-    losses = settings.pop("alignment", [])
-    parts = [
-        part
-        for part in (recipe, settings.pop("head", None), *([losses] if isinstance(losses, str) else losses))
-        if part
-    ]
-    if (switch := settings.pop("pseudo_labels", None)) is not None:
-        parts.append("pl" if switch in ("on", True) else f"pseudo_labels={switch}")
-    if parts:
-        names.append("+".join(parts if recipe else [recipes.DEFAULT_RECIPE, *parts]))
-    given = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings)
+    """`recipe` and any head, alignment or labeler in `settings` describe one more method; the rest go to all."""
+    added, settings = _split(recipe, settings)
+    given = resolve(recipe or DEFAULT_RECIPE, settings)
     if given.from_run is not None:
         raise TcplError("A comparison trains every method from the start. Leave out --from, or give --weights RUN.")
-    if "default" in methods and has_zero_shot(given):
-        names.insert(0, ZERO_SHOT)
-    parsed = [Method.parse(name) for name in dict.fromkeys(names)]
-    if len({method.name for method in parsed}) < len(parsed):
-        raise TcplError("Two of the methods have the same name. Rename one of their files.")
+    reads_text = has_zero_shot(given)
+    parsed = parse_methods([*methods, *["class-names"] * (reads_text and "default" in methods), *added])
     if recipe is None and "backbone" not in settings and any(method.recipe == "foundation" for method in parsed):
         logger.warning(
             "All methods share one backbone, here %s. For its own, give --recipe foundation.", given.backbone
@@ -122,19 +81,41 @@ def plan(
 
     cells, data_of = [], dict[str, Any]()
     for task in _tasks(tasks, given):
-        shared = recipes.resolve(recipe or recipes.DEFAULT_RECIPE, settings | task)
+        shared = resolve(recipe or DEFAULT_RECIPE, settings | task)
         name = f"{'+'.join(task['source'])}→{task['target']}" if task and shared.dataset else shared.task_name
         if data_of.setdefault(name, task) != task:
             raise TcplError(f"Two of the tasks would both be called {name}. Compare them in separate --out folders.")
         common = {"report": False} | settings | {key: getattr(shared, key) for key in SHARED_KEYS}
+        if shared.dataset is None:  # on a public dataset, each method has a published length of its own
+            common |= {"epochs": shared.epochs} if shared.epochs else {"steps": shared.steps}
         for shape, seed, method in product(dict.fromkeys(shapes), dict.fromkeys(seeds or [given.seed]), parsed):
             if method.script and shared.freeze_backbone:
                 raise TcplError(f"{method.name} always trains its backbone, so it cannot join --freeze-backbone.")
-            config = recipes.resolve(method.recipe, common | method.settings | {"seed": seed})
+            kept = {key: value for key, value in common.items() if key != "epochs" or "steps" not in method.settings}
+            config = resolve(method.recipe, kept | method.settings | {"seed": seed})
+            if reads_text and not _would_read_names(method, config):
+                config = config.model_copy(update={"text": False, "class_names": None})
             title = name if shape == WHOLE else f"{name} {shape}"
             folder = out / _folder_name(method.name) / _folder_name(name if shape == WHOLE else f"{name},{shape}")
             cells.append(Cell(method, title, config, folder / str(seed), shape=shape))
     return cells
+
+
+def _split(recipe: str | None, settings: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """The method that the flags describe, if they do, and the other settings. Given to all, they would make one row."""
+    rest = dict(settings)
+    head, losses = rest.pop("head", None), rest.pop("alignment", [])
+    parts = [*filter(None, [head]), *([losses] if isinstance(losses, str) else losses)]
+    if (switch := rest.pop("pseudo_labels", None)) is not None:
+        parts.append("pl" if switch in ("on", True) else f"pseudo_labels={switch}")
+    if labeler := rest.pop("labeler", None):
+        parts.append(f"labeler={labeler}")
+    return ["+".join([recipe or DEFAULT_RECIPE, *parts])] if recipe or parts else [], rest
+
+
+def _would_read_names(method: Method, config: Config) -> bool:
+    by_labeler = config.pseudo_labels and config.labeler in LABELERS_WITH_NAMES and not method.script
+    return config.text and (method.is_zero_shot or by_labeler)
 
 
 def _tasks(tasks: Sequence[str], given: Config) -> list[dict[str, Any]]:

@@ -7,11 +7,10 @@ import torch
 
 from tcpl_plugin.backbones.text import reads_text
 from tcpl_plugin.config.settings import Config
-from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import batches
 from tcpl_plugin.evaluation.accuracy import accuracies
-from tcpl_plugin.training.encoding import frozen_views, starting_backbone, text_scorer
+from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone, text_scorer
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
@@ -28,13 +27,10 @@ def zero_shot(config: Config, task: Task) -> dict[str, Any]:
     if (cosines := text_scorer(config, task.classes.names)) is None:
         raise TcplError("It needs a SigLIP or a CLIP, with its own weights, its pooled output and --text on.")
     backbone = starting_backbone(config, choose_device(config.device))
-    resize = round(config.image_size / config.crop_fraction)
     domain, labels = task.test or (task.target, task.target_labels)
-    views = frozen_views(
-        config, domain, backbone, Preprocessing(resize, config.image_size, backbone.mean, backbone.std)
-    )
+    views = frozen_views(config, domain, backbone, preprocessing_of(config, backbone))
     started, pooled = time.monotonic(), views.pooled()
     predictions = torch.cat([cosines(pooled.clean(rows).pooled).argmax(1) for rows in batches("naming", pooled)]).cpu()
     known, names = labels != UNSET, task.classes.true_names
     scores = accuracies(labels[known].numpy(), predictions[known].numpy(), names) if known.any() else {}
-    return scores | {"seconds": time.monotonic() - started}
+    return scores | {"steps": 0, "seconds": time.monotonic() - started}

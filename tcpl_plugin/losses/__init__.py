@@ -5,6 +5,7 @@ from tcpl_plugin.losses.cdan import Cdan
 from tcpl_plugin.losses.dann import Dann
 from tcpl_plugin.losses.mcc import Mcc
 from tcpl_plugin.losses.mdd import Mdd
+from tcpl_plugin.losses.shot import Shot
 from tcpl_plugin.utils.registry import Registry
 
-LOSSES = Registry[type[Loss]](dann=Dann, cdan=Cdan, mdd=Mdd, mcc=Mcc)
+LOSSES = Registry[type[Loss]](dann=Dann, cdan=Cdan, mdd=Mdd, mcc=Mcc, shot=Shot)

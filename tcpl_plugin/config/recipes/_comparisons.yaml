@@ -1,24 +1,58 @@
-# Names that `tcpl compare --methods` takes for several methods at once.
-default: [source-only, dann, cdan, mdd, mcc, tcpl, idc]
-tcpl-ablations:  # of the paper's parts, so of the recipe that has its committee
-  - tcpl-balanced
-  - tcpl-balanced+prototype.pool_sizes=1
-  - tcpl-balanced+prototype.discrimination_weight=0+prototype.disentangling_weight=0
-  - tcpl-balanced+prototype.teacher=off
-  - tcpl-balanced+committee.confidence=off
-  - tcpl-balanced+committee.prediction=off
-  - tcpl-balanced+committee.prototype=off
-  - tcpl-balanced+committee.prediction=off+committee.prototype=off
-  - tcpl-balanced+committee.confidence=off+committee.prototype=off
-  - tcpl-balanced+committee.confidence=off+committee.prediction=off
-  - tcpl-balanced+committee.confidence=off+committee.prediction=off+committee.prototype=off
-  - tcpl-balanced+prototype.per_class=2+prototype.scale=10
-  - tcpl-balanced+prototype.per_class=20+prototype.scale=1
-  - tcpl-balanced+committee.threshold=0.8
-  - tcpl-balanced+committee.threshold=0.99
-idc-ablations:
-  - idc
-  - idc+memory.slots=8
-  - idc+memory.slots=32
-  - idc+memory.neighbours=1
-  - idc+memory.neighbours=16
+# For `tcpl compare --methods`: names that stand for several methods, and what tables call each part of a method.
+groups:
+  default: [source-only, dann, cdan, mdd, mcc, shot, spl, label-propagation, tcpl-paper, idc-paper, nearest-examples]
+  # These join `default` where the backbone reads text, so that our rows have rivals with class names and without.
+  class-names:
+    - label-propagation+text=off
+    - nearest-examples+text=off
+    - zero-shot
+    - source-only+pl+labeler=source-only
+  # In an ablation, each row differs from the next in one setting.
+  tcpl-ablations:
+    - tcpl-paper+prototype.pool_sizes=1+prototype.discrimination_weight=0
+    - tcpl-paper+prototype.pool_sizes=1
+    - tcpl-paper
+    - tcpl-paper+committee.prototype=off
+    - tcpl-paper+committee.prediction=off+committee.prototype=off
+    - tcpl-paper+committee.prediction=off
+    - tcpl-paper+committee.confidence=off+committee.prediction=off
+    - tcpl-paper+committee.confidence=off
+    - tcpl-paper+committee.confidence=off+committee.prototype=off
+    - tcpl-paper+committee.confidence=off+committee.prediction=off+committee.prototype=off
+  idc-ablations:
+    - idc-paper+memory.value_lr=0
+    - idc-paper
+    - idc-paper+memory.value_lr=1e-4
+    - idc-paper+memory.value_lr=1e-4+memory.score=mean
+    - idc-paper+memory.value_lr=1e-4+memory.score=mean+memory.loss=logistic
+titles:
+  source-only: Source only
+  zero-shot: Zero-shot
+  dann: DANN
+  cdan: CDAN
+  mdd: MDD
+  mcc: MCC
+  shot: SHOT
+  spl: SPL
+  label-propagation: Label propagation
+  tcpl-paper: TCPL
+  idc-paper: IDC
+  nearest-examples: Nearest examples (ours)
+  foundation: Foundation recipe (ours)
+  demo: Demo recipe (ours)
+  tcpl: Prototypes with our labeler (ours)
+  tcpl-balanced: Prototypes with a balanced committee (ours)
+  idc: Memory with a logistic loss (ours)
+  pl: our labeler
+  none: no alignment
+  class_shares=even: even class shares
+  text=off: no class names
+  labeler=source-only: taught its own answers
+  prototype.pool_sizes=1: one scale
+  prototype.discrimination_weight=0: no discrimination loss
+  committee.confidence=off: no confidence criterion
+  committee.prediction=off: no prediction criterion
+  committee.prototype=off: no prototype criterion
+  memory.value_lr=0: fixed values (SIM)
+  memory.score=mean: mean score
+  memory.loss=logistic: logistic loss
