@@ -28,7 +28,7 @@ from tcpl_plugin.training.task import Task, read_task
 from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.files import digest_of
-from tcpl_plugin.utils.formats import FORMAT, check_format
+from tcpl_plugin.utils.formats import FORMAT
 from tcpl_plugin.utils.outputs import Output
 from tcpl_plugin.utils.progress import announce
 
@@ -94,7 +94,8 @@ def _current(cell: Cell, task: Task) -> Result | None:
         result = json.loads(file.read_bytes())
     except (FileNotFoundError, ValueError):  # a damaged result is made again from its run
         return None
-    check_format(result.get("format"), file)
+    if result.get("format") != FORMAT:
+        raise TcplError(f"{file} is from another release, whose methods differ from these. Choose another --out.")
     before, now = result["identity"], _identity(cell, task)
     if "error" in result:  # the change may be what mends it
         return result if before == now else None

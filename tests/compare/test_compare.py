@@ -1,22 +1,27 @@
-"""`tcpl compare` and `tcpl rank`."""
+"""`tcpl compare`."""
 
-import csv
-import json
+import runpy
 import shutil
 import statistics
+import sys
 from collections import Counter
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
-from synthetic import TINY, flags, read_json, write_domain
+from synthetic import CLASSES, TINY, flags, read_rows, write_domain, write_labels
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.compare import compare as comparing
 from tcpl_plugin.compare import zero_shot
 from tcpl_plugin.compare.grid import plan
 from tcpl_plugin.compare.shapes import kept_rows
-from tcpl_plugin.config import recipes
+from tcpl_plugin.config.settings import flattened
+from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.report.comparison import write_comparison
+from tcpl_plugin.runs.folder import RunFolder
+from tcpl_plugin.runs.settings import stored
 from tcpl_plugin.utils.outputs import Output
 
 
@@ -25,53 +30,74 @@ def compare(tcpl, source, target, tmp_path):
     def run(*arguments, **changes):
         data = [] if "--tasks" in arguments else ["--source", source, "--target", target]
         ended = tcpl("compare", *data, "--out", tmp_path / "out", *flags(TINY | changes), *arguments)
-        return ended, list(csv.DictReader((tmp_path / "out" / "results.csv").read_text(encoding="utf-8").splitlines()))
+        return ended, read_rows(tmp_path / "out" / "results.csv")
 
     return run
 
 
-def test_the_default_methods_share_their_steps_and_report_the_last_model(compare, target, tmp_path):
+def test_the_default_methods_share_their_steps_and_are_named_as_in_a_paper(compare, target, tmp_path):
     ended, rows = compare()
     assert ended.status == 0
     assert list(rows[0])[:4] == ["method", "task", "seed", "accuracy"]
-    assert [row["method"] for row in rows] == ["source-only", "dann", "cdan", "mdd", "mcc", "tcpl", "idc"]
+    assert {row["method"]: row["title"] for row in rows[5:]} == {
+        "shot": "SHOT",
+        "spl": "SPL",
+        "label-propagation": "Label propagation",
+        "tcpl-paper": "TCPL",
+        "idc-paper": "IDC",
+        "nearest-examples": "Nearest examples (ours)",
+    }
+    assert {row["steps"] for row in rows} == {"6"}
     assert "oracle" not in ended.out.lower()
     for row in rows:
         run = tmp_path / "out" / row["method"] / "day-to-dusk" / "0"
         assert float(row["accuracy"]) == load(run).evaluate(target)["accuracy"]
 
 
-def test_recipes_with_their_own_lengths_get_the_same_steps_and_weights(tmp_path):
-    cells = plan(
-        tmp_path,
-        ["default", "tcpl-ablations", "idc-ablations"],
-        [],
-        [],
-        None,
-        {"dataset": "office31", "source": tmp_path, "target": tmp_path},
-    )
-    assert {(cell.config.steps, cell.config.backbone) for cell in cells} == {(3000, "resnet50.tv_in1k")}
-    assert (
-        len(
-            {
-                tuple(cell.config.committee.model_dump(include={"confidence", "prediction", "prototype"}).values())
-                for cell in cells
-            }
-        )
-        == 8
-    )
-    assert all(cell.config.uses_committee for cell in cells if cell.method.name.startswith("tcpl-balanced"))
+def test_on_a_public_dataset_methods_share_the_backbone_and_keep_their_schedules(tmp_path):
+    def planned(**settings):
+        methods = ["dann", "mcc", "idc-paper", "tcpl-paper", "nearest-examples"]
+        cells = plan(tmp_path, methods, [], [], None, {"source": tmp_path, "target": tmp_path} | settings)
+        assert len({(cell.config.backbone, cell.config.preprocessing) for cell in cells}) == 1
+        return [cell.config.with_steps(320, 320).steps for cell in cells]
+
+    assert planned(dataset="office31") == [20000, 10000, 4000, 2500, 3000]
+    assert planned(dataset="visda") == [30000, 30000, 5000, 2500, 10000]
+    assert planned(dataset="office31", steps=7) == [7] * 5
+    assert planned(dataset="office31", freeze_backbone=True) == [600] * 5
+    assert planned() == [3000] * 5
 
 
-def test_with_the_foundation_recipe_all_methods_read_the_same_features(tmp_path, monkeypatch):
+@pytest.mark.parametrize("group", ["tcpl-ablations", "idc-ablations"])
+def test_each_row_of_an_ablation_differs_from_the_next_in_one_setting(tmp_path, group):
+    rows = [flattened(cell.config.model_dump()) for cell in plan(tmp_path, [group], [], [], None, {})]
+    assert [sum(row[key] != following[key] for key in row) for row, following in pairwise(rows)] == [1] * len(rows[1:])
+
+
+def test_only_the_papers_recipes_bear_their_names(tmp_path):
+    (own := tmp_path / "tcpl-paper.yaml").write_text("steps: 5")
+    methods = ["tcpl", "idc", "cdan+prototype+pl", "spl", str(own)]
+    cells = plan(tmp_path, methods, [], [], None, {"class_shares": "even", "labeler": "committee"})
+    assert [cell.title for cell in cells] == [
+        "Prototypes with our labeler (ours), even class shares",
+        "Memory with a logistic loss (ours)",
+        "CDAN, prototype head, our labeler, even class shares",
+        "SPL",
+        "tcpl-paper.yaml, even class shares",
+        "Nearest examples (ours), labeler=committee",
+    ]
+
+
+def test_rows_with_class_names_and_rows_without_have_rivals_of_their_own_kind(tmp_path, monkeypatch):
     monkeypatch.setattr(zero_shot, "reads_text", lambda backbone: "siglip" in backbone)
-    cells = plan(tmp_path, ["default", "tcpl-balanced"], [], [], "foundation", {})
-    assert [cells[0].method.name, cells[-1].method.name] == ["zero-shot", "foundation"]
-    features = {
-        (c.config.backbone, c.config.freeze_backbone, c.config.crop_fraction, c.config.pooled_output) for c in cells
-    }
-    assert features == {("google/siglip-base-patch16-224", True, 1, True)}
-    assert plan(tmp_path, ["default"], [], [], "foundation", {"text": "off"})[0].method.name == "source-only"
+    cells = plan(tmp_path, ["default"], [], [], "foundation", {})
+    assert {(c.config.backbone, c.config.freeze_backbone) for c in cells} == {("google/siglip-base-patch16-224", True)}
+    with_names = {cell.method.name for cell in cells if cell.reads_class_names}
+    assert with_names == {cell.method.name for cell in cells if cell.config.text}
+    assert with_names >= {"zero-shot", "label-propagation", "nearest-examples"}
+    assert {cell.method.name for cell in cells} - with_names >= {"dann", "tcpl-paper", "nearest-examples+text=off"}
+    without, named = tables(tmp_path, {"dann": [70], "ours": [90], "zero-shot": [95]}, names=["ours", "zero-shot"])
+    assert ("dann" in without, "ours" in without, "dann" in named, "ours" in named) == (True, False, False, True)
 
 
 def test_zero_shot_gives_each_image_the_nearest_name(compare, source, tmp_path, monkeypatch):
@@ -85,26 +111,31 @@ def test_zero_shot_gives_each_image_the_nearest_name(compare, source, tmp_path, 
     )
 
 
-@pytest.mark.parametrize(
-    ("key", "best", "second", "doubted"),
-    [
-        ("accuracy", [90, 90.2], [85, 85.2], False),
-        ("accuracy", [90, 90.2], [89.5, 89.7], True),
-        ("accuracy", [88, 92], [83, 87], True),  # 5 points, where two standard errors are 5.66
-        ("consensus", [0.9], [0.8], False),
-        ("consensus", [0.9], [0.88], True),
-    ],
-)
-def test_the_best_is_bold_and_a_narrow_lead_is_doubted(tmp_path, key, best, second, doubted):
-    empty = dict.fromkeys(["accuracy", "class_accuracy", "macro_f1", "h_score"]) | {"task": "a→b", "shape": "whole"}
+def tables(folder, accuracies, names=(), sampling_error=0):
+    """The Markdown of each method's accuracies by seed, split where the rows with class names begin."""
+    common = dict.fromkeys(["class_accuracy", "macro_f1", "h_score"]) | {"task": "a→b", "shape": "whole"}
+    common |= {"seconds": 1, "steps": 1, "backbone": "net", "sampling_error": sampling_error}
     rows = [
-        empty | {"method": method, "seed": seed, "seconds": 1, key: value}
-        for method, values in {"second": second, "best": best}.items()
+        common | {"method": name, "title": name, "seed": seed, "accuracy": value, "reads_class_names": name in names}
+        for name, values in accuracies.items()
         for seed, value in enumerate(values)
     ]
-    write_comparison(rows, tmp_path, "consensus", Output("compare"))
-    sentence = "The lead of best is too close to trust. These may be as good: second."
-    assert (sentence in (tmp_path / "results.md").read_text(encoding="utf-8")) == doubted
+    write_comparison(rows, folder, "source-only", Output("compare"))
+    return (folder / "results.md").read_text(encoding="utf-8").split("With class names")
+
+
+@pytest.mark.parametrize(
+    ("best", "second", "sampling_error", "doubted"),
+    [
+        ([90, 90.2], [85, 85.2], 0, False),
+        ([90, 90.2], [89.5, 89.7], 0, True),
+        ([88, 92], [83, 87], 0, True),  # 5 points, where two standard errors are 5.66
+        ([90], [80], 11, True),  # as on 20 labels
+    ],
+)
+def test_the_best_is_bold_and_a_narrow_lead_is_doubted(tmp_path, best, second, sampling_error, doubted):
+    (markdown,) = tables(tmp_path, {"second": second, "best": best}, sampling_error=sampling_error)
+    assert ("The lead of best is too close to trust. These may be as good: second." in markdown) == doubted
     *_, top, _, middle, plain, bold, bottom, _, _ = (tmp_path / "results.tex").read_text().splitlines()
     assert (top, middle, bottom) == (r"\toprule", r"\midrule", r"\bottomrule")
     assert (plain.count(r"\textbf"), bold.count(r"\textbf"), bold.startswith(r"best & \textbf{")) == (0, 1, True)
@@ -123,7 +154,7 @@ def test_methods_are_named_by_their_parts(tmp_path):
         ("cdan+memory+pl", "memory", "cdan", True),
         ("prototype+mcc+seed=9", "prototype", "mcc", False),
         ("tcpl+mdd+prototype.pool_sizes=1,2", "prototype", "mdd", True),
-        ("tcpl+linear", "linear", "none", True),
+        ("nearest-examples+linear", "linear", "none", True),
     ]
     assert cells[2].config.prototype.pool_sizes == (1, 2)
     with pytest.raises(TcplError, match="Did you mean 'memory'"):
@@ -160,9 +191,8 @@ def test_every_method_gets_the_same_cut_and_each_seed_another(compare, tmp_path)
     assert ended.status == 0
 
     def counts(method, shape, seed, role):
-        config = recipes.stored(tmp_path / "out" / method / f"day-to-dusk,{shape}" / seed / "config.yaml")
-        with getattr(config, role).open(encoding="utf-8") as listed:
-            return Counter(row["label"] for row in csv.DictReader(listed))
+        config = stored(tmp_path / "out" / method / f"day-to-dusk,{shape}" / seed / "config.yaml")
+        return Counter(row["label"] for row in read_rows(getattr(config, role)))
 
     tail = counts("source-only", "tail", "0", "target")
     assert sorted(tail.values()) == [1, 2, 8]
@@ -170,17 +200,20 @@ def test_every_method_gets_the_same_cut_and_each_seed_another(compare, tmp_path)
     assert [len(counts("source-only", "partial", "0", role)) for role in ("source", "target")] == [3, 2]
     assert [len(counts("source-only", "open", "0", role)) for role in ("source", "target")] == [2, 3]
     assert {row["task"] for row in rows if row["h_score"]} == {"day→dusk open"}
+    by_cell = {(row["method"], row["task"], row["seed"]): float(row["accuracy"]) for row in rows}
+    worst = min(value - by_cell["source-only", *cell[1:]] for cell, value in by_cell.items() if cell[0] != "source-only")
+    assert f"| {worst:+.1f} |" in ended.out
     assert compare(*arguments, steps=1)[1] == rows
 
 
 def test_it_survives_a_failed_cell_and_then_repeats_only_that(compare, monkeypatch):
-    tried, train = [], comparing.train
+    tried, train = [], comparing.train_task
 
-    def fail_once(**settings):
-        tried.append(settings["alignment"])
-        return 1 / 0 if tried == ["dann"] else train(**settings)
+    def fail_once(config, *arguments, **how):
+        tried.append(config.alignment)
+        return 1 / 0 if tried == ["dann"] else train(config, *arguments, **how)
 
-    monkeypatch.setattr(comparing, "train", fail_once)
+    monkeypatch.setattr(comparing, "train_task", fail_once)
     ended, rows = compare("--methods", "dann", "mcc")
     assert ended.status == 1
     assert [(bool(row["accuracy"]), row["error"]) for row in rows] == [
@@ -206,27 +239,55 @@ def test_snapshots_add_an_oracle_column_that_is_marked_so(compare, target, tmp_p
     accuracies = [load(model).evaluate(target)["accuracy"] for model in [*sorted(run.glob("snapshots/*")), run]]
     assert len(accuracies) == 3
     assert (float(row["accuracy"]), float(row["oracle_accuracy"])) == (accuracies[-1], max(accuracies))
-    result = read_json(run / "result.json")
-    assert float(row["consensus"]) == read_json(run / "metrics.json")["estimated_accuracy"] / 100
-    assert (
-        float(row["chosen_accuracy"]) == max([*result["snapshots"], result], key=lambda m: m["consensus"])["accuracy"]
-    )
     assert "Oracle (uses target labels)" in ended.out
 
 
-def test_without_labels_the_validator_ranks(compare, tcpl, train, trained, target, tmp_path):
-    (tmp_path / "flat").mkdir()
+def test_without_labels_nothing_is_ranked_until_a_test_gives_some(compare, target, tmp_path):
+    (flat := tmp_path / "flat").mkdir()
     for image in target.glob("*/*"):
-        shutil.copy(image, tmp_path / "flat")
-    ended, (row,) = compare("--methods", "mcc", "--target", tmp_path / "flat")
-    assert row["accuracy"] == ""
-    assert "No target labels" in ended.out
+        shutil.copy(image, flat)
+    arguments = "--methods", "mcc", "dann", "--target", flat
+    ended, rows = compare(*arguments)
+    assert ([row["accuracy"] for row in rows], "No target labels" in ended.out) == (["", ""], True)
+    assert "textbf" not in (tmp_path / "out" / "results.tex").read_text()
+    _, scored = compare(*arguments, "--test", target)
+    run = tmp_path / "out" / "mcc" / "day-to-flat" / "0"
+    assert (float(scored[0]["accuracy"]), scored[0]["seconds"]) == (load(run).evaluate(target)["accuracy"], rows[0]["seconds"])
 
-    poor, good = train(steps=2, snapshots=1), trained("prototype")
-    ranked = json.loads(tcpl("rank", poor, good, "--target", tmp_path / "flat").out)
-    assert len(ranked) == 3
-    accuracies = [load(entry["run"]).evaluate(target)["accuracy"] for entry in ranked]
-    assert accuracies == sorted(accuracies, reverse=True) != sorted(accuracies)
-    assert [100 * entry["consensus"] for entry in ranked] == pytest.approx(accuracies, abs=10)
-    of_good = next(entry for entry in ranked if entry["run"] == str(good))
-    assert of_good["class_ami"] == pytest.approx(read_json(good / "metrics.json")["validators"]["class_ami"])
+
+@pytest.mark.parametrize("flag", ["--target", "--test"])
+def test_other_labels_are_scored_anew(compare, target, tmp_path, flag):
+    def accuracy(name):
+        labels = write_labels(tmp_path / "labels.csv", [(image, name) for image in sorted(target.glob("*/*"))])
+        return float(compare("--methods", "mcc", *["--target", target] * (flag == "--test"), flag, labels)[1][0]["accuracy"])
+
+    assert sum(map(accuracy, CLASSES)) == pytest.approx(100)  # each answer is right under one of the three
+
+
+def test_edited_class_names_are_trained_on_anew(compare, tmp_path, monkeypatch):
+    trained, train = [], comparing.train_task
+
+    def watch(*arguments, **how):
+        trained.append(metrics := train(*arguments, **how))
+        return metrics
+
+    monkeypatch.setattr(comparing, "train_task", watch)
+    for text in ("a cup", "a cup", "a beaker"):
+        (tmp_path / "names.csv").write_text(f"class,text\nmug,{text}\n")
+        assert compare("--methods", "spl", "--class-names", tmp_path / "names.csv")[0].status == 0
+    assert [metrics["resumed_from_step"] for metrics in trained] == [0, 0]
+
+
+def test_the_example_with_a_bank_of_target_features_gets_a_row(source, target, tmp_path, monkeypatch):
+    script = Path(__file__).parents[2] / "examples" / "target_bank.py"
+    data = ["--source", source, "--target", target, "--out", tmp_path, *flags(TINY)]
+    monkeypatch.setattr(LOSSES, "_parts", dict(LOSSES._parts))
+    monkeypatch.setattr(sys, "argv", list(map(str, [script, "compare", *data, "--methods", "neighbours"])))
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(script), run_name="__main__")
+    assert "\n| neighbours | " in (tmp_path / "results.md").read_text(encoding="utf-8")
+    run = RunFolder(tmp_path / "neighbours" / "day-to-dusk" / "0")
+    bank = torch.load(run.checkpoint)["trainer"]["method"]["terms.alignment.features"]
+    assert bank.norm(dim=1).tolist() == pytest.approx([1] * 24, abs=1e-5)
+    assert run.read_log()[-1]["losses"]["alignment"] > 0
+    assert len(script.read_text().splitlines()) < 60
