@@ -201,7 +201,9 @@ def test_every_method_gets_the_same_cut_and_each_seed_another(compare, tmp_path)
     assert [len(counts("source-only", "open", "0", role)) for role in ("source", "target")] == [2, 3]
     assert {row["task"] for row in rows if row["h_score"]} == {"day→dusk open"}
     by_cell = {(row["method"], row["task"], row["seed"]): float(row["accuracy"]) for row in rows}
-    worst = min(value - by_cell["source-only", *cell[1:]] for cell, value in by_cell.items() if cell[0] != "source-only")
+    worst = min(
+        value - by_cell["source-only", *cell[1:]] for cell, value in by_cell.items() if cell[0] != "source-only"
+    )
     assert f"| {worst:+.1f} |" in ended.out
     assert compare(*arguments, steps=1)[1] == rows
 
@@ -252,14 +254,19 @@ def test_without_labels_nothing_is_ranked_until_a_test_gives_some(compare, targe
     assert "textbf" not in (tmp_path / "out" / "results.tex").read_text()
     _, scored = compare(*arguments, "--test", target)
     run = tmp_path / "out" / "mcc" / "day-to-flat" / "0"
-    assert (float(scored[0]["accuracy"]), scored[0]["seconds"]) == (load(run).evaluate(target)["accuracy"], rows[0]["seconds"])
+    assert (float(scored[0]["accuracy"]), scored[0]["seconds"]) == (
+        load(run).evaluate(target)["accuracy"],
+        rows[0]["seconds"],
+    )
 
 
 @pytest.mark.parametrize("flag", ["--target", "--test"])
 def test_other_labels_are_scored_anew(compare, target, tmp_path, flag):
     def accuracy(name):
         labels = write_labels(tmp_path / "labels.csv", [(image, name) for image in sorted(target.glob("*/*"))])
-        return float(compare("--methods", "mcc", *["--target", target] * (flag == "--test"), flag, labels)[1][0]["accuracy"])
+        return float(
+            compare("--methods", "mcc", *["--target", target] * (flag == "--test"), flag, labels)[1][0]["accuracy"]
+        )
 
     assert sum(map(accuracy, CLASSES)) == pytest.approx(100)  # each answer is right under one of the three
 

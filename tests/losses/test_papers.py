@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tcpl_plugin.config import recipes
+from tcpl_plugin.evaluation.selection import mean_similarity
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.heads.evidence import SOURCE, TARGET, Examples
 from tcpl_plugin.losses.shot import centroid_labels
@@ -164,7 +165,9 @@ def test_idc_three_losses_and_the_step_of_the_values():
 
 
 def test_idc_importance_is_value_times_mean_similarity_to_the_target():
-    pass
+    features, target = torch.tensor([[0.6, 0.8]]), torch.tensor([[2.0, 0], [0, 5]])  # at s = 0.8 and 0.9
+    importance = idc()[0].source_values(features, torch.tensor([0])) * mean_similarity(features, target)
+    assert importance.item() == pytest.approx(0.3 * 0.85)
 
 
 def test_visda_has_each_papers_settings():
