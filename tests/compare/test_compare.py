@@ -28,7 +28,11 @@ from tcpl_plugin.utils.outputs import Output
 @pytest.fixture
 def compare(tcpl, source, target, tmp_path):
     def run(*arguments, **changes):
-        data = [] if "--tasks" in arguments else ["--source", source, "--target", target]
+        data = (
+            []
+            if "--tasks" in arguments
+            else ["--source", source, *["--target", target] * ("--target" not in arguments)]
+        )
         ended = tcpl("compare", *data, "--out", tmp_path / "out", *flags(TINY | changes), *arguments)
         return ended, read_rows(tmp_path / "out" / "results.csv")
 
@@ -264,9 +268,7 @@ def test_without_labels_nothing_is_ranked_until_a_test_gives_some(compare, targe
 def test_other_labels_are_scored_anew(compare, target, tmp_path, flag):
     def accuracy(name):
         labels = write_labels(tmp_path / "labels.csv", [(image, name) for image in sorted(target.glob("*/*"))])
-        return float(
-            compare("--methods", "mcc", *["--target", target] * (flag == "--test"), flag, labels)[1][0]["accuracy"]
-        )
+        return float(compare("--methods", "mcc", flag, labels)[1][0]["accuracy"])
 
     assert sum(map(accuracy, CLASSES)) == pytest.approx(100)  # each answer is right under one of the three
 

@@ -91,6 +91,9 @@ def test_tcpl_equation_5():
         def __len__(self):
             return 4
 
+        def prefetch(self, rows):
+            pass
+
         def clean(self, rows):
             return torch.cat([two_cells(), two_cells(), plain(-1, 0), plain(4, -3)])[rows]
 
