@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Container, Sequence
 from pathlib import Path
 
-from tcpl_plugin.data.tables import read_records
+from tcpl_plugin.data.tables import SEPARATORS, read_records
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 
 _TITLES = ["class", "text"]
@@ -31,7 +31,7 @@ def _read(file: Path, names: Sequence[str]) -> dict[str, str]:
             f"Could not read {file}. Give --class-names a UTF-8 CSV file of class,text. ({error})"
         ) from error
     class_of = {_plain(name): name for name in names}
-    rows = read_records(file, text, max(",;\t", key=lambda delimiter: _fit(text, delimiter, class_of)))
+    rows = read_records(file, text, max(SEPARATORS, key=lambda delimiter: _fit(text, delimiter, class_of)))
     titles, texts, faults = _TITLES, dict[str, str](), []
     for at, row in enumerate(rows):
         if set(cells := [cell.lower() for cell in row.cells]) >= set(_TITLES):

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.items import Item
+from tcpl_plugin.data.labels import joins_classes
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 
@@ -25,6 +27,19 @@ def _letters(name: str) -> str:
     return re.sub(r"(?<=\D)[\s_-]+(?=\w)|(?<=\w)[\s_-]+(?=[^\W\d])", "", name).strip().casefold()
 
 
+def _value(name: str) -> float | None:
+    return float(name) if re.fullmatch(r"[+-]?\d{1,15}(\.\d+)?", name) else None
+
+
+def _check_spelling(origin: Path, new: list[str], known: list[str]) -> None:
+    """Only case and separators make a misspelling certain. Any other name may be a new class, and so may a letter."""
+    spelt = {_letters(name): name for name in known if len(name) > 1}
+    if misspelt := [f"'{name}'. Did you mean '{spelt[_letters(name)]}'?" for name in new if _letters(name) in spelt]:
+        raise TcplError(f"{origin} spells some classes otherwise. Rename them:{bulleted(misspelt)}")
+    if several := [f"'{name}'" for name in new if joins_classes(name, known)]:
+        raise TcplError(f"These labels in {origin} name several classes. Give one class an image:{bulleted(several)}")
+
+
 def _typo_of(name: str, known: list[str]) -> str:
     """Names that differ in a number are different classes, however alike."""
     numbers = re.findall(r"\d+", name)
@@ -33,6 +48,8 @@ def _typo_of(name: str, known: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Classes:
+    """The classes that a model tells apart."""
+
     names: list[str]
     """In the order of the model's outputs."""
     numbers: dict[str, int]
@@ -42,17 +59,26 @@ class Classes:
 
     @classmethod
     def of_source(cls, source: Domain) -> "Classes":
+        if source.why_unlabelled:
+            raise TcplError(source.why_unlabelled)
         unlabelled = [str(path) for path, name in zip(source.paths, source.names, strict=True) if name is None]
         is_dataset = isinstance(source.paths[0], Item)
         if unlabelled and is_dataset:
             raise TcplError(f"Every source item must be an (image, label) pair. These are not:{bulleted(unlabelled)}")
         if unlabelled:
             raise TcplError(
-                "Every source image needs a class: put it in its class's folder, or give it one in a list. If a table "
-                f"has them in another column, give --label-column. In {source.origin} these have none:"
-                f"{bulleted(sorted(unlabelled))}"
+                "Every source image needs a class: put it in its class's folder, or give it one in a list. A name such "
+                "as `unlabelled` or `no_label` is no class. If a table has the classes in another column, give "
+                f"--label-column. In {source.origin} these are unlabelled:{bulleted(sorted(unlabelled))}"
             )
         names = sorted({name for name in source.names if name is not None})
+        folders = {folder for path in source.paths for folder in path.parent.parts}
+        spellings = Counter(name.casefold() for name in names if len(name) > 1)
+        if not is_dataset and (twins := [f"'{n}'" for n in names if spellings[n.casefold()] > 1 and n not in folders]):
+            raise TcplError(
+                f"In {source.origin} these labels differ from another only in case. "
+                f"Spell them alike, or rename them:{bulleted(twins)}"
+            )
         if is_dataset and source.numbers:  # so that the model's outputs come in the order of the dataset's labels
             names.sort(key=source.numbers.__getitem__)
         if len(names) < 2:
@@ -71,11 +97,7 @@ class Classes:
     def with_new(self, names: Iterable[str | None], origin: Path) -> "Classes":
         """These classes, and after them any others among `names`."""
         new = sorted(set(filter(None, names)) - {*self.names, UNKNOWN})
-        spelt = {_letters(name): name for name in self.names}
-        if misspelt := [
-            f"'{name}'. Did you mean '{spelt[_letters(name)]}'?" for name in new if _letters(name) in spelt
-        ]:
-            raise TcplError(f"{origin} spells some classes otherwise. Rename them:{bulleted(misspelt)}")
+        _check_spelling(origin, new, self.names)
         if new:
             logger.warning(
                 "%s adds these classes:%s",
@@ -85,6 +107,13 @@ class Classes:
         following = {name: max(self.numbers.values(), default=0) + 1 + n for n, name in enumerate(new)}
         return Classes([*self.names, *new], self.numbers and self.numbers | following, self.aliases)
 
+    def name_for(self, name: str) -> str:
+        """The class that a label means. A spreadsheet turns 01 into 1, and 2.50 into 2.5."""
+        if name in self.names or (value := _value(name)) is None:
+            return name
+        alike = [known for known in self.names if _value(known) == value]
+        return alike[0] if len(alike) == 1 else name
+
     def number(self, name: str) -> int:
         """What a tllib list calls the class."""
         return self.numbers[name] if self.numbers else self.names.index(name)
@@ -92,16 +121,18 @@ class Classes:
     def labels(self, domain: Domain) -> Tensor:
         """Each image's position in `true_names`, or UNSET."""
         self._check_first_number(domain)
-        index_of = {name: index for index, name in enumerate(self.names)}
-        index_of = self._match_merged(domain) | index_of
         found = sorted({name for name in domain.names if name is not None})
-        if index_of.keys().isdisjoint(found):
+        index_of = {name: self.names.index(ours) for name in found if (ours := self.name_for(name)) in self.names}
+        index_of = self._match_merged(domain) | index_of
+        if domain.why_unlabelled:
+            logger.warning("%s Its images count as unlabelled.", domain.why_unlabelled)
+        if not index_of:
             index_of = self._match_by_number(domain)
             if not index_of:
                 if found:
                     logger.warning(
-                        "None of the labels in %s (such as '%s') is a source class (such as '%s'), "
-                        "so its images count as unlabelled.",
+                        "None of the labels in %s (such as '%s') is a source class (such as '%s'), so its images "
+                        "count as unlabelled. If its classes are elsewhere, give --class-level or --label-column.",
                         *(domain.origin, found[0], self.names[0]),
                     )
                 return torch.full((len(domain),), UNSET)
@@ -111,18 +142,14 @@ class Classes:
         return torch.tensor([UNSET if name is None else index_of.get(name, len(self.names)) for name in domain.names])
 
     def required_labels(self, domain: Domain) -> Tensor:
+        domain.check_labelled()
         if (labels := self.labels(domain)).max() == UNSET:
             raise TcplError(f"No image in {domain.origin} has one of the run's classes. Use class folders or a list.")
         return labels
 
     def _check_unknown(self, domain: Domain, unknown: list[str]) -> None:
-        """Only case and separators make a misspelling certain. Any other stranger may be a new class."""
+        _check_spelling(domain.origin, unknown, self.names)
         absent = sorted(set(self.names) - set(domain.names))
-        spelt = {_letters(name): name for name in absent}
-        if misspelt := [
-            f"'{name}'. Did you mean '{spelt[_letters(name)]}'?" for name in unknown if _letters(name) in spelt
-        ]:
-            raise TcplError(f"{domain.origin} has classes that the source lacks. Rename them:{bulleted(misspelt)}")
         if unknown:
             logger.warning(
                 "%s has classes that the source lacks. Their images count as wrong unless --unknown on finds them:%s",
@@ -140,13 +167,18 @@ class Classes:
             and {ours, *self.aliases.get(ours, [])} & {theirs, *domain.aliases.get(theirs, [])}
         }
 
+    @property
+    def _numbered(self) -> dict[str, int]:
+        """`numbers`, or for folders that are all named by numbers, those."""
+        return self.numbers or ({n: int(n) for n in self.names} if all(n.isdecimal() for n in self.names) else {})
+
     def _shares_only_numbers(self, domain: Domain) -> bool:
-        """Whether both are lists, and one has no class names."""
-        both = (self.numbers, domain.numbers)
+        """Whether both number their classes, and one has no class names."""
+        both = (self._numbered, domain.numbers)
         return all(both) and any(all(name.isdecimal() for name in names) for names in both)
 
     def _check_first_number(self, domain: Domain) -> None:
-        ours, theirs = set(self.numbers.values()), set(domain.numbers.values())
+        ours, theirs = set(self._numbered.values()), set(domain.numbers.values())
         if self._shares_only_numbers(domain) and any(theirs == {n + shift for n in ours} for shift in (-1, 1)):
             raise TcplError(
                 f"{domain.origin} counts its classes from {min(theirs)} and the source from {min(ours)}, and there "
@@ -158,7 +190,7 @@ class Classes:
             return {name: n for name, n in domain.numbers.items() if name == str(n) and n < len(self.names)}
         if not self._shares_only_numbers(domain):
             return {}
-        index_of = {number: self.names.index(name) for name, number in self.numbers.items()}
+        index_of = {number: self.names.index(name) for name, number in self._numbered.items()}
         return {name: index_of[number] for name, number in domain.numbers.items() if number in index_of}
 
     def _warn_of_other_numbers(self, domain: Domain) -> None:

@@ -135,6 +135,8 @@ def _digest(pixels: Pixels) -> str:
 
 
 def _number(label: Any) -> int | None:
+    if isinstance(label, np.ndarray) and label.shape == (1,):  # as in MedMNIST
+        label = label[0]
     with suppress(TypeError):
         return operator.index(label)
     return None

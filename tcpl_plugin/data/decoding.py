@@ -7,15 +7,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
-from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, SAMPLESPERPIXEL, TiffImageFile
 
 from tcpl_plugin.data.items import Item
-from tcpl_plugin.data.scaling import strips
 from tcpl_plugin.utils.errors import TcplError
 
 IMAGE_SUFFIXES = frozenset(
@@ -30,6 +29,8 @@ MISSING = "does not exist"
 PIXELS_IN_MEMORY = 100_000_000
 """Of all the images that threads are decoding at one time. A larger image is decoded alone."""
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_REDUCED_OR_MASK = 0b101  # of a TIFF page's NewSubfileType
+_FRAMES = "has several frames; save the one to classify, or each of them, as a file of its own"
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -84,8 +85,10 @@ def stored_pixels(path: Path, draft: bool = False) -> Iterator[Image.Image | np.
     if in_another_format(path) and path.exists():
         raise UnreadableImageError(path, "is in a format that is not read; convert it to JPEG, PNG or TIFF")
     try:
-        with _pillow_image(path) as image, _by_tifffile(path) if image is None else _by_pillow(path, image, draft) as p:
-            yield p
+        with path.open("rb") as stream:
+            is_tiff = stream.read(4) in _TIFF_STARTS
+        with _tiff(path, draft) if is_tiff else _by_pillow(path, draft) as pixels:
+            yield pixels
     except UnreadableImageError:
         raise
     except FileNotFoundError as error:
@@ -105,27 +108,11 @@ def _most_pixels() -> int:
 
 
 @contextmanager
-def _pillow_image(path: Path) -> Iterator[Image.Image | None]:
-    """None for a TIFF that Pillow cannot open, or of whose bands it would lose some."""
-    try:
-        image = Image.open(path)
-    except UnidentifiedImageError:
-        with path.open("rb") as stream:
-            if stream.read(4) not in _TIFF_STARTS:
-                raise
-        yield None
-        return
-    with image:
-        tags: Any = image.tag_v2 if isinstance(image, TiffImageFile) else {}
-        one_of_several = tags.get(SAMPLESPERPIXEL, 1) > 2 and len(image.getbands()) == 1
-        deep_planes = tags.get(PLANAR_CONFIGURATION) == 2 and image.mode[:3] == "RGB" and tags[BITSPERSAMPLE][0] > 8
-        # tifffile needs another package for LZW.
-        yield None if one_of_several or (deep_planes and image.info["compression"] != "tiff_lzw") else image
-
-
-@contextmanager
-def _by_pillow(path: Path, image: Any, draft: bool) -> Iterator[Image.Image | np.ndarray]:
-    with _budget.room_for(image.width * image.height):
+def _by_pillow(path: Path, draft: bool) -> Iterator[Image.Image | np.ndarray]:
+    with Image.open(path) as image, _budget.room_for(image.width * image.height):
+        # The further images in a camera's JPEG (MPO) are previews.
+        if image.format not in ("TIFF", "MPO") and getattr(image, "is_animated", False):
+            raise UnreadableImageError(path, _FRAMES)
         if draft:
             image.draft(None, (1, 1))
         low_bytes = _low_byte_tiles(image)
@@ -133,16 +120,14 @@ def _by_pillow(path: Path, image: Any, draft: bool) -> Iterator[Image.Image | np
         if not low_bytes and image.mode[0] not in "IF":
             yield image
             return
-        values = _values(image, np.uint16 if low_bytes else None)
+        values = np.asarray(image)
         image.close()
         if low_bytes:
-            values <<= 8
+            values = np.left_shift(values, 8, dtype=np.uint16)
             with Image.open(path) as again:
                 again.tile = low_bytes
                 ImageOps.exif_transpose(again, in_place=True)
-                for rows in strips(*again.size):
-                    values[rows] |= _rows(again, rows)
-            again.close()
+                values |= np.asarray(again)
         yield values
 
 
@@ -157,31 +142,34 @@ def _low_byte_tiles(image: Any) -> list[Any]:
     return tiles
 
 
-def _rows(image: Image.Image, rows: slice) -> np.ndarray:
-    return np.asarray(image.crop((0, rows.start, image.width, rows.stop)))
-
-
-def _values(image: Image.Image, dtype: Any) -> np.ndarray:
-    """`np.asarray` would hold two more copies."""
-    first = _rows(image, slice(0, 1))
-    values = np.empty((image.height, *first.shape[1:]), dtype or first.dtype)
-    for rows in strips(*image.size):
-        values[rows] = _rows(image, rows)
-    return values
-
-
 @contextmanager
-def _by_tifffile(path: Path) -> Iterator[np.ndarray]:
+def _tiff(path: Path, draft: bool) -> Iterator[Image.Image | np.ndarray]:
+    """Pillow knows more compressions and colour spaces, and tifffile more layouts of bands and types of number."""
     import tifffile
 
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
-        bands, pixels = page.samplesperpixel, page.imagewidth * page.imagelength * page.imagedepth
-        is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
-        if bands not in (1, 3) and not (is_rgb and bands == 4):
+        bands, pixels = page.samplesperpixel, page.imagewidth * page.imagelength
+        # A smaller page is a thumbnail, or a level of a pyramid.
+        later: Iterator[Any] = (other.aspage() for other in islice(file.pages, 1, None))
+        if page.imagedepth > 1 or any(
+            other.imagewidth * other.imagelength >= pixels and not other.subfiletype & _REDUCED_OR_MASK
+            for other in later
+        ):
+            raise UnreadableImageError(path, _FRAMES)
+        is_rgb, is_grey = (
+            page.photometric == kind for kind in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.MINISBLACK)
+        )
+        if (is_grey and bands > 3) or (is_rgb and bands > 4) or (bands == 2 and page.bitspersample > 8):
             raise UnreadableImageError(path, f"has {bands} bands; save one as grey, or three as red, green and blue")
-        if not is_rgb and page.photometric != tifffile.PHOTOMETRIC.MINISBLACK:
-            raise UnreadableImageError(path, "is neither grey nor RGB; convert it")
+        is_deep = (is_grey or is_rgb) and page.bitspersample in (16, 32, 64)
+        has_codec = page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor in tifffile.TIFF.UNPREDICTORS
+        is_upright = page.tags.valueof("Orientation", 1) == 1
+        # Of three grey bands, Pillow would keep one.
+        if not (is_deep and has_codec and is_upright) and not (is_grey and bands == 3):
+            with _by_pillow(path, draft) as found:
+                yield found
+            return
         if pixels > _most_pixels():
             raise Image.DecompressionBombError
         with _budget.room_for(pixels * bands):

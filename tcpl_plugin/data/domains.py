@@ -5,18 +5,19 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tcpl_plugin.data.columns import NO_CHOICE, Columns, names_an_image
 from tcpl_plugin.data.datasets import is_path, pieces, read_dataset
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, MISSING
-from tcpl_plugin.data.folders import check_not_splits, read_folder
+from tcpl_plugin.data.folders import check_level, check_not_splits, folder_classes, list_folder
 from tcpl_plugin.data.inspection import Inspection, inspect_files
-from tcpl_plugin.data.list_classes import classes_of
-from tcpl_plugin.data.lists import Row, read_rows
+from tcpl_plugin.data.labels import Row, classes_of
+from tcpl_plugin.data.lists import OTHER_FORMATS, read_list
 from tcpl_plugin.data.locating import locate
-from tcpl_plugin.data.scaling import FIXED_SCALES, NO_SCALE, Levels, Range, Scale, fit_scale
+from tcpl_plugin.data.metadata import METADATA_FILES, check_no_other_classes, has_class_column, metadata_rows
+from tcpl_plugin.data.scaling import NO_SCALE, SIXTEEN_BITS, Levels, Range, Scale, fit_scale, joined_scale, ranges_of
 from tcpl_plugin.utils.errors import TcplError, bulleted
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ Images = Any
 
 @dataclass(frozen=True)
 class Domain:
+    """A set of images, each once, with whatever classes they were given."""
+
     origin: Path
     paths: list[Path]
     """Files, or the `Item`s of a dataset."""
@@ -43,6 +46,10 @@ class Domain:
     """For the images that are deeper than 8 bits."""
     sizes: tuple[tuple[Path, int], ...] = ()
     """Each origin of a domain as it was read, with its count of images."""
+    drawn: list[str] = field(default_factory=list)
+    """Each image's cell in a table's `drawn` column, which says how it was chosen. Empty if no table has one."""
+    why_unlabelled: str = ""
+    """A message, if a table's classes could not be read."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -50,10 +57,24 @@ class Domain:
     def subset(self, indices: Sequence[int]) -> "Domain":
         digests = [self.digests[index] for index in indices] if self.digests else []
         paths, names = [self.paths[index] for index in indices], [self.names[index] for index in indices]
-        return replace(self, paths=paths, names=names, digests=digests, sizes=())
+        drawn = [self.drawn[index] for index in indices] if self.drawn else []
+        return replace(self, paths=paths, names=names, digests=digests, drawn=drawn, sizes=())
+
+    def check_labelled(self) -> None:
+        """Raise a `TcplError` that names the cause, unless some image has a label."""
+        if self.why_unlabelled:
+            raise TcplError(self.why_unlabelled)
+        if any(self.names):
+            return
+        if self.origin.suffix.lower() == ".csv":
+            raise TcplError(
+                f"No image in {self.origin} has a label: none is filled in under `label`. If you labelled on its page, "
+                "Save put the labels in another file, in your browser's downloads folder. Give that file."
+            )
+        raise TcplError(f"No image in {self.origin} has a label. Use a folder for each class, or a list.")
 
     def parts(self) -> Iterator["Domain"]:
-        """The domains that were joined, with the names and the scale that they now share."""
+        """The domains that were joined, with the class names that they now share."""
         start = 0
         for origin, size in self.sizes:
             yield replace(self.subset(range(start, start + size)), origin=origin)
@@ -75,10 +96,20 @@ def read_domain(
     *,
     is_source: bool = False,
     name: str = "images",
+    may_measure: bool = False,
 ) -> Domain:
-    """One domain, or several joined. `root` is where a list's files now lie, if not where the list says.
+    """Read and check one domain, or several that are joined.
 
-    Images in memory are called <`name`>/0, <`name`>/1 and so on.
+    Args:
+        data: folders, lists, image files, or images in memory.
+        root: where a list's files now lie, if not where the list says.
+        skip_bad: leave out the images that cannot be used, in place of an error.
+        columns: the user's choice of a table's columns, and of a folder's level.
+        pixel_range: the values that are black and white in deep images.
+        known_scales: a run's scales, of which one must suit the deep images if no range is given.
+        is_source: whether the classes will be trained on, so that a doubt about them is an error.
+        name: images in memory are called <`name`>/0, <`name`>/1 and so on.
+        may_measure: deep images that no known scale suits get their own, in place of an error.
     """
     parts, levels, count = [], dict[str, Levels](), 0
     for piece in pieces(data):
@@ -90,18 +121,74 @@ def read_domain(
         levels, count = levels | found.levels, count + len(part)
     if not parts:
         raise TcplError("No images were given.")
-    domain = _joined(parts)
+    domain = _joined(parts, is_source)
     _warn_of_copies(domain)
-    return _scaled(domain, levels, pixel_range, known_scales)
+    # Each folder, list or dataset may come from another camera. Single files are taken together.
+    groups: dict[Path, dict[Path, Levels]] = defaultdict(dict)
+    for part in parts:
+        deep = {path: levels[key] for path, key in zip(part.paths, part.digests, strict=True) if key in levels}
+        groups[part.origin if len(part) > 1 else domain.origin] |= deep
+    scales = {origin: _scale(origin, deep, pixel_range, known_scales, may_measure) for origin, deep in groups.items()}
+    return replace(domain, scale=joined_scale({path: scales[key] for key, deep in groups.items() for path in deep}))
 
 
 def _from_disk(origin: Path, root: Path | None, columns: Columns, is_source: bool) -> tuple[Domain, Inspection]:
-    domain, conflicts, lines = _find(origin, root, columns)
-    if is_source and origin.is_dir():
-        check_not_splits(origin, domain.paths, domain.names)
+    if not origin.exists():
+        raise TcplError(f"{origin} does not exist. Give a folder of images, an image list or an image.")
+    rows: dict[Path, list[Row]] = defaultdict(list)
+    if origin.is_dir():
+        domain, rows = _from_folder(origin, columns, is_source)
+    elif names_an_image(origin.name):
+        domain = Domain(origin, [origin], [None])
+    else:
+        listing = read_list(origin, columns)
+        for row, path in zip(listing.rows, locate(origin, [row.path for row in listing.rows], root), strict=True):
+            rows[path].append(row)
+        domain = _from_rows(origin, rows, listing.why_unlabelled)
+    if not domain.paths:
+        raise TcplError(
+            f"{origin} holds no images. Give a folder or list of {', '.join(sorted(IMAGE_SUFFIXES))} files."
+        )
     found = inspect_files(domain.paths)
-    faults = {path: f"{fault} (line {lines[path]})" if lines else fault for path, fault in found.faults.items()}
-    return domain, found._replace(faults=conflicts | faults)
+    faults = {
+        path: fault + (f" (line {rows[path][0].line})" if path in rows else "") for path, fault in found.faults.items()
+    }
+    for path, own in rows.items():
+        if len(lines := {row.label: row.line for row in own if row.label}) > 1:
+            given = " and ".join(f"{label} on line {line}" for label, line in lines.items())
+            faults.setdefault(path, f"has two labels: {given}. Give one class an image")
+    return domain, found._replace(faults=faults)
+
+
+def _from_folder(folder: Path, columns: Columns, is_source: bool) -> tuple[Domain, dict[Path, list[Row]]]:
+    """The folder's images, with the rows that its metadata tables have for them."""
+    images, others = list_folder(folder)
+    if not images and (packed := [file for file in others if file.suffix.lower() in OTHER_FORMATS]):
+        file = max(packed, key=os.path.getsize)
+        raise TcplError(f"{folder} holds no images. {file.name} is {OTHER_FORMATS[file.suffix.lower()]}")
+    names = folder_classes(folder, images, columns.class_level or 1)
+    if is_source:
+        check_not_splits(folder, names)
+    tables = [file for file in others if file.name.lower() in METADATA_FILES and file.is_file()]
+    if labelling := [table for table in tables if has_class_column(table, columns)]:
+        rows, why_unlabelled = metadata_rows(labelling, images, columns)
+        if why_unlabelled or any(row.label for own in rows.values() for row in own):
+            return _from_rows(folder, rows, why_unlabelled), {path: own for path, own in rows.items() if own}
+    if is_source and columns.class_level is None:
+        check_level(folder, images)
+        if tables:
+            check_no_other_classes(tables, images, names)
+    return Domain(folder, images, names), {}
+
+
+def _from_rows(origin: Path, rows: dict[Path, list[Row]], why_unlabelled: str) -> Domain:
+    """An image that is listed twice keeps the row that has a label."""
+    chosen = [
+        max(own, key=lambda row: bool(row.label), default=Row(0, PurePosixPath(), None, "")) for own in rows.values()
+    ]
+    names, numbers, aliases = classes_of(origin, chosen)
+    drawn = [row.drawn for row in chosen] if any(row.drawn for row in chosen) else []
+    return Domain(origin, list(rows), names, numbers, aliases=aliases, drawn=drawn, why_unlabelled=why_unlabelled)
 
 
 def _from_memory(dataset: Any, origin: Path, start: int) -> tuple[Domain, Inspection]:
@@ -109,29 +196,6 @@ def _from_memory(dataset: Any, origin: Path, start: int) -> tuple[Domain, Inspec
     if not paths:
         raise TcplError(f"{origin} is an empty {type(dataset).__name__}.")
     return Domain(origin, paths, names, numbers), found
-
-
-def _find(origin: Path, root: Path | None, columns: Columns) -> tuple[Domain, dict[Path, str], dict[Path, int]]:
-    """The images, each once; and for a list, those that it gives two labels, and each one's line."""
-    if not origin.exists():
-        raise TcplError(f"{origin} does not exist. Give a folder of images, an image list or an image.")
-    first_rows, conflicts = dict[Path, Row](), dict[Path, str]()
-    if origin.is_dir():
-        domain = Domain(origin, *read_folder(origin))
-    elif names_an_image(origin.name):
-        domain = Domain(origin, [origin], [None])
-    else:
-        rows = read_rows(origin, columns)
-        for row, path in zip(rows, locate(origin, [row.path for row in rows], root), strict=True):
-            if (first := first_rows.setdefault(path, row)).label != row.label:
-                earlier = conflicts.get(path, f"has two labels: {first.label} on line {first.line}")
-                conflicts[path] = f"{earlier} and {row.label} on line {row.line}"
-        names, numbers, aliases = classes_of(origin, list(first_rows.values()))
-        domain = Domain(origin, list(first_rows), names, numbers, aliases=aliases)
-    if not domain.paths:
-        suffixes = ", ".join(sorted(IMAGE_SUFFIXES))
-        raise TcplError(f"{origin} holds no images. Give a folder or list of {suffixes} files.")
-    return domain, conflicts, {path: row.line for path, row in first_rows.items()}
 
 
 def _without(domain: Domain, faults: dict[Path, str], skip_bad: bool) -> Domain:
@@ -146,14 +210,15 @@ def _without(domain: Domain, faults: dict[Path, str], skip_bad: bool) -> Domain:
     raise TcplError(
         f"{len(faults)} of the {len(domain)} images in {domain.origin} cannot be used. "
         + ("If they lie elsewhere, give their folder with --data-root. " if moved else "")
-        + ("If a table has their paths in another column, give --path-column. " if moved and not sound else "")
+        + ("If its lines have other columns, give --path-column and --label-column. " if moved and not sound else "")
         + ("Mend them, or add --skip-bad to go on without them." if sound else "None is left to go on with.")
         + listed
     )
 
 
-def _joined(parts: list[Domain]) -> Domain:
-    parts = _named_alike(parts)
+def _joined(parts: list[Domain], is_source: bool) -> Domain:
+    parts = _named_alike(parts, is_source)
+    drawn = [text for part in parts for text in part.drawn or [""] * len(part)]
     # Lists that number their classes differently have no numbering in common.
     numbers = {name: number for part in parts for name, number in part.numbers.items()}
     agreed = all(part.numbers and part.numbers.items() <= numbers.items() for part in parts)
@@ -165,10 +230,12 @@ def _joined(parts: list[Domain]) -> Domain:
         [digest for part in parts for digest in part.digests],
         {name: others for part in parts for name, others in part.aliases.items()},
         sizes=tuple((part.origin, len(part)) for part in parts),
+        drawn=drawn if any(drawn) else [],
+        why_unlabelled=next((part.why_unlabelled for part in parts if part.why_unlabelled), ""),
     )
 
 
-def _named_alike(parts: list[Domain]) -> list[Domain]:
+def _named_alike(parts: list[Domain], is_source: bool) -> list[Domain]:
     """A list that has only numbers takes the names that the other lists give those numbers."""
     named = [part for part in parts if not all(name.isdecimal() for name in filter(None, part.names))]
     pairs = {(number, name) for part in named for name, number in part.numbers.items()}
@@ -180,11 +247,11 @@ def _named_alike(parts: list[Domain]) -> list[Domain]:
         if len(name_of) == len(pairs) and part.numbers and set(part.numbers.values()) <= name_of.keys():
             names = [name and name_of[part.numbers[name]] for name in part.names]
             return replace(part, names=names, numbers={name_of[number]: number for number in part.numbers.values()})
-        logger.warning(
-            "%s has numbers for classes and %s has names, which do not match them, so they count as different "
-            "classes. Give both the same names, in class folders or a CSV file.",
-            *(part.origin, named[0].origin),
-        )
+        if is_source:
+            raise TcplError(
+                f"{part.origin} has numbers for classes and {named[0].origin} has names, which do not match them. "
+                "Give both the same names, in class folders or a CSV file."
+            )
         return part
 
     return list(map(renamed, parts))
@@ -199,17 +266,21 @@ def _warn_of_copies(domain: Domain) -> None:
         logger.warning("These files are one image in different classes. Keep one of each:%s", bulleted(twice))
 
 
-def _scaled(domain: Domain, levels: dict[str, Levels], given: Range | None, known: Sequence[Scale]) -> Domain:
-    deep = {path: levels[digest] for path, digest in zip(domain.paths, domain.digests, strict=True) if digest in levels}
+def _scale(
+    origin: Path, deep: dict[Path, Levels], given: Range | None, known: Sequence[Scale], may_measure: bool
+) -> Scale:
     scale, advice = fit_scale(list(deep.values()), given, known), "To choose, give --pixel-range=LOW,HIGH"
     for kind in sorted({found.kind for found in deep.values()}):
-        # Nothing is said of a range that is the run's own or, where it has none, the usual one of the number type.
-        expected = [getattr(other, kind) for other in known if getattr(other, kind)]
-        if (limits := getattr(scale, kind)) not in [given, *(expected or [getattr(s, kind) for s in FIXED_SCALES])]:
-            logger.warning(
-                "In %s, pixel values of %g to %g are taken for black to white%s. %s.",
-                *(domain.origin, *limits, ", since they do not fit the run's range" * bool(expected), advice),
+        if (limits := getattr(scale, kind)) in [given, *(expected := ranges_of(known, kind))]:
+            continue
+        if expected and not may_measure:
+            raise TcplError(
+                f"The pixel values in {origin} do not fit the run's range of {expected[0][0]:g} to {expected[0][1]:g}. "
+                f"If they are from another camera, give --pixel-range={limits[0]:g},{limits[1]:g}. To clip them, give "
+                "the run's range."
             )
+        if expected or limits != (SIXTEEN_BITS if kind == "integers" else (0, 1)):
+            logger.warning("In %s, pixel values of %g to %g are taken for black to white. %s.", origin, *limits, advice)
     if lost := [f"{path} {fault}" for path, found in deep.items() if (fault := scale.fault(found))]:
-        logger.warning("The scale of %s does not suit these images. %s:%s", domain.origin, advice, bulleted(lost))
-    return replace(domain, scale=scale)
+        logger.warning("The scale of %s does not suit these images. %s:%s", origin, advice, bulleted(lost))
+    return scale

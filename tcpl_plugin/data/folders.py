@@ -2,15 +2,12 @@
 
 import logging
 import os
-import re
-import unicodedata
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from itertools import combinations
 from pathlib import Path
 
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, in_another_format
-from tcpl_plugin.utils import signatures
+from tcpl_plugin.data.labels import class_name, means_unlabelled
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.outputs import PAGE_PICTURES, recorded
 
@@ -22,44 +19,8 @@ _NO_CLASSES = SPLITS | {"dev", "eval", "holdout", "images", "imgs", "masks", "ma
 _NO_DATA = {PAGE_PICTURES, "__MACOSX", "$RECYCLE.BIN", "@eaDir", "#recycle", "#snapshot", "@Recycle", "@__thumb"}
 
 
-def class_name(text: str) -> str:
-    """macOS spells accents in file names differently from typed text, and old archives not in UTF-8 at all."""
-    return unicodedata.normalize("NFC", text).encode(errors="backslashreplace").decode()
-
-
-def read_folder(folder: Path) -> tuple[list[Path], list[str | None]]:
-    """The images, and each one's class: the first level of folders that tells images apart."""
-    files = [path.relative_to(folder) for path in _image_files(folder)]
-    folders = [path.parent.parts for path in files]
-    shared = len(Path(os.path.commonpath([path.parent for path in files])).parts) if files else 0
-    names = [class_name(parts[shared]) if len(parts) > shared else None for parts in folders]
-    if shared and not any(names):
-        names = [class_name(folders[0][-1])] * len(files)
-    return [folder / path for path in files], names
-
-
-def check_not_splits(folder: Path, paths: list[Path], names: list[str | None]) -> None:
-    """The same sub-folders under each class may be its views or batches, unless the classes are named as splits are."""
-    inner = defaultdict(set)
-    for path, name in zip(paths, names, strict=True):
-        if name is not None and (parent := class_name(path.parent.name)) != name and parent.lower() not in _NO_CLASSES:
-            inner[name].add(parent)
-    found = sorted(set(filter(None, names)))
-    about = f"The folders in {folder} ({', '.join(found[:10])})"
-    if len(found) > 1 and {name.lower() for name in found} <= SPLITS:
-        raise TcplError(f"{about} are splits, not classes. Give one of them.")
-    suspects = [name for name in inner if _NO_CLASSES & set(re.findall(r"[a-z]+", name.lower()))]
-    if any(len(inner[first] & inner[second]) > 1 for first, second in combinations(suspects, 2)):
-        raise TcplError(f"{about} are splits, not classes: the same sub-folders lie under each. Give one of them.")
-    if len(inner) > 1 and len(common := set.intersection(*inner.values())) > 1:
-        logger.warning(
-            "%s are taken for classes, but the same sub-folders lie under each (%s). "
-            "If those are the classes, give one of the folders.",
-            *(about, ", ".join(sorted(common)[:10])),
-        )
-
-
-def _image_files(folder: Path) -> list[Path]:
+def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The images at any depth, and the other files."""
     files = sorted(_files(folder))
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     others = [path for path in files if path.suffix.lower() not in IMAGE_SUFFIXES]
@@ -67,7 +28,43 @@ def _image_files(folder: Path) -> list[Path]:
         logger.warning("Images in these formats are left out. Convert them to JPEG or PNG:%s", bulleted(unread))
     if broken := [f"{path} -> {path.readlink()}" for path in others if path.is_symlink() and not path.exists()]:
         logger.warning("These links lead nowhere, so what they held is left out. Mend them:%s", bulleted(broken))
-    return images
+    return images, others
+
+
+def _trails(folder: Path, images: list[Path]) -> tuple[list[list[str]], int]:
+    """The folders that lead to each image, and how many of them all images share."""
+    parents = [path.parent.relative_to(folder) for path in images]
+    shared = len(Path(os.path.commonpath(parents)).parts) if parents else 0
+    return [list(map(class_name, parent.parts)) for parent in parents], shared
+
+
+def folder_classes(folder: Path, images: list[Path], level: int = 1) -> list[str | None]:
+    """Each image's folder at `level`, where 1 is the first level that tells images apart."""
+    trails, shared = _trails(folder, images)
+    trails = [[] if any(map(means_unlabelled, trail)) else trail for trail in trails]
+    # One level serves both domains, and a target's folders may be less deep.
+    depth = min(shared + level, max(map(len, trails), default=0))
+    return [trail[depth - 1] if 0 < depth <= len(trail) else None for trail in trails]
+
+
+def check_not_splits(folder: Path, names: list[str | None]) -> None:
+    if len(found := sorted(set(filter(None, names)))) > 1 and {name.lower() for name in found} <= SPLITS:
+        raise TcplError(f"The folders in {folder} ({', '.join(found)}) are splits, not classes. Give one of them.")
+
+
+def check_level(folder: Path, images: list[Path]) -> None:
+    """Folders with the same sub-folders may be years that hold classes, or classes that hold views."""
+    trails, shared = _trails(folder, images)
+    pairs = {
+        (t[shared], t[-1]) for t in trails if t[shared:] and t[-1] != t[shared] and t[-1].lower() not in _NO_CLASSES
+    }
+    if len(common := sorted(name for name, count in Counter(name for _, name in pairs).items() if count > 1)) > 1:
+        raise TcplError(
+            f"The folders in {folder} ({', '.join(sorted({top for top, _ in pairs})[:10])}) may not be classes: the "
+            f"same sub-folders lie under each ({', '.join(common[:10])}). If those are the classes, add --class-level "
+            f"{max(map(len, trails)) - shared}; if the upper ones are, --class-level 1. If the upper ones are splits, "
+            "give one of them."
+        )
 
 
 def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -84,12 +81,12 @@ def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]
         if path.name.startswith(".") or path.name in _NO_DATA:
             continue
         if path.is_dir():
-            yield from _files(path, above | {real})
+            if path.name != "evidence" or not (folder / "model.safetensors").exists():
+                yield from _files(path, above | {real})
         elif is_asked_for or path.name not in ours:
             yield path
 
 
 def _our_files(folder: Path) -> set[str]:
     """The demo's digits are the only images that we write as data."""
-    earlier = {file.name for file in signatures.evidence(folder) | signatures.comparison(folder)}
-    return earlier | {name for name, entry in recorded(folder).items() if entry.command != "demo"}
+    return {name for name, entry in recorded(folder).items() if entry.command != "demo"}

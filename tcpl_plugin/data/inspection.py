@@ -17,7 +17,7 @@ from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.progress import progress_bar
 
 # Part of the key of what is remembered: raise it when a check or the measuring of levels changes.
-CHECKS_VERSION = 1
+CHECKS_VERSION = 2
 FILES_AT_A_TIME = 1024
 
 

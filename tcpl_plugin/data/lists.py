@@ -1,100 +1,118 @@
 """Reading and writing the rows of tllib's image lists (`path number` on each line) and of tables."""
 
-import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from tcpl_plugin.data.columns import NO_CHOICE, Columns, Table, is_a_title, names_an_image
+from tcpl_plugin.data.columns import NO_CHOICE, Columns, NoLabelsError, Table, is_a_title, names_an_image
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES
-from tcpl_plugin.data.tables import read_csv, read_json_lines
+from tcpl_plugin.data.labels import Row, rows_of
+from tcpl_plugin.data.tables import SEPARATORS, read_csv, read_json_lines
 from tcpl_plugin.utils.errors import TcplError, bulleted
-from tcpl_plugin.utils.files import FORMULA_STARTS, csv_text
+from tcpl_plugin.utils.files import csv_text
 
-logger = logging.getLogger(__name__)
-
-NO_LABEL = ("", "-1")
-# How spreadsheets, R, pandas and databases write a gap.
-GAPS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
-_PATH_THEN_NUMBER = re.compile(r"(.+?)[\s,;]+(-?\d+)(?:\.0+)?")
-_PATH_THEN_NAME = re.compile(
-    rf'(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))})"?)[\s,;]+(?!-?\d+[\s,;])([^\s,;][^\t]*)', re.IGNORECASE
+_AS_A_TABLE = "Save it as a CSV file with the columns path and label, or as JSON Lines (.jsonl)."
+_AS_OBJECTS = (
+    "Save its images as files in a folder for each class, or load it in Python and pass it to tcpl_plugin.train."
 )
+OTHER_FORMATS = {
+    suffix: advice
+    for suffixes, advice in {
+        (".json",): f"a JSON file. {_AS_A_TABLE}",
+        (".xlsx", ".xls", ".ods", ".numbers"): "a spreadsheet. Save it as CSV, with the columns path and label.",
+        (".parquet",): f"a Parquet file. {_AS_OBJECTS} If it only lists files, save it as CSV.",
+        (".npz", ".npy"): f"a file of NumPy arrays. {_AS_OBJECTS}",
+        (
+            ".h5",
+            ".hdf5",
+            ".mat",
+            ".arrow",
+            ".feather",
+            ".pt",
+            ".pkl",
+            ".tfrecord",
+        ): f"a file of packed data. {_AS_OBJECTS}",
+        (".zip", ".tar", ".gz", ".tgz", ".7z"): "an archive. Unpack it, and give the folder.",
+    }.items()
+    for suffix in suffixes
+}
+_PATH_THEN_NUMBER = re.compile(r"(.+?)[\s,;]+(-?\d+)(?:\.0+)?")
+_PATH_THEN_NAME = re.compile(rf'(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))})"?)[\s,;]+([^\s,;].*)', re.IGNORECASE)
+# After the path: a tab, a number and then more, or two numbers at the end, such as a box's.
+_SEVERAL_CELLS = re.compile(r".*\t.*|-?\d+[\s,;].*|.*([\s,;]+-?[\d.]+){2}")
 
-Fields = tuple[int, str, str]
-"""A line's number, its path and its label."""
+
+class Listing(NamedTuple):
+    rows: list[Row]
+    """A row that gives several classes comes once with each."""
+    why_unlabelled: str = ""
+    """A message, if the table's classes could not be read."""
 
 
-class Row(NamedTuple):
-    line: int
-    path: PurePosixPath
-    label: str | None
-
-
-def read_rows(file: Path, columns: Columns = NO_CHOICE) -> list[Row]:
-    """A row that is given several classes comes once with each."""
-    rows = [
-        Row(line, PurePosixPath(path.replace("\\", "/")), None if label in NO_LABEL else label)
-        for line, path, label in _fields(file, columns)
-    ]
+def read_list(file: Path, choice: Columns = NO_CHOICE) -> Listing:
+    table, choice = _table(file, choice)
+    if not table.rows:
+        return Listing([])
+    path, why_unlabelled = table.path_column(choice), ""
+    try:
+        labels = table.labels(choice, path)
+    except NoLabelsError as error:
+        labels, why_unlabelled = [[] for _ in table.rows], str(error)
+    paths = [PurePosixPath(cell.replace("\\", "/")) for cell in table.cells(path)]
+    drawn = next(map(table.cells, table.titled(["drawn"])), [""] * len(paths))
+    rows = rows_of(file, zip(table.lines, paths, labels, drawn, strict=True))
     if broken := [f"line {row.line}" for row in rows if not row.path.name or "\n" in f"{row.path}{row.label}"]:
         raise TcplError(f"In {file} each row needs an image's path, and its class on the same line:{bulleted(broken)}")
-    # A folder of that name shows that it is a class after all.
-    gaps = {row.label for row in rows if row.label in GAPS} - {row.path.parent.name for row in rows}
-    if gaps:
-        lines = bulleted([f"line {row.line}: {row.label}" for row in rows if row.label in gaps])
-        logger.warning("In %s these labels are taken for gaps. If one is a class, rename it:%s", file, lines)
-    return [row._replace(label=None) if row.label in gaps else row for row in rows]
+    return Listing(rows, why_unlabelled)
 
 
-def _fields(file: Path, columns: Columns) -> Iterator[Fields]:
+def _table(file: Path, choice: Columns) -> tuple[Table, Columns]:
+    """The file as a table, and the choice of columns that applies to it: none, for a plain list."""
+    if (suffix := file.suffix.lower()) in OTHER_FORMATS:
+        raise TcplError(f"{file} is not read, since it is {OTHER_FORMATS[suffix]}")
     try:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise TcplError(
-            f"{file} is neither an image that we read nor a UTF-8 list. Save the list as UTF-8 text or CSV."
+            f"{file} is neither an image that we read nor a UTF-8 list. Save the list as UTF-8 text or CSV "
+            '(in Excel, "CSV UTF-8").'
         ) from error
-    first_line = text.lstrip().partition("\n")[0]
-    words = re.split(r'[\s,;"]+', first_line)
-    if file.suffix.lower() == ".jsonl":
-        return _table_fields(*read_json_lines(file, text), columns)
-    if file.suffix.lower() in (".csv", ".tsv"):
-        return _table_fields(*read_csv(file, text, columns), columns)
-    if not first_line.startswith("#") and any(map(is_a_title, words)) and not any(map(names_an_image, words)):
-        return _table_fields(
-            *read_csv(file, text, columns, ",;\t" if re.search("[,;\t]", first_line) else " "), columns
-        )
-    return _list_fields(text)
+    if suffix == ".jsonl":
+        return read_json_lines(file, text), choice
+    if suffix in (".csv", ".tsv"):
+        return read_csv(file, text, choice), choice
+    lines = {n: line for n, line in enumerate(map(str.strip, text.split("\n")), 1) if line}
+    rows = {n: _path_and_label(line) for n, line in lines.items()}
+    rows = {
+        n: row
+        for n, row in rows.items()
+        if not lines[n].startswith("#") or (names_an_image(row[0]) and row[1].isdecimal())
+    }
+    first = next((lines[n] for n in rows), "")
+    if _has_columns(first, choice) or any(_SEVERAL_CELLS.fullmatch(label) for _, label in rows.values()):
+        kept = "\n".join(line if n in rows else "" for n, line in enumerate(text.split("\n"), 1))
+        return read_csv(file, kept, choice, SEPARATORS if re.search(f"[{SEPARATORS}]", first) else " "), choice
+    return Table(file, ["path", "label"], list(rows.values()), list(rows)), NO_CHOICE
 
 
-def _list_fields(text: str) -> Iterator[Fields]:
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        numbered, named = _PATH_THEN_NUMBER.fullmatch(line), _PATH_THEN_NAME.fullmatch(line)
-        if numbered and names_an_image(numbered[1].strip('"')):
-            yield number, numbered[1].strip('"'), str(int(numbered[2]))
-        elif not line or line.startswith("#"):
-            continue
-        elif named and not names_an_image(line.strip('"')):
-            yield number, named[1].strip('"'), named[2].strip('"')
-        elif numbered and not names_an_image(line.strip('"')):
-            yield number, numbered[1].strip('"'), str(int(numbered[2]))
-        else:
-            yield number, line.strip('"'), ""
+def _has_columns(line: str, choice: Columns) -> bool:
+    """Whether a text file's first line is a header, or has the columns that the user chose by number."""
+    words = re.split(r'[\s,;"]+', line.strip('"'))
+    if not any(map(names_an_image, words)):
+        return any(is_a_title(word) or word == choice.path for word in words)
+    path, label = (int(n) if n and n.isdecimal() else 1 for n in (choice.path, choice.label))
+    return (path > 1 or label > 2) and max(path, label) <= len(words) and names_an_image(words[path - 1])
 
 
-def _table_fields(lines: list[int], table: Table, columns: Columns) -> Iterator[Fields]:
-    if lines:
-        path = table.path_column(columns)
-        for line, row, labels in zip(lines, table.rows, table.labels(columns, path), strict=True):
-            yield from ((line, row[path], _as_typed(label)) for label in labels or [""])
-
-
-def _as_typed(cell: str) -> str:
-    """Without the `.0` that pandas gives numbers in a column with gaps, or the apostrophe that `csv_text` adds."""
-    if whole := re.fullmatch(r"(-?\d+)\.0", cell):
-        return whole[1]
-    return cell.removeprefix("'") if cell[1:].startswith(FORMULA_STARTS) else cell
+def _path_and_label(line: str) -> list[str]:
+    """A line of a plain list, whose path and class may both hold spaces."""
+    numbered, named = _PATH_THEN_NUMBER.fullmatch(line), _PATH_THEN_NAME.fullmatch(line)
+    if names_an_image(line.strip('"')):
+        return [line.strip('"'), ""]
+    if numbered and (names_an_image(numbered[1].strip('"')) or not named):
+        return [numbered[1].strip('"'), str(int(numbered[2]))]
+    return [named[1].strip('"'), named[2].strip('"')] if named else [line.strip('"'), ""]
 
 
 def list_text(paths: Iterable[Path], numbers: Iterable[int]) -> str:

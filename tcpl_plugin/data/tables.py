@@ -1,18 +1,17 @@
-"""From the text of a CSV or JSON Lines file to a table. A line that is not made a row is named in a message."""
+"""From the text of a CSV or JSON Lines file to a table."""
 
 import csv
 import io
 import json
-import logging
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from tcpl_plugin.data.columns import Columns, Table, is_a_title, names_an_image
 from tcpl_plugin.utils.errors import TcplError, bulleted
+from tcpl_plugin.utils.files import FORMULA_STARTS
 
-logger = logging.getLogger(__name__)
-
+SEPARATORS = ",;\t"
 LINES_SAMPLED = 50
 
 
@@ -20,12 +19,8 @@ class Record(NamedTuple):
     line: int
     cells: list[str]
 
-    def __str__(self) -> str:
-        return f"line {self.line}: {', '.join(self.cells)[:200]}"
 
-
-def read_json_lines(file: Path, text: str) -> tuple[list[int], Table]:
-    """Each row's line, and the table."""
+def read_json_lines(file: Path, text: str) -> Table:
     objects = {}
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -35,78 +30,63 @@ def read_json_lines(file: Path, text: str) -> tuple[list[int], Table]:
             raise TcplError(
                 f'In {file}, line {number} is not a JSON object such as {{"file_name": "1.jpg"}}.'
             ) from error
-    titles = list(dict.fromkeys(key for row in objects.values() for key in row)) or [""]
-    return list(objects), Table(file, titles, [[row.get(title, "") for title in titles] for row in objects.values()])
+    titles = list(dict.fromkeys(key for row in objects.values() for key in row))
+    return Table(file, titles, [[row.get(title, "") for title in titles] for row in objects.values()], list(objects))
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, list) and len(value) < 2:
-        value = value[0] if value else None
     return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
 
 
-def read_csv(file: Path, text: str, choice: Columns, delimiters: str = ",;\t") -> tuple[list[int], Table]:
-    """Each row's line, and the table."""
-    records = read_records(file, text, max(delimiters, key=lambda delimiter: _fit(text, delimiter)))
-    header, rows = _header_and_rows(file, records, choice)
-    if header and (long := [str(row) for row in rows if any(row.cells[len(header) :])]):
-        logger.warning("In %s these rows have more cells than the header; is a quote missing?%s", file, bulleted(long))
-    width = max([len(header), 1, *(len(row.cells) for row in rows)])
-    titles, *cells = (row + [""] * (width - len(row)) for row in [header, *(row.cells for row in rows)])
-    return [row.line for row in rows], Table(file, titles, cells)
+def read_csv(file: Path, text: str, choice: Columns, separators: str = SEPARATORS) -> Table:
+    """Whatever stands above the header is a caption. Every line below it is a row."""
+    records = read_records(file, text, max(separators, key=lambda separator: _fit(text, separator)))
+    at = _header(records, choice)
+    header, rows = ([], records) if at is None else (records[at].cells, records[at + 1 :])
+    if header and (long := [f"line {row.line}" for row in rows if any(row.cells[len(header) :])]):
+        raise TcplError(
+            f"In {file} these rows have more cells than the header. Give each column a title, and put quotes around "
+            f"a cell that holds the separator:{bulleted(long)}"
+        )
+    width = len(header) or max((len(row.cells) for row in rows), default=0)
+    cells = [(row.cells + [""] * width)[:width] for row in rows]
+    return Table(file, header or [""] * width, cells, [row.line for row in rows])
 
 
-def _fit(text: str, delimiter: str) -> tuple[int, int]:
-    """How many lines a delimiter splits so that an image's name stands alone, and how many it splits at all."""
-    lines = [line.split(delimiter) for line in text.split("\n", LINES_SAMPLED)[:LINES_SAMPLED] if delimiter in line]
+def _fit(text: str, separator: str) -> tuple[int, int]:
+    """How many lines a separator splits so that an image's name stands alone, and how many it splits at all."""
+    lines = [line.split(separator) for line in text.split("\n", LINES_SAMPLED)[:LINES_SAMPLED] if separator in line]
     return sum(any(names_an_image(cell.strip('" \t')) for cell in cells) for cells in lines), len(lines)
 
 
-def read_records(file: Path, text: str, delimiter: str) -> list[Record]:
-    padding = " \t".replace(delimiter, "")
-    unpadded = re.sub(f'"[{padding}]+(?={delimiter}|$)', '"', text, flags=re.MULTILINE)  # strict csv takes none there
-    reader = csv.reader(io.StringIO(unpadded), delimiter=delimiter, skipinitialspace=True, strict=True)
-    records, joined, line = [], [], 1
+def _header(records: list[Record], choice: Columns) -> int | None:
+    """Of the records above the first image, the one with the most titles. Without images, it needs a known title."""
+    first_image = next((at for at, record in enumerate(records) if any(map(names_an_image, record.cells))), None)
+    chosen = {title for title in (choice.path, choice.label) if title and not title.isdecimal()}
+    above = [record.cells for record in records[: LINES_SAMPLED if first_image is None else first_image]]
+    titles = [(sum(is_a_title(cell) or cell in chosen for cell in cells), sum(map(bool, cells))) for cells in above]
+    if not titles or (first_image is None and not max(titles)[0]):
+        return None
+    return titles.index(max(titles))
+
+
+def read_records(file: Path, text: str, separator: str) -> list[Record]:
+    """The lines that are not empty, without padding or the apostrophe that `csv_text` puts before a formula."""
+    padding = " \t".replace(separator, "")
+    unpadded = re.sub(f'"[{padding}]+(?={separator}|$)', '"', text, flags=re.MULTILINE)  # strict csv takes none there
+    reader = csv.reader(io.StringIO(unpadded), delimiter=separator, skipinitialspace=True, strict=True)
+    records, line = [], 1
     try:
         for cells in reader:
-            if reader.line_num > line:
-                joined.append(f"lines {line} to {reader.line_num}")
+            swallowed = " ".join(cell.partition("\n")[2] for cell in cells).replace(separator, " ")
+            if any(map(names_an_image, swallowed.split())):
+                raise csv.Error("it takes in the next row")
             if "".join(cells).strip():
+                cells = [cell.removeprefix("'") if cell[1:].startswith(FORMULA_STARTS) else cell for cell in cells]
                 records.append(Record(line, [cell.strip() for cell in cells]))
             line = reader.line_num + 1
     except csv.Error as error:
         raise TcplError(
             f'In {file}, a quote (") that opens on line {line} does not end its cell. Close or remove it. ({error})'
         ) from error
-    if joined:
-        logger.warning("In %s quotes make one row of several lines; is one unclosed?%s", file, bulleted(joined))
     return records
-
-
-def _header_and_rows(file: Path, records: list[Record], choice: Columns) -> tuple[list[str], list[Record]]:
-    """The header stands above the first image. Where ids stand for the images, it is the first row of full width."""
-    start = next((index for index, record in enumerate(records) if any(map(names_an_image, record.cells))), None)
-    if not (above := records[: LINES_SAMPLED if start is None else start]):
-        return [], records
-
-    def likelihood(index: int) -> tuple[bool, int]:
-        filled = [cell for cell in above[index].cells if cell]
-        titled = any(
-            is_a_title(cell) or (cell in (choice.path, choice.label) and not cell.isdecimal()) for cell in filled
-        )
-        return titled, len(filled) if titled or start is not None else min(len(filled), 2)
-
-    at = max(range(len(above)), key=likelihood)
-    header = above[at]
-    if not likelihood(at)[0]:
-        # A row of ids shares its class with some other row, and a header shares nothing.
-        if start is None and any(set(header.cells[1:]) & set(row.cells[1:]) - {""} for row in records[at + 1 :]):
-            return [], records
-        logger.warning("In %s the header is taken to be %s", file, header)
-    # Between the header and the first image, a path is a row. Anything else is a remark, such as a row of units.
-    below = above[at + 1 :] if start is not None else []
-    remarks = above[:at] + [row for row in below if not any(re.search(r"\w[/\\]\w", cell) for cell in row.cells)]
-    if remarks:
-        logger.warning("In %s these lines name no image, and are passed over:%s", file, bulleted([*map(str, remarks)]))
-    passed_over = {record.line for record in remarks}
-    return header.cells, [record for record in records[at + 1 :] if record.line not in passed_over]

@@ -12,7 +12,7 @@ from synthetic import CLASSES, write_domain
 from tcpl_plugin import TcplError
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.data.lists import read_rows, table_text
+from tcpl_plugin.data.lists import read_list, table_text
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_every_spelling_of_a_list_reads_as_its_folder(
 def test_any_bytes_give_rows_or_a_message(root, name, content):
     (root / name).write_bytes(content)
     with suppress(TcplError):
-        assert all(row.path.name for row in read_rows(root / name))
+        assert all(row.path.name for row in read_list(root / name).rows)
     with pytest.raises(TcplError, match=name):
         read_domain(root / name)
 

@@ -17,7 +17,7 @@ from tcpl_plugin import TcplError
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.data.lists import read_rows
+from tcpl_plugin.data.lists import read_list
 
 NAMES = ["cat", "dog", "fox"]
 CLEAN = [name for name in NAMES for _ in range(2)]
@@ -201,7 +201,7 @@ def test_every_row_of_any_table_is_read_or_named(root, header, rows, place, deli
     (root / "any.csv").write_text(text.getvalue(), newline="")
     logging.getLogger("tcpl_plugin").addHandler(handler := logging.StreamHandler(said))
     try:
-        accounted = {row.line for row in read_rows(root / "any.csv")}
+        accounted = {row.line for row in read_list(root / "any.csv").rows}
     except TcplError as error:
         assert re.search(r"any\.csv.*(line \d|' under ')", str(error), re.DOTALL)  # noqa: PT017
         return
