@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -107,12 +107,41 @@ class Classes:
         following = {name: max(self.numbers.values(), default=0) + 1 + n for n, name in enumerate(new)}
         return Classes([*self.names, *new], self.numbers and self.numbers | following, self.aliases)
 
-    def name_for(self, name: str) -> str:
+    def _name_for(self, name: str) -> str:
         """The class that a label means. A spreadsheet turns 01 into 1, and 2.50 into 2.5."""
         if name in self.names or (value := _value(name)) is None:
             return name
         alike = [known for known in self.names if _value(known) == value]
         return alike[0] if len(alike) == 1 else name
+
+    def _names_in(self, domain: Domain) -> list[str | None]:
+        """Each image's label, spelt as these classes are."""
+        spelt = {name: self._name_for(name) for name in {*domain.names, *domain.gaps.values()} if name}
+        gaps = {path: spelt[gap] for path, gap in domain.gaps.items() if spelt[gap] in self.names}
+        return [spelt[name] if name else gaps.get(path) for path, name in zip(domain.paths, domain.names, strict=True)]
+
+    def given_names(self, domain: Domain) -> list[str | None]:
+        """Each image's class in the labels that a person gave, or None. It may be a new class.
+
+        A number is the class of that name or that number, whatever folder its image lies in.
+
+        Raises:
+            TcplError: if no image has a label.
+        """
+        by_number, is_dataset = {n: name for name, n in self.numbers.items()}, isinstance(domain.paths[0], Item)
+        if is_dataset and any(name != str(number) for name, number in domain.numbers.items()):
+            return domain.names  # it names its classes, and may count them otherwise
+        if all(name.isdecimal() for name in self.names):
+            by_number = {number: str(number) for number in domain.numbers.values()} | by_number
+        elif is_dataset:  # bare labels count the classes as ImageFolder does
+            by_number = by_number or dict(enumerate(self.names))
+        by_number |= {n: name for n in domain.numbers.values() if (name := self._name_for(str(n))) in self.names}
+        names = [
+            by_number.get(domain.numbers[written], name) if written in domain.numbers else name
+            for written, name in zip(domain.names, self._names_in(domain), strict=True)
+        ]
+        replace(domain, names=names).check_labelled()
+        return names
 
     def number(self, name: str) -> int:
         """What a tllib list calls the class."""
@@ -121,9 +150,9 @@ class Classes:
     def labels(self, domain: Domain) -> Tensor:
         """Each image's position in `true_names`, or UNSET."""
         self._check_first_number(domain)
-        found = sorted({name for name in domain.names if name is not None})
-        index_of = {name: self.names.index(ours) for name in found if (ours := self.name_for(name)) in self.names}
-        index_of = self._match_merged(domain) | index_of
+        names = self._names_in(domain)
+        found = sorted(set(filter(None, names)))
+        index_of = self._match_merged(domain) | {name: self.names.index(name) for name in found if name in self.names}
         if domain.why_unlabelled:
             logger.warning("%s Its images count as unlabelled.", domain.why_unlabelled)
         if not index_of:
@@ -139,10 +168,10 @@ class Classes:
         else:
             self._warn_of_other_numbers(domain)
         self._check_unknown(domain, [name for name in found if name not in index_of])
-        return torch.tensor([UNSET if name is None else index_of.get(name, len(self.names)) for name in domain.names])
+        return torch.tensor([UNSET if name is None else index_of.get(name, len(self.names)) for name in names])
 
     def required_labels(self, domain: Domain) -> Tensor:
-        domain.check_labelled()
+        replace(domain, names=self._names_in(domain)).check_labelled()
         if (labels := self.labels(domain)).max() == UNSET:
             raise TcplError(f"No image in {domain.origin} has one of the run's classes. Use class folders or a list.")
         return labels

@@ -48,6 +48,8 @@ class Domain:
     """Each origin of a domain as it was read, with its count of images."""
     drawn: list[str] = field(default_factory=list)
     """Each image's cell in a table's `drawn` column, which says how it was chosen. Empty if no table has one."""
+    gaps: dict[Path, str] = field(default_factory=dict)
+    """What stood in a list where it was taken for no label, such as -1 or NA. A run may have a class of that name."""
     why_unlabelled: str = ""
     """A message, if a table's classes could not be read."""
 
@@ -123,7 +125,7 @@ def read_domain(
         raise TcplError("No images were given.")
     domain = _joined(parts, is_source)
     _warn_of_copies(domain)
-    # Each folder, list or dataset may come from another camera. Single files are taken together.
+    # Each folder or list may come from another camera. Single files go with the first, and objects with each other.
     groups: dict[Path, dict[Path, Levels]] = defaultdict(dict)
     for part in parts:
         deep = {path: levels[key] for path, key in zip(part.paths, part.digests, strict=True) if key in levels}
@@ -188,7 +190,10 @@ def _from_rows(origin: Path, rows: dict[Path, list[Row]], why_unlabelled: str) -
     ]
     names, numbers, aliases = classes_of(origin, chosen)
     drawn = [row.drawn for row in chosen] if any(row.drawn for row in chosen) else []
-    return Domain(origin, list(rows), names, numbers, aliases=aliases, drawn=drawn, why_unlabelled=why_unlabelled)
+    gaps = {path: row.gap for path, row in zip(rows, chosen, strict=True) if row.gap}
+    return Domain(
+        origin, list(rows), names, numbers, aliases=aliases, drawn=drawn, gaps=gaps, why_unlabelled=why_unlabelled
+    )
 
 
 def _from_memory(dataset: Any, origin: Path, start: int) -> tuple[Domain, Inspection]:
@@ -209,8 +214,8 @@ def _without(domain: Domain, faults: dict[Path, str], skip_bad: bool) -> Domain:
     moved = not domain.origin.is_dir() and any(fault.startswith(MISSING) for fault in faults.values())
     raise TcplError(
         f"{len(faults)} of the {len(domain)} images in {domain.origin} cannot be used. "
-        + ("If they lie elsewhere, give their folder with --data-root. " if moved else "")
-        + ("If its lines have other columns, give --path-column and --label-column. " if moved and not sound else "")
+        + "If they lie elsewhere, give their folder with --data-root. " * moved
+        + "If the list has other columns, give --path-column and --label-column. " * moved
         + ("Mend them, or add --skip-bad to go on without them." if sound else "None is left to go on with.")
         + listed
     )
@@ -231,6 +236,7 @@ def _joined(parts: list[Domain], is_source: bool) -> Domain:
         {name: others for part in parts for name, others in part.aliases.items()},
         sizes=tuple((part.origin, len(part)) for part in parts),
         drawn=drawn if any(drawn) else [],
+        gaps={path: gap for part in parts for path, gap in part.gaps.items()},
         why_unlabelled=next((part.why_unlabelled for part in parts if part.why_unlabelled), ""),
     )
 

@@ -27,6 +27,8 @@ class Row(NamedTuple):
     path: PurePosixPath
     label: str | None
     drawn: str
+    gap: str = ""
+    """What was written in place of a label."""
 
 
 class ListClasses(NamedTuple):
@@ -58,11 +60,13 @@ def rows_of(file: Path, cells: Iterable[tuple[int, PurePosixPath, list[str], str
     folders = {name for _, path, _, _ in cells for name in path.parent.parts}
     meaning = {label: [label] if label in folders else _classes_in(label, written) for label in written}
     if gaps := [f"line {line}: {label}" for line, _, labels, _ in cells for label in labels if label in GAPS - folders]:
-        logger.warning("In %s these labels are taken for gaps. If one is a class, rename it:%s", file, bulleted(gaps))
+        logger.warning(
+            "In %s these labels are taken for gaps, unless the source has such a class:%s", file, bulleted(gaps)
+        )
     rows = []
     for line, path, labels, drawn in cells:
         names = [name for label in labels for name in meaning[label] if not means_unlabelled(name)]
-        rows += [Row(line, path, name, drawn) for name in names] or [Row(line, path, None, drawn)]
+        rows += [Row(line, path, name, drawn) for name in names] or [Row(line, path, None, drawn, "".join(labels))]
     return rows
 
 

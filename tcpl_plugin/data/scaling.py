@@ -86,7 +86,7 @@ class JoinedScale(Scale):
     by_path: Mapping[Path, Scale] = field(default_factory=dict, compare=False, repr=False)
 
     def of(self, path: Path) -> Scale:
-        return self.by_path.get(path, NO_SCALE)
+        return self.by_path.get(path, self)
 
 
 NO_SCALE = Scale()

@@ -7,11 +7,13 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from synthetic import CLASSES, differing, read_json, write_domain
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.classes import Classes
+from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.images import open_image
 from tcpl_plugin.heads import HEADS
@@ -121,10 +123,10 @@ def test_a_new_class_is_named_and_counts_as_wrong(trained, target, tmp_path, cap
 def test_check_counts_classes_and_skips_images_that_are_in_both_domains(tcpl, source, tmp_path):
     write_domain(tmp_path, seed=2, counts=[1, 2, 3])
     shutil.copy(source / "mug" / "2-7.png", tmp_path / "mug")
-    for flags, mugs in [([], 4), (["--skip-bad"], 3)]:
+    for flags, shared in [([], ["(no label) 0 1"]), (["--skip-bad"], [])]:
         ended = tcpl("check", "--source", source, "--target", tmp_path, *flags)
         lines = [" ".join(line.split()) for line in ended.out.splitlines()]
-        assert lines[1:] == ["back_pack 8 1", "café chair 8 2", f"mug 8 {mugs}", f"(all) 24 {3 + mugs}"]
+        assert lines[1:] == ["back_pack 8 1", "café chair 8 2", "mug 8 3", *shared, f"(all) 24 {6 + len(shared)}"]
         assert "in the source too" in ended.err
         assert "2-7.png" in ended.err
 
@@ -170,17 +172,74 @@ def test_splits_by_other_names_are_known_by_their_sub_folders(refused, target, t
     assert "the same sub-folders lie under each" in refused("check", "--source", tmp_path, "--target", target)
 
 
-def test_classes_that_share_sub_folders_get_a_warning(tmp_path, caplog):
-    for seed, name in enumerate(["cat", "dog"]):
-        write_domain(tmp_path / name, seed=seed, classes=["front", "side"], counts=1)
-    assert read_domain(tmp_path, is_source=True).names == ["cat", "cat", "dog", "dog"]
-    assert "the same sub-folders lie under each (front, side)" in caplog.text
+def test_folders_that_share_sub_folders_need_the_level_of_the_classes(tmp_path):
+    for year in (2023, 2024):
+        write_domain(tmp_path / "all" / str(year), seed=year, classes=["cat", "dog"], counts=1)
+    with pytest.raises(TcplError, match="If those are the classes, add --class-level 2"):
+        read_domain(tmp_path, is_source=True)
+
+    def names(folder, level):
+        return read_domain(folder, columns=Columns(class_level=level), is_source=True).names
+
+    assert names(tmp_path, 1) == ["2023", "2023", "2024", "2024"]
+    assert names(tmp_path, 2) == ["cat", "dog"] * 2
+    assert names(tmp_path / "all" / "2023", 2) == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("name", ["no_label", "_unlabeled", "Unlabelled"])
+def test_a_folder_of_unlabelled_images_is_no_class(tmp_path, name):
+    domain = read_domain(write_domain(tmp_path, seed=0, classes=["x", "y", name], counts=1))
+    assert Classes(["x", "y"], {}).labels(domain).tolist() == [-1, 0, 1]
+    with pytest.raises(TcplError, match=f"these are unlabelled:\n.*{name}"):
+        Classes.of_source(domain)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row", "expected"),
+    [
+        ("metadata.csv", "file_name,label", "{path},{label}", "table"),
+        ("metadata.csv", "image_id,class", "{path.stem},{label}", "table"),
+        ("metadata.jsonl", "", '{{"file_name": "{path}", "label": "{label}"}}', "table"),
+        ("metadata.csv", "file_name,text", "{path},a picture called {path.stem}", "folders"),
+        ("metadata.csv", "folder,photographer", "part-0,{label}", "folders"),
+        ("metadata.csv", "file_name,animal", "{path},{label}", "a message"),
+    ],
+)
+def test_a_table_beside_the_folders(tmp_path, name, header, row, expected):
+    files = sorted(write_domain(tmp_path, seed=0, classes=["part-0", "part-1"], counts=2).glob("*/*"))
+    names = {"table": ["cat", "dog"] * 2, "folders": [file.parent.name for file in files]}
+    rows = [row.format(path=f.relative_to(tmp_path), label=n) for f, n in zip(files, names["table"], strict=True)]
+    (tmp_path / name).write_text("\n".join([header, *rows]).strip())
+    if expected in names:
+        assert read_domain(tmp_path, is_source=True).names == names[expected]
+    else:
+        with pytest.raises(TcplError, match="--label-column"):
+            read_domain(tmp_path, is_source=True)
+        assert read_domain(tmp_path, columns=Columns(label="animal"), is_source=True).names == names["table"]
+
+
+@pytest.mark.parametrize("suffix", ["gif", "tif", "png", "webp"])
+def test_a_file_of_several_frames_is_refused(tmp_path, suffix):
+    first, second = (Image.new("RGB", (9, 7), colour) for colour in (GREY, RED))
+    first.save(tmp_path / f"a.{suffix}", save_all=True, append_images=[second])
+    with pytest.raises(TcplError, match="has several frames"):
+        read_domain(tmp_path)
+
+
+def test_thumbnails_pyramid_levels_and_previews_are_no_frames(tmp_path):
+    picture = Image.new("RGB", (16, 16), RED)
+    picture.save(tmp_path / "a.jpg", "mpo", save_all=True, append_images=[picture])
+    picture.save(tmp_path / "b.tif", save_all=True, append_images=[picture.reduce(4)])
+    with tifffile.TiffWriter(tmp_path / "c.tif") as file:
+        file.write(np.asarray(picture))
+        file.write(np.asarray(picture.reduce(2)), subfiletype=1)
+    assert [open_image(path).size for path in read_domain(tmp_path).paths] == [(16, 16)] * 3
 
 
 def test_runs_and_thumbnails_inside_a_domain_are_no_data(request, trained, source, tmp_path):
     copy = shutil.copytree(source, tmp_path / "day")
     shutil.copytree(trained("memory"), copy / "run")
-    shutil.copytree(request.path.parent / "stored" / "format-1" / "memory", copy / "mug", dirs_exist_ok=True)
+    shutil.copytree(request.path.parents[1] / "stored" / "format-1" / "memory", copy / "mug", dirs_exist_ok=True)
     shutil.copytree(source / "mug", copy / "mug" / "@eaDir" / "2-0.png")
     assert read_domain(copy).digests == read_domain(source).digests
 

@@ -145,10 +145,10 @@ def test_a_header_says_which_column_is_the_class(root, rows, header, row):
     assert seen(written(root / "list.csv", lines)) == seen(root / "day")
 
 
-def test_a_column_before_the_path_is_not_guessed_to_be_the_class(root, rows, caplog):
-    domain = read_domain(written(root / "list.csv", ["id,path"] + [f"{number},{path}" for path, number in rows]))
+def test_a_column_before_the_path_is_not_guessed_to_be_the_class(root, rows):
+    domain = read_domain(written(root / "list.csv", ["row,path"] + [f"{number},{path}" for path, number in rows]))
     assert domain.names == [None] * 9
-    assert "none of 'id' is taken for the classes" in caplog.text
+    assert "Give --label-column one of 'row'" in domain.why_unlabelled
 
 
 def test_numbers_saved_by_pandas(root, rows):
@@ -157,7 +157,7 @@ def test_numbers_saved_by_pandas(root, rows):
 
 def test_names_that_look_like_formulas_come_back_as_they_were(root, rows):
     names = ["+ve", "=a", "'tis"]
-    (root / "list.csv").write_text(table_text([root / path for path, _ in rows[:3]], names))
+    (root / "list.csv").write_text(table_text([root / path for path, _ in rows[:3]], names), encoding="utf-8")
     assert read_domain(root / "list.csv").names == names
 
 

@@ -190,3 +190,9 @@ def test_resuming_takes_the_same_images_in_any_order_and_target_labels_do_not_co
     train(tmp_path, source=Arrays(source).items[::-1], target=np.stack([x for x, _ in Arrays(target)]), resume=True)
     assert read_json(tmp_path / "metrics.json")["resumed_from_step"] == 3
     assert differing(whole, tmp_path) == []
+
+
+def test_labels_of_shape_one():
+    images = np.arange(2 * 4 * 4 * 3, dtype=np.uint8).reshape(2, 4, 4, 3)
+    for labels in (np.array([[1], [0]]), torch.tensor([[1], [0]])):
+        assert read_domain(list(zip(images, labels, strict=True))).names == ["1", "0"]

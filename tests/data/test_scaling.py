@@ -90,7 +90,7 @@ def test_an_array_alone():
     assert np.asarray(to_picture(np.array([[0, 100, 900]], "u2"), Scale(integers=(0, 500)))).tolist() == [[0, 51, 255]]
 
 
-def test_a_domain_has_one_scale_and_what_it_does_not_suit_is_named(tmp_path, caplog, monkeypatch):
+def test_a_domain_has_one_scale_and_what_it_does_not_suit_is_named(tmp_path, caplog):
     for name, high in {"bright": 4095, "dim": 1023, "flat": 100}.items():
         save(tmp_path / f"{name}.png", (RAMP * high).astype("u2"))
     for _ in ("decoded", "remembered"):
@@ -142,16 +142,50 @@ def test_pages_show_a_dim_image_on_the_runs_scale(train, tmp_path):
     assert 50 < max(brightest) < 90
 
 
-def test_a_run_of_format_1_keeps_its_fixed_scale_and_says_what_is_lost(request, tmp_path, caplog):
-    run = StoredRun(request.path.parent / "stored" / "format-1" / "linear")
-    assert run.read(save(tmp_path / "a.png", (RAMP * 4095).astype("u2"))).scale == Scale((0, 65535))
-    assert "a.png comes out nearly flat" in caplog.text
+@pytest.mark.parametrize("flashes", [1, 2])
+def test_a_saturated_frame_does_not_darken_the_others(tmp_path, caplog, flashes):
+    for number in range(12):
+        save(tmp_path / f"{number}.png", (RAMP * (4095 - number)).astype("u2"))
+    for number in range(flashes):
+        save(tmp_path / f"flash{number}.png", (65535 - RAMP * 60000 * number).astype("u2"))
+    assert read_domain(tmp_path).scale == Scale((0, 4095))
+    assert "flash0.png is clipped" in caplog.text
+
+
+def test_each_source_has_its_own_range(train, tmp_path):
+    plain = [write_domain(tmp_path / str(seed), seed=seed, counts=1) for seed in (0, 1)]
+    deep = [deepened(plain[0], tmp_path / "a", 65535), deepened(plain[1], tmp_path / "b", 4095)]
+    assert np.abs(np.array(pictures(deep)) - pictures(plain)).max() <= 1
+    run = train(source=deep, head="linear")
+    assert str(tmp_path) not in StoredRun(run).card.model_dump_json()
+    assert [StoredRun(run).read(folder).scale.integers for folder in deep] == [(0, 65535), (0, 4095)]
+
+
+def test_new_images_get_the_runs_range_or_a_message(train, tmp_path):
+    plain = write_domain(tmp_path / "plain", seed=0, counts=1)
+    source, dim, bright = (deepened(plain, tmp_path / str(high), high) for high in (4095, 2000, 65535))
+    chosen = StoredRun(train(source=source, target=source, head="linear", pixel_range=(1500, 2500)))
+    assert chosen.read(dim).scale == Scale((1500, 2500))
+    measured = StoredRun(train(source=source, target=source, head="linear"))
+    assert measured.read(dim).scale == Scale((0, 4095))
+    with pytest.raises(TcplError, match=r"the run's range of 0 to 4095.*--pixel-range=0,65535"):
+        measured.read(bright)
+
+
+def test_a_deep_tiff_that_only_pillow_can_unpack(tmp_path):
+    Image.fromarray((RAMP * 4095).astype("u2")).save(tmp_path / "a.tif", compression="tiff_lzw")
+    assert np.abs(pictures(tmp_path)[0][..., 0] - 255 * RAMP).max() < 2
 
 
 def test_the_true_cause_or_the_picture(tmp_path):
     save(tmp_path / "bands.tif", np.zeros((9, 9, 8), "u2"), photometric="minisblack", planarconfig="contig")
+    (tmp_path / "cut.tif").write_bytes(save(tmp_path / "whole.tif", (RAMP * 999).astype("u2")).read_bytes()[:-500])
     (tmp_path / "phone.heic").write_bytes(b"\xff" * 9)
-    for name, cause in {"bands.tif": "has 8 bands", "phone.heic": "is in a format that is not read"}.items():
+    for name, cause in {
+        "bands.tif": "has 8 bands",
+        "phone.heic": "is in a format that is not read",
+        "cut.tif": "cannot be read",
+    }.items():
         with pytest.raises(TcplError, match=cause):
             read_domain(tmp_path / name)
     Image.new("RGB", (9, 7), (200, 30, 30)).save(tmp_path / "a.avif")

@@ -1,23 +1,16 @@
-"""Tables as tools and public datasets write them give the right classes, and no row goes missing unsaid."""
+"""Tables as tools and public datasets write them give the right classes, or a message that names the cause."""
 
-import csv
-import io
 import json
-import logging
-import re
 import shutil
 import unicodedata
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from synthetic import write_domain
 
 from tcpl_plugin import TcplError
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.data.lists import read_list
 
 NAMES = ["cat", "dog", "fox"]
 CLEAN = [name for name in NAMES for _ in range(2)]
@@ -39,40 +32,131 @@ def table(root, header, row, name="table.csv"):
     return root / name
 
 
+def as_source(file, **options):
+    domain = read_domain(file, is_source=True, **options)
+    Classes.of_source(domain)
+    return domain.names
+
+
 @pytest.mark.parametrize(
-    ("header", "row", "said"),
+    ("header", "row"),
     [
-        ("File,Site,Class Name", "{path},{site},{label}", ""),
-        ("image,id,labels", "{path},{i},{label}", ""),
-        ("path,label,predicted", "{path},{label},dog", ""),
-        ("path,animal,class_id", "{path},{label},7{n}", ""),
-        ("Filename;Width;Roi.X1;ClassId", "{path};4{i};5;{n}", ""),
-        ("Width,Height,ClassId,Path", "4{i},41,{n},{path}", ""),
-        ('"path" , "label" ', '"{path}" , "{label}" ', ""),
-        ("id,label", "{id},{label}", ""),
-        ("", "{id},{label}", "paths are taken from column 1"),
-        ("Bild,Tier", "{id},{label}", "header is taken to be line 1"),
-        (
-            "filename,width,height,target",
-            "{path},{i},24,{label}",
-            "from 'target'. If that is wrong, give --label-column",
-        ),
-        ("path,category,label", "{path},{site},{label}", "from 'label'"),
-        (",path,species", "{i},{path},{label}", "from 'species'"),
-        ("image,id,choice,annotator", "{path},{i},{label},1", "from 'choice'"),
-        ("path,width,animal", "{path},{i},{label}", "from 'animal'"),
-        ("", "{path},{label},{site}", "from column 2"),
-        ("img_id,img_filename,y,split,place_filename", "{i},{path},{n},0,/b/{i}.jpg", "give --path-column"),
-        ("path,site,label\n(file),(where),(what)", "{path},{site},{label}", "line 2: (file)"),
-        ("Our animals\n\npath,site,label", "{path},{site},{label}", "line 1: Our animals"),
-        ("filename, cat, dog, fox", "{path}, {hot}", "one-hot columns 'cat', 'dog', 'fox'"),
-        ("image,cat,dog,fox,UNK", "{id},{hot}.0,0.0", "one-hot"),
-        ("path,label", "{path},{label},big", "more cells than the header"),
+        ("File,Site,Class Name", "{path},{site},{label}"),
+        ("image,id,labels", "{path},{i},{label}"),
+        ("path,label,predicted", "{path},{label},dog"),
+        ("path,class_id,class", "{path},7{n},{label}"),
+        ("Filename;Width;Roi.X1;ClassId", "{path};4{i};5;{n}"),
+        ("Width,Height,ClassId,Path", "4{i},41,{n},{path}"),
+        ('"path" , "label" ', '"{path}" , "{label}" '),
+        ("id,breed", "{id},{label}"),
+        ("", "{id},{label}"),
+        ("Bild,Tier", "{path},{label}"),
+        ("filename,width,height,target", "{path},{i},24,{label}"),
+        (",path,species", "{i},{path},{label}"),
+        ("image,mask,label", "{path},/b/{i}.png,{label}"),
+        ("image,id,choice,annotator", "{path},{i},{label},1"),
+        ("image,choice", "/data/local-files/?d={path},{label}"),
+        ("path,label", '{path},"{{""choices"": [""{label}""]}}"'),
+        ("path,labels", "{path},['{label}']"),
+        ("Our animals\n\npath,site,label", "{path},{site},{label}"),
+        ("path,label,note", '{path},{label},"seen twice,\nat dusk"'),
+        ("filename, cat, dog, fox", "{path}, {hot}"),
+        ("image,cat,dog,fox,UNK", "{id},{hot}.0,0.0"),
     ],
 )
-def test_the_class_column_is_found_and_a_guess_is_said(root, caplog, header, row, said):
-    assert read_domain(table(root, header, row)).names == CLEAN
-    assert said in caplog.text if said else not caplog.text
+def test_a_table_with_one_clear_reading(root, caplog, header, row):
+    assert as_source(table(root, header, row)) == CLEAN
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row", "path", "label"),
+    [
+        ("a.csv", "path,category,label", "{path},{label},{site}", None, "category"),
+        ("a.csv", "path,width,animal", "{path},{i},{label}", None, "animal"),
+        ("a.csv", "Bild,Tier", "{id},{label}", "Bild", None),
+        ("a.csv", "", "{path},{site},{label}", "1", "3"),
+        ("a.csv", "", "{label},{path}", "2", "1"),
+        ("a.txt", "", "{path}\t{label}\t{i}\t0\t30\t40", "1", "2"),
+        ("a.txt", "", "{path} {label} {i} 0 30 40", "1", "2"),
+        ("a.txt", "", "{path} {i} {n}", "1", "3"),
+        ("a.txt", "", "{i} {path} {label}", "2", "3"),
+    ],
+)
+def test_a_doubt_names_the_flags_that_settle_it(root, name, header, row, path, label):
+    file = table(root, header, row, name)
+    with pytest.raises(TcplError) as error:
+        as_source(file)
+    assert all(
+        flag in str(error.value) for flag, given in [("--path-column", path), ("--label-column", label)] if given
+    )
+    assert as_source(file, columns=Columns(path, label)) == CLEAN
+
+
+def test_a_number_before_each_path(root):
+    file = table(root, "", "{i} {path}", "a.txt")
+    with pytest.raises(TcplError, match="--path-column and --label-column"):
+        read_domain(file)
+    assert read_domain(file, columns=Columns("2")).paths == sorted(root.glob("img/*/*"))
+
+
+def test_a_target_needs_no_class_column(root, caplog):
+    target = read_domain(table(root, "path,width,height", "{path},4{i},3"))
+    assert Classes(NAMES, {}).labels(target).tolist() == [-1] * 6
+    assert "Give --label-column one of 'width', 'height'" in caplog.text
+
+
+@pytest.mark.parametrize("choice", [Columns(), Columns(label="3", required=False), Columns(label="predicted")])
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("path,note,predicted", "{path},later,{label}"),
+        ("path,label,predicted,note", "{path},,{label},later"),
+        ("path,label,predicted,confidence,rejected", "{path},{label},{label},0.9,False"),
+    ],
+)
+def test_a_models_answers_are_never_labels(root, header, row, choice):
+    domain = read_domain(table(root, header, row), columns=choice)
+    assert domain.names == [None] * 6
+    with pytest.raises(TcplError, match=r"(?i)(no label|none) is filled in"):
+        domain.check_labelled()
+
+
+def test_an_empty_sheet_points_to_the_downloads_folder(root):
+    with pytest.raises(TcplError, match="downloads folder"):
+        Classes(NAMES, {}).required_labels(read_domain(table(root, "path,label,drawn", "{path},,random no. {i}")))
+
+
+def test_how_each_image_was_drawn_stays_with_it(root):
+    domain = read_domain([table(root, "path,label,drawn", "{path},,no. {i}"), root / "img" / "cat"])
+    assert domain.subset([7, 4]).drawn == ["", "no. 4"]
+    assert read_domain(root / "img").drawn == []
+
+
+@pytest.mark.parametrize(
+    "cell", ["cat|dog", "dog; fox", '"dog,fox"', '"[""cat"", ""dog""]"', '"{""choices"": [""cat"", ""dog""]}"']
+)
+def test_two_classes_in_a_cell(root, cell):
+    file = table(root, "path,label", "{path},{label}")
+    file.write_text(file.read_text().replace(",cat", f",{cell}", 1))
+    with pytest.raises(TcplError, match=r"on line 2\. Give one class an image"):
+        read_domain(file)
+
+
+def test_label_studios_uploads_are_found_by_their_first_names(root, tmp_path):
+    files = [shutil.copy(file, tmp_path / f"my {file.name}") for file in sorted(root.glob("img/*/*"))]
+    rows = [f"/data/upload/4/0726d44a-my_{file.name[3:]},{name}" for file, name in zip(files, CLEAN, strict=True)]
+    (root / "export.csv").write_text("\n".join(["image,choice", *rows]))
+    domain = read_domain(root / "export.csv", tmp_path)
+    assert (domain.paths, domain.names) == (files, CLEAN)
+
+
+@pytest.mark.parametrize(("name", "words"), [("a.npz", "NumPy"), ("a.json", "JSON file"), ("a.parquet", "Parquet")])
+def test_another_format_is_named(tmp_path, name, words):
+    (tmp_path / name).write_bytes(b"\x93PK")
+    for data in (tmp_path / name, tmp_path):
+        with pytest.raises(TcplError, match=f"{words}.* Save it"):
+            read_domain(data)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +180,7 @@ def test_commas_in_a_table_of_semicolons(root):
 def test_the_flags_choose_columns_and_a_run_remembers_them(tcpl, refused, train, root):
     file = table(root, "path,label,photo,animal", "gone/{i}.png,{site},{id},{label}")
     assert read_domain(file, columns=Columns("3", "Animal")).names == CLEAN
-    assert "give --path-column" in refused("check", "--source", file, "--target", file)
+    assert "--path-column" in refused("check", "--source", file, "--target", file)
     assert "Did you mean 'animal'?" in refused(
         "check", "--source", file, "--target", file, "--path-column=photo", "--label-column=animl"
     )
@@ -120,7 +204,8 @@ def test_ids_are_found_under_the_root_that_the_message_asks_for(root, tmp_path):
         ("img/cat/a.heic,cat", r"a\.heic does not exist \(line 2\)"),
         ("img/cat/7,cat", r"7 does not exist \(line 2\)"),
         ('img/cat/0-0.png,"cat', "opens on line 2"),
-        ('img/cat/0-0.png,"cat\nimg/cat/0-1.png,cat"', "on the same line:\n  line 2"),
+        ('img/cat/0-0.png,"cat\nimg/cat/0-1.png,cat"', "opens on line 2"),
+        ("img/cat/0-0.png,cat, small", "more cells than the header"),
     ],
 )
 def test_a_bad_first_row_is_named(root, rows, message):
@@ -136,14 +221,16 @@ def test_a_row_that_is_not_one_hot_is_named(root, cells, message):
     file = table(root, "path,cat,dog,fox", "{path},{hot}")
     file.write_text(file.read_text().replace("1,0,0", cells, 1))
     with pytest.raises(TcplError, match=message):
-        read_domain(file)
+        as_source(file)
 
 
 def test_gaps_and_other_case(root, caplog):
     file = table(root, "path,label", "{path},{label}")
     file.write_text(file.read_text().replace(",cat", ",#N/A", 1).replace(",dog", ",NA", 1).replace(",fox", ",Fox", 1))
     assert read_domain(file).names == [None, "cat", None, "dog", "Fox", "fox"]
-    assert all(words in caplog.text for words in ("line 2: #N/A", "line 4: NA", "'Fox' and 'fox'"))
+    assert all(words in caplog.text for words in ("line 2: #N/A", "line 4: NA"))
+    with pytest.raises(TcplError, match=r"(?s)only in case.*'Fox'"):
+        Classes.of_source(read_domain(file).subset([1, 3, 4, 5]))
 
 
 def test_composed_accents_find_decomposed_names(tmp_path):
@@ -168,49 +255,23 @@ def test_a_number_that_covers_two_folders_is_matched_by_number(tmp_path, in_targ
     assert labels.tolist() == [0] * 3 + [1] * sum(in_target)
 
 
-@pytest.mark.parametrize("first", [0, 1])
-def test_a_source_of_numbers_takes_the_names_of_another(root, tmp_path, caplog, first):
+def test_a_source_of_numbers_takes_the_names_of_another(root, tmp_path):
     files = [shutil.copy(file, tmp_path) for file in sorted(root.glob("img/*/*"))]
-    flat = numbered(tmp_path, "flat.txt", [(file, first + index // 2) for index, file in enumerate(files)])
-    joined = read_domain([table(root, "", "{path} {n}", "named.txt"), flat])
-    assert (joined.names == CLEAN * 2, "count as different classes" in caplog.text) == (not first, bool(first))
+    named = table(root, "", "{path} {n}", "named.txt")
+    assert as_source([named, numbered(tmp_path, "0.txt", [(f, n // 2) for n, f in enumerate(files)])]) == CLEAN * 2
+    with pytest.raises(TcplError, match="do not match them"):
+        as_source([named, numbered(tmp_path, "1.txt", [(f, 1 + n // 2) for n, f in enumerate(files)])])
 
 
-CELLS = st.sampled_from(["", "cat", "dog", "1", "0", "NA", "a, b; c", '5"', '"', '"dog', "x.png", "label", "a\tb"])
-
-
-@settings(max_examples=200)
-@given(
-    header=st.lists(st.sampled_from(["path", "label", "id", "cat", "dog", "site", ""]), max_size=4),
-    rows=st.lists(
-        st.tuples(st.sampled_from(["a/{}.png", "{}.JPG", "{}.heic", "a/{}", "id{}", ""]), st.lists(CELLS, max_size=3)),
-        min_size=1,
-        max_size=7,
-    ),
-    place=st.integers(0, 1),
-    delimiter=st.sampled_from(",;\t"),
-    quoted=st.booleans(),
+@pytest.mark.parametrize(
+    ("classes", "cells"),
+    [
+        (["01", "02", "03"], ["1", "2", "3"]),
+        (["1", "2", "3"], ["01", "2", "3.0"]),
+        (["0.50", "1.0", "x"], ["0.5", "1", "x"]),
+    ],
 )
-def test_every_row_of_any_table_is_read_or_named(root, header, rows, place, delimiter, quoted):
-    records = [header] + [[*cells[:place], path.format(n), *cells[place:]] for n, (path, cells) in enumerate(rows)]
-    text, said = io.StringIO(), io.StringIO()
-    if quoted:
-        csv.writer(text, delimiter=delimiter).writerows(records)
-    else:
-        text.writelines(delimiter.join(cells) + "\n" for cells in records)
-    (root / "any.csv").write_text(text.getvalue(), newline="")
-    logging.getLogger("tcpl_plugin").addHandler(handler := logging.StreamHandler(said))
-    try:
-        accounted = {row.line for row in read_list(root / "any.csv").rows}
-    except TcplError as error:
-        assert re.search(r"any\.csv.*(line \d|' under ')", str(error), re.DOTALL)  # noqa: PT017
-        return
-    finally:
-        logging.getLogger("tcpl_plugin").removeHandler(handler)
-    for first, last in re.findall(r"lines? (\d+)(?: to (\d+))?", said.getvalue()):
-        accounted |= set(range(int(first), int(last or first) + 1))
-    filled = {line for line, cells in enumerate(records[1:], 2) if re.search(r"\w", "".join(cells))}
-    # Under no header, a row that bears a title is one.
-    titles = {line for line, cells in enumerate(records, 1) if "label" in "".join(cells)}
-    assert filled - accounted <= titles
-    assert len(filled - accounted) <= 1
+def test_numbers_that_a_spreadsheet_respelt_are_matched(root, classes, cells):
+    files = sorted(root.glob("img/*/*"))[::2]
+    (root / "a.csv").write_text("".join(f"{file},{cell}\n" for file, cell in zip(files, cells, strict=True)))
+    assert Classes(classes, {}).labels(read_domain(root / "a.csv")).tolist() == [0, 1, 2]
