@@ -157,11 +157,15 @@ class Table:
         return all(self.titled([title]) for title in ("label", "confidence", "rejected"))
 
     def _chosen(self, wanted: str | None, flag: str, required: bool) -> int | None:
-        # A choice that was made for another table says nothing about a sheet that we wrote.
-        is_ours = {"path", "label"} <= set(self.titles) and (
-            len(self.titles) == 2 or self.titled(["predicted", "drawn", "rejected"])
-        )
-        if wanted is None or (is_ours and not required):
+        if wanted is None:
+            return None
+        # A choice that was made for another table says nothing about a sheet that we wrote, whose columns may move.
+        is_sheet = self.titled(["path"]) and self.titled(["label"])
+        if (
+            is_sheet
+            and not required
+            and (wanted.isdecimal() or len(self.titles) == 2 or self.titled(["predicted", "drawn"]))
+        ):
             return None
         for names in (self.titles, [title.casefold() for title in self.titles], range(1, len(self.titles) + 1)):
             spellings = list(map(str, names))
