@@ -5,6 +5,9 @@ from tcpl_plugin.heads.examples import ExampleHead
 from tcpl_plugin.heads.linear import LinearHead
 from tcpl_plugin.heads.memory import MemoryHead
 from tcpl_plugin.heads.prototype import PrototypeHead
+from tcpl_plugin.heads.weight_norm import WeightNormHead
 from tcpl_plugin.utils.registry import Registry
 
-HEADS = Registry[type[Head]](examples=ExampleHead, linear=LinearHead, prototype=PrototypeHead, memory=MemoryHead)
+HEADS = Registry[type[Head]](
+    examples=ExampleHead, linear=LinearHead, prototype=PrototypeHead, memory=MemoryHead, weight_norm=WeightNormHead
+)

@@ -10,6 +10,7 @@ from tcpl_plugin.losses.cdan import Cdan
 from tcpl_plugin.losses.dann import Dann
 from tcpl_plugin.losses.mcc import Mcc
 from tcpl_plugin.losses.mdd import Mdd
+from tcpl_plugin.losses.shot import Shot
 from tcpl_plugin.losses.tsallis import Tsallis
 from tcpl_plugin.utils.features import Features
 
@@ -25,6 +26,7 @@ __all__ = [
     "Mdd",
     "MemoryHead",
     "PrototypeHead",
+    "Shot",
     "Step",
     "Tsallis",
 ]

@@ -72,7 +72,7 @@ def consult_committee(classifier: Classifier, target: Views, options: CommitteeO
 
 def _of_target(training: Training) -> Tensor:
     marks = torch.zeros(len(training.labels), dtype=torch.bool)
-    marks[list(getattr(training, "labelled_target", ()))] = True
+    marks[list(training.labelled_target)] = True
     return marks
 
 
@@ -81,8 +81,8 @@ def find_suspects(training: Training) -> Tensor:
 
     Labelled images of the target are never marked. They lie far from their class because of the shift.
     """
-    if (known := getattr(training, "suspects", None)) is not None:
-        return known
+    if training.suspects is not None:
+        return training.suspects
     marks, rows = torch.zeros(len(training.labels), dtype=torch.bool), (~_of_target(training)).nonzero()[:, 0]
     if len(rows):
         with autocast(training.device, torch.float32):
@@ -98,8 +98,7 @@ def project_head(classifier: Classifier, training: Training) -> None:
     ranks.share_buffers(classifier)
     source, labels, target, pseudo_labels = training.source, training.labels, training.target, training.store.labels
     accepted = (pseudo_labels != UNSET).nonzero()[:, 0]
-    citable = getattr(training, "citable", None)
-    labelled = torch.arange(len(source)) if citable is None else citable.nonzero()[:, 0]
+    labelled = torch.arange(len(source)) if training.citable is None else training.citable.nonzero()[:, 0]
     images = torch.cat([labelled, accepted])
     domains = torch.cat([torch.full_like(labelled, SOURCE), torch.full_like(accepted, TARGET)])
     # The papers' heads keep their papers' forms, in which no label is doubted.

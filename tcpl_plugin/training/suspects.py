@@ -4,13 +4,42 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-NEIGHBOURS = 10
+RIDGE = 2.0
+LEAST_SUPPORT = 0.5
+"""A label is suspect if it scores less than this share of the best class. Higher finds more, and lists more in vain."""
+ROWS_AT_ONCE = 4096
 
 
 def suspect_labels(features: Tensor, labels: Tensor) -> Tensor:
-    """(N,) booleans, for pooled `features` (N, D) and their `labels` (N,). A class is never suspect as a whole."""
-    points, sizes = F.normalize(features - features.mean(0), dim=1), labels.bincount()
-    count = min(NEIGHBOURS + 1, len(points))
-    nearest = torch.cat([(part @ points.T).topk(count).indices[:, 1:] for part in points.split(1024)])
-    suspect = (labels[nearest] == labels[:, None]).sum(1) < 0.2 * (sizes[labels] - 1).clamp(max=NEIGHBOURS)
+    """Mark each image that a classifier fitted to all the other images clearly puts in another class.
+
+    The classifier is a ridge regression, whose leave-one-out answers have a closed form (Allen's PRESS, 1974), so the
+    time is linear in the images. Each class weighs the same, or a small one would be suspect for being small.
+
+    Args:
+        features: (N, D), pooled.
+        labels: (N,), counted from 0.
+
+    Returns:
+        (N,) booleans. A class is never marked as a whole.
+    """
+    centre, sizes = features.mean(0), labels.bincount()
+    weights = len(labels) / sizes.count_nonzero() / sizes
+
+    def rows(part: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        points = F.pad(F.normalize(features[part] - centre, dim=1), (0, 1), value=1.0)
+        return points, points * weights[labels[part], None], F.one_hot(labels[part], len(sizes)).float()
+
+    parts = torch.arange(len(labels)).split(ROWS_AT_ONCE)
+    gram, sums = RIDGE * torch.eye(len(centre) + 1), torch.zeros(len(centre) + 1, len(sizes))
+    for points, weighted, wanted in map(rows, parts):
+        gram += weighted.T @ points
+        sums += weighted.T @ wanted
+    inverse = torch.linalg.inv(gram.double()).float()
+    coefficients, marks = inverse @ sums, []
+    for points, weighted, wanted in map(rows, parts):
+        leverage = (points @ inverse * weighted).sum(1, keepdim=True)
+        scores = points @ coefficients - leverage * wanted  # the leave-one-out scores, times 1 - leverage
+        marks.append((scores * wanted).sum(1) < LEAST_SUPPORT * scores.amax(1))
+    suspect = torch.cat(marks)
     return suspect & (labels[~suspect].bincount(minlength=len(sizes)) > 0)[labels]
