@@ -1,6 +1,6 @@
 """Images with the model's answers, and the same as the data from which a page's script draws its cards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,72 +8,98 @@ from typing import Any
 import numpy as np
 
 from tcpl_plugin.data.images import Box
-from tcpl_plugin.evaluation.faithfulness import SHOWN
-from tcpl_plugin.report.explanation import Explanation, Picture, Term
-from tcpl_plugin.report.site import Site
+from tcpl_plugin.report import shading
+from tcpl_plugin.report.commands import Commands
+from tcpl_plugin.report.explanation import INEXACT_MAPS, SHOWN, Explanation, Term
+from tcpl_plugin.report.site import SHADE, Site
 
-Illustrations = Callable[[str, int], list[Picture]]
-"""Given a class and one of its units, the target's patches or images that are most like that unit."""
+SCORES_KEPT = 40
+"""A card keeps the scores of this many classes, so that a page does not grow with classes × images."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """An image and the model's answer."""
+
     path: Path
     label: str
     confidence: float
     truth: str | None = None
     wrong: bool = False
     before: str | None = None
-    """The answer without adapting, where that is known."""
-    likeliest: Sequence[str] = ()
+    """The baseline's answer, where that is known."""
     explanation: Explanation | None = None
 
 
 class Cards:
-    """A picture or a unit is listed once, and cases refer to it by position, so that 10,000 make a page of some MB."""
+    """A picture or an example is listed once, and cases refer to it by position, so that pages stay small."""
 
-    def __init__(self, site: Site, illustrations: Illustrations | None) -> None:
-        self._site, self._illustrations = site, illustrations
+    def __init__(self, site: Site, classes: list[str], commands: Commands) -> None:
+        self._site, self._classes, self._commands = site, classes, commands
+        self._numbers = {name: number for number, name in enumerate(classes)}
         self._pictures: dict[Path, int] = {}
         self._units: dict[tuple[str, int], dict[str, Any]] = {}
 
-    def data(self, cases: Sequence[Case]) -> dict[str, Any]:
-        records = [self._case(case) for case in cases]
-        pictures = [self._site.copy(file) for file in self._pictures]
-        return {"cases": records, "units": list(self._units.values()), "pictures": pictures, "shown": SHOWN}
+    def data(self, cases: Sequence[Case | Path]) -> dict[str, Any]:
+        """A bare path gives a picture with nothing that the model said of it."""
+        records = [self._image(case) if isinstance(case, Path) else self._case(case) for case in cases]
+        explained = [case.explanation for case in cases if isinstance(case, Case) and case.explanation]
+        return {
+            "cases": records,
+            "classes": self._classes,
+            "units": list(self._units.values()),
+            "pictures": [self._site.copy(file) for file in self._pictures],
+            "shown": SHOWN,
+            "shade": SHADE,
+            "hasMaps": any(term.map is not None for item in explained for term in item.evidence),
+            "mapsNote": "" if all(item.exact_maps for item in explained) else INEXACT_MAPS,
+            "prune": self._commands.prune(),
+            "explain": self._commands.on_run("explain"),
+        }
+
+    def _image(self, path: Path) -> dict[str, Any]:
+        return {"path": str(path), "picture": self._picture(path)}
 
     def _case(self, case: Case) -> dict[str, Any]:
-        record = {name: getattr(case, name) for name in ("label", "truth", "wrong", "before", "likeliest")}
-        record |= {"path": str(case.path), "picture": self._picture(case.path), "confidence": round(case.confidence, 5)}
+        record = self._image(case.path) | {name: getattr(case, name) for name in ("label", "truth", "wrong", "before")}
+        record["confidence"] = round(case.confidence, 5)
         if (item := case.explanation) is None:
             return record
+        best = (-item.scores).argsort(kind="stable")[:SCORES_KEPT].tolist()
+        kept = dict.fromkeys([*best, *(self._numbers[name] for name in item.rivals)])
         return record | {
             "nearest": item.nearest,
-            "score": round(item.score, 4),
+            "scores": [(number, round(float(item.scores[number]), 3)) for number in kept],
             "rest": round(item.rest, 4),
             "seen": _rounded(item.seen),
             "evidence": [self._term(item.nearest, term, n < SHOWN) for n, term in enumerate(item.evidence)],
             "weakest": [self._term(item.nearest, term) for term in item.weakest],
-            "rival": item.runner_up,
-            "rivalScore": round(item.runner_up_score, 4),
-            "rivalEvidence": [self._term(item.runner_up, term) for term in item.runner_up_evidence[:SHOWN]],
+            "rivals": [
+                (self._numbers[name], [self._term(name, term) for term in rival.evidence[:SHOWN]])
+                for name, rival in item.rivals.items()
+            ],
         }
 
-    def _term(self, label: str, term: Term, with_map: bool = False) -> list[Any]:
+    def _term(self, label: str, term: Term, with_maps: bool = True) -> list[Any]:
+        cited = term.picture
         if (label, term.unit) not in self._units:
-            matches = self._illustrations(label, term.unit) if self._illustrations else []
             self._units[label, term.unit] = {
                 "position": len(self._units),
                 "name": f"{label}:{term.unit}",
                 "origin": str(term.origin),
                 "domain": term.domain,
                 "labelled": term.labelled,
-                "picture": self._picture(term.picture.file),
-                "region": _rounded(term.picture.region),
-                "matches": [(self._picture(match.file), _rounded(match.region)) for match in matches],
+                "picture": self._picture(cited.file),
+                "seen": _rounded(cited.seen),
             }
-        unit, rows = self._units[label, term.unit]["position"], _digits(term.map) if with_map else None
-        return [unit, round(term.similarity, 4), round(term.weight, 4), _rounded(term.region), rows]
+        here, there = ([_rounded(side.region), _digits(side.map) if with_maps else None] for side in (term, cited))
+        return [
+            self._units[label, term.unit]["position"],
+            round(term.similarity, 4),
+            round(term.weight, 4),
+            here,
+            there,
+        ]
 
     def _picture(self, file: Path) -> int:
         return self._pictures.setdefault(file, len(self._pictures))
@@ -87,5 +113,4 @@ def _digits(values: np.ndarray | None) -> list[str] | None:
     """A map's rows, with a digit from 0 to 9 for each cell."""
     if values is None:
         return None
-    levels = np.rint(9 * (values - values.min()) / max(float(np.ptp(values)), 1e-9)).astype(int)
-    return ["".join(map(str, row)) for row in levels.tolist()]
+    return ["".join(map(str, row)) for row in np.rint(9 * shading.brightness(values)).astype(int).tolist()]

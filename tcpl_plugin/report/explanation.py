@@ -8,15 +8,26 @@ import numpy as np
 
 from tcpl_plugin.data.images import Box
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
-from tcpl_plugin.report.figure import draw_explanation
+
+SHOWN = 3
+"""How many terms of a score a card or a figure draws."""
+INEXACT_MAPS = (
+    "This backbone does not average its patches, so a map shows which patches are most alike, shifted to add up to "
+    "its term, and not their exact shares."
+)
 
 
 @dataclass(frozen=True)
 class Picture:
-    """An image file, and a part of it in fractions of its width and height."""
+    """A run's copy of a training image, and what is marked on it. Boxes are in fractions of its width and height."""
 
     file: Path
+    seen: Box
+    """The part that the model sees, which `map` spans."""
     region: Box | None = None
+    """The part that matches, if one stands out."""
+    map: np.ndarray | None = field(default=None, repr=False, compare=False)
+    """(H, W). Where on this picture the likeness lies. Only the default head has it."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,7 @@ class Term:
     """One piece of evidence: `contribution` = `similarity` × `weight`."""
 
     unit: int
-    """Which of its class's prototypes or slots."""
+    """Which of its class's examples, prototypes or slots."""
     similarity: float
     weight: float
     contribution: float
@@ -32,15 +43,22 @@ class Term:
     origin: Path
     """The training image, where it lay when the run was trained."""
     picture: Picture = field(repr=False)
-    """The run's copy of that image, with the prototype's patch."""
     box: tuple[int, int, int, int] | None = None
-    """Left, top, right and bottom of the match, in the explained image's own pixels."""
+    """Left, top, right and bottom of the match, in the explained image's own pixels. None if no part stands out."""
     region: Box | None = field(default=None, repr=False)
     """The same, in fractions."""
     map: np.ndarray | None = field(default=None, repr=False, compare=False)
-    """The similarity across the part of the image that the model sees."""
+    """(H, W). Where on the explained image the likeness lies."""
     labelled: bool = True
-    """Whether a person gave that image its class. Otherwise it is the model's own guess."""
+    """Whether a person gave the training image its class. Otherwise it is the model's own guess."""
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A class that did not win: its `score`, and the terms of that score, the largest first."""
+
+    score: float
+    evidence: list[Term] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -52,25 +70,41 @@ class Explanation:
     score: float
     confidence: float
     rest: float
-    evidence: list[Term] = field(repr=False)
     runner_up: str
-    runner_up_score: float
-    runner_up_evidence: list[Term] = field(repr=False)
+    nearest: str = field(repr=False)
+    """The class that `evidence` is for: `label`, unless that is (unknown)."""
+    evidence: list[Term] = field(repr=False)
+    scores: np.ndarray = field(repr=False, compare=False)
+    """(C,). Every class's score, in the order of the run's classes."""
+    rivals: dict[str, Rival] = field(repr=False)
+    """By name: the classes that were asked about, and the runner-up."""
     weakest: list[Term] = field(repr=False)
     """The source images of the class that would contribute least. Only the memory head has them."""
     seen: Box = field(repr=False)
-    """The part of the image that the model sees, in fractions."""
+    """The part of the image that the model sees, in fractions. The maps span it."""
+    exact_maps: bool = field(default=True, repr=False)
+    """False where the backbone does not average its patches, so that a map only shows which are most alike."""
     scale: Scale = field(default=NO_SCALE, repr=False)
     """The one that the image was read with."""
 
-    nearest: str = field(default="", repr=False)
-    """The class that `evidence` is for: `label`, unless that is (unknown)."""
+    @property
+    def runner_up_score(self) -> float:
+        return self.rivals[self.runner_up].score
+
+    @property
+    def runner_up_evidence(self) -> list[Term]:
+        return self.rivals[self.runner_up].evidence
 
     def save(self, file: str | Path) -> None:
         """Draw it for a paper. The suffix, such as .png or .pdf, chooses the format."""
-        draw_explanation(self).savefig(file, dpi=200)
+        self._draw(file, dpi=200)
 
     def _repr_png_(self) -> bytes:
-        buffer = io.BytesIO()
-        draw_explanation(self).savefig(buffer, format="png", dpi=90)
+        self._draw(buffer := io.BytesIO(), dpi=90)
         return buffer.getvalue()
+
+    def _draw(self, file: str | Path | io.BytesIO, dpi: int) -> None:
+        from tcpl_plugin.report.figure import draw_explanation  # Matplotlib is slow to load
+
+        # The page grows to hold whatever is drawn, however long a class's name is.
+        draw_explanation(self).savefig(file, dpi=dpi, bbox_inches="tight")

@@ -1,7 +1,7 @@
-"""What `tcpl explain` writes: index.html, explanations.json and maps.npz."""
+"""What `tcpl explain` writes: index.html, explanations.json, and the maps."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,40 +11,42 @@ from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.explanation import Explanation, Term
 from tcpl_plugin.report.labelling_pages import Worksheet
 from tcpl_plugin.report.site import Site
-from tcpl_plugin.utils import signatures
 from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
 
 PAGE_FILE = "index.html"
 DATA_FILE = "explanations.json"
 MAPS_FILE = "maps.npz"
-CORRECTIONS_FILE = "corrections.csv"
+CITED_MAPS_FILE = "cited_maps.npz"
 
 
 def checked_output(folder: Path, inputs: Collection[Path | None]) -> Output:
-    output = Output("explain", inputs, signatures.pages(folder))
-    output.check(*(folder / name for name in [PAGE_FILE, DATA_FILE, MAPS_FILE]))
+    output = Output("explain", inputs)
+    output.check(*(folder / name for name in [PAGE_FILE, DATA_FILE, MAPS_FILE, CITED_MAPS_FILE]))
     output.check(*output.files_in(folder, folder / PAGE_PICTURES))
     return output
 
 
-def write_explanations(sheet: Worksheet, folder: Path, output: Output) -> None:
+def write_explanations(sheet: Worksheet, folder: Path, output: Output, why_not: Sequence[str] = ()) -> None:
     output.clear(folder, folder / PAGE_PICTURES)
-    site, explained = sheet.site(Site, folder, output), [(c, c.explanation) for c in sheet.cases if c.explanation]
+    site = sheet.site(Site, folder, output)
+    explained = [(case, case.explanation) for case in sheet.cases or () if case.explanation]
     # Images in memory have no path that a file of labels could name.
-    correctable = all(case.path.is_file() for case in sheet.cases)
-    site.page(PAGE_FILE, "explanations.html", data=sheet.data(site, CORRECTIONS_FILE), correctable=correctable)
-    output.write_text(folder / DATA_FILE, json.dumps([_record(*pair, site) for pair in explained], indent=1))
-    maps: dict[str, Any] = {
-        str(position): np.stack(found)
-        for position, (_, item) in enumerate(explained)
-        if (found := [term.map for term in item.evidence if term.map is not None])
-    }
-    if maps:
-        with output.writing(folder / MAPS_FILE) as partial:
-            np.savez_compressed(partial, **maps)
+    options = {"correctable": all(path.is_file() for path in sheet.images.paths), "opensWhyNot": bool(why_not)}
+    site.page(PAGE_FILE, "explanations.html", data=sheet.data(site, "corrections") | options)
+    output.write_text(folder / DATA_FILE, json.dumps([_record(*pair, site, why_not) for pair in explained], indent=1))
+    _write_maps([[term.map for term in item.evidence] for _, item in explained], folder / MAPS_FILE, output)
+    cited = [[term.picture.map for term in item.evidence] for _, item in explained]
+    _write_maps(cited, folder / CITED_MAPS_FILE, output)
 
 
-def _record(case: Case, item: Explanation, site: Site) -> dict[str, Any]:
+def _write_maps(maps: list[list[Any]], file: Path, output: Output) -> None:
+    stacked = {str(row): np.stack(terms) for row, terms in enumerate(maps) if terms and terms[0] is not None}
+    if stacked:
+        with output.writing(file) as partial:
+            np.savez_compressed(partial, **stacked)
+
+
+def _record(case: Case, item: Explanation, site: Site, why_not: Sequence[str]) -> dict[str, Any]:
     return {
         "path": str(item.path),
         "label": item.label,
@@ -56,6 +58,13 @@ def _record(case: Case, item: Explanation, site: Site) -> dict[str, Any]:
         "evidence": [_term(term, site) for term in item.evidence],
         "rest": item.rest,
         "runner_up": {"label": item.runner_up, "score": item.runner_up_score},
+        "why_not": [
+            {"label": name, "score": rival.score, "evidence": [_term(term, site) for term in rival.evidence]}
+            for name, rival in item.rivals.items()
+            if name in why_not
+        ],
+        "seen": item.seen,
+        "exact_maps": item.exact_maps,
     }
 
 
@@ -63,5 +72,7 @@ def _term(term: Term, site: Site) -> dict[str, Any]:
     record = {
         name: getattr(term, name) for name in ("unit", "contribution", "similarity", "weight", "domain", "labelled")
     }
-    record |= {"image": site.copy(term.picture.file, term.picture.region)[0], "origin": str(term.origin)}
+    # A prototype is one patch of its picture, and an example is all of it.
+    patch = term.picture.region if term.picture.map is None else None
+    record |= {"image": site.copy(term.picture.file, patch)[0], "origin": str(term.origin)}
     return record if term.box is None else record | {"box": term.box}

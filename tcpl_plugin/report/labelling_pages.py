@@ -1,5 +1,6 @@
 """What the pages on which a person gives labels share, and the one that `tcpl suggest` writes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any
 
 from tcpl_plugin.data.classes import UNKNOWN
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.report.cases import Cards, Case, Illustrations
+from tcpl_plugin.evaluation.draws import CHOSEN
+from tcpl_plugin.report.cases import Cards, Case
+from tcpl_plugin.report.commands import Commands
 from tcpl_plugin.report.site import SingleFileSite, Site
 from tcpl_plugin.utils.files import FORMULA_STARTS, digest_of
 from tcpl_plugin.utils.outputs import Output
@@ -15,27 +18,43 @@ from tcpl_plugin.utils.outputs import Output
 
 @dataclass(frozen=True)
 class Worksheet:
-    """Some or all of a domain's images, for a person to judge."""
+    """Images for a person to judge."""
 
-    domain: Domain
-    cases: Sequence[Case]
+    images: Domain
     classes: list[str]
-    illustrations: Illustrations | None
+    cases: Sequence[Case] | None
+    """The model's answer for each image, or None where the person must not see it."""
+    commands: Commands
+    next_command: str
+    """What to run on the saved labels, up to where their file's name goes."""
+    drawn: Sequence[str] = ()
+    """How each image was drawn, if not by choice."""
 
     def site(self, kind: type[Site], folder: Path, output: Output) -> Site:
-        return kind(folder, output, dict.fromkeys(self.domain.paths, self.domain.scale), [c.path for c in self.cases])
+        return kind(folder, output, dict.fromkeys(self.images.paths, self.images.scale), self.images.paths)
 
-    def data(self, site: Site, saved_as: str) -> dict[str, Any]:
+    def data(self, site: Site, stem: str) -> dict[str, Any]:
         """A browser keeps a page's labels under `key`, so other images never inherit them."""
-        return Cards(site, self.illustrations).data(self.cases) | {
-            "classes": self.classes,
+        data = Cards(site, self.classes, self.commands).data(self.cases or self.images.paths)
+        for record, digest in zip(data["cases"], self.images.digests, strict=True):
+            record["fingerprint"] = f"x{digest[:16]}"  # the letter keeps a spreadsheet from reading a number
+        for record, drawn in zip(data["cases"], self.drawn, strict=False):
+            record["drawn"] = drawn
+        return data | {
+            "blind": self.cases is None,
             "unknown": UNKNOWN,
-            "key": digest_of([saved_as, self.domain.digests, [str(case.path) for case in self.cases]]),
-            "file": saved_as,
+            "chosen": CHOSEN,
+            "key": digest_of([stem, self.images.digests, list(map(str, self.images.paths)), self.drawn]),
+            "stem": re.sub(r"[^\w-]+", "-", stem).strip("-") or "saved",  # a browser would change other characters
+            "command": self.next_command,
             "formulaStarts": FORMULA_STARTS,
         }
 
 
-def write_suggestion_page(sheet: Worksheet, page: Path, table: Path, output: Output, for_testing: bool) -> None:
+def write_labelling(sheet: Worksheet, page: Path, output: Output) -> None:
     site = sheet.site(SingleFileSite, page.parent, output)
-    site.page(page.name, "suggestions.html", data=sheet.data(site, table.name), for_testing=for_testing)
+    site.page(page.name, "labelling.html", data=sheet.data(site, page.stem) | {"savesSkipped": True})
+
+
+def write_suggestion_page(sheet: Worksheet, page: Path, table: Path, output: Output, for_testing: bool) -> None:
+    write_labelling(sheet, page, output)

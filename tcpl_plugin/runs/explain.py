@@ -1,97 +1,177 @@
-"""Turning a head's evidence into explanations."""
+"""Turning a head's evidence into explanations: for the report, `explain`, `suggest` and the drop-in classifiers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from tcpl_plugin.data.images import in_pixels, open_image
+from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.images import Box, Preprocessing, in_pixels, open_image
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.data.scaling import NO_SCALE, Scale
-from tcpl_plugin.evaluation.faithfulness import contributions
-from tcpl_plugin.evaluation.neighbours import Neighbours
+from tcpl_plugin.data.views import Views, batches
 from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
-from tcpl_plugin.report.cases import Illustrations
-from tcpl_plugin.report.explanation import Explanation, Picture, Term
+from tcpl_plugin.heads.example_maps import hottest_boxes, pools_by_mean
+from tcpl_plugin.report.explanation import Explanation, Picture, Rival, Term
+from tcpl_plugin.runs.cited_maps import CitedMaps
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.passes import evaluating
+from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.features import Features
 
 WEAKEST_SHOWN = 2
-MATCHES_KEPT = 3
-"""A card shows two, and passes over its own image."""
+WHOLE_INPUT = (0, 0, 1, 1)
+Size = tuple[int, int]
+
+
+class Citation(NamedTuple):
+    """The training image behind an example, a prototype or a slot. The fields are those of a `Term`."""
+
+    domain: str
+    origin: Path
+    picture: Picture
+    labelled: bool
 
 
 class Explainer:
-    def __init__(self, classifier: Classifier, card: ModelCard, store: EvidenceStore) -> None:
+    """Explains a classifier's answers by its head's evidence.
+
+    Args:
+        classifier: One that takes images.
+        card: Its classes and its preprocessing.
+        store: The pictures that its head cites.
+        preprocessing: How images reach the classifier, if not as the card says.
+    """
+
+    def __init__(
+        self, classifier: Classifier, card: ModelCard, store: EvidenceStore, preprocessing: Preprocessing | None = None
+    ) -> None:
         self.classifier, self.head, self.card, self.store = classifier, with_evidence(classifier.head), card, store
-        self.names, self.preprocessing = card.classes.names, card.preprocessing
-        self._origins = [None if part is None else part.cpu() for part in self.head.origins()]
+        self.names, self.preprocessing = card.classes.names, preprocessing or card.preprocessing
+        self._origins = self.head.origins()
+        self._cited_maps = CitedMaps(classifier, self.preprocessing, store)
+        self._size = cache(lambda picture: open_image(picture).size)
 
-    def unit_picture(self, label: int, unit: int) -> tuple[str, Path, Picture, bool]:
-        """The image behind a prototype or slot: its domain, original path and copy, and if a person gave its class."""
+    def explain(
+        self,
+        images: Domain,
+        encoded: tuple[Classifier, Views],
+        why_not: Sequence[str] = (),
+        rivals: Sequence[Iterable[str | None]] = (),
+    ) -> list[Explanation]:
+        """An explanation for each image.
+
+        Args:
+            images: What to explain.
+            encoded: Views of the images, with feature maps, and the classifier that takes them.
+            why_not: Classes whose evidence to give for every image, beside the runner-up's.
+            rivals: More such classes for each image. As for the runner-up, their cited pictures get no map.
+        """
+        (classifier, views), asked, explanations = encoded, self.numbers(why_not), []
+        number = {name: label for label, name in enumerate(self.names)}
+        others = [[number[name] for name in names if name in number] for names in rivals] or [[]] * len(images)
+        with evaluating(self.classifier):
+            for indices in batches("explaining", views):
+                rows, features = indices.tolist(), classifier.encode(views.clean(indices))
+                explanations += self._batch(images.subset(rows), features, asked, [others[row] for row in rows])
+        return explanations
+
+    def numbers(self, names: Sequence[str]) -> list[int]:
+        for name in names:
+            if name not in self.names:
+                raise TcplError(f"The run has no class '{name}' to ask about.{suggestion(name, self.names)}")
+        return [self.names.index(name) for name in names]
+
+    def citation(self, label: int, unit: int, spread: Tensor | None = None) -> Citation:
+        """`spread` (H, W) is a map on the picture."""
         images, domains, boxes = self._origins
-        assert images is not None
-        assert domains is not None
         key = int(domains[label, unit]), int(images[label, unit])
-        region = None if boxes is None else self.preprocessing.in_whole_image(boxes[label, unit].tolist())
+        file, box = self.store.picture(*key), None if boxes is None else boxes[label, unit]
+        size, box = self._size(file), box if spread is None else hottest_boxes(spread[None, None])[0, 0]
+        seen = self.preprocessing.in_whole_image(WHOLE_INPUT, size)
+        picture = Picture(file, seen, self.region(box, size), None if spread is None else spread.numpy())
         domain = DOMAINS[TARGET if key[1] in self.card.labelled_target else key[0]]
-        return domain, self.store.original(*key), Picture(self.store.picture(*key), region), key[0] == SOURCE
+        return Citation(domain, self.store.original(*key), picture, key[0] == SOURCE)
 
-    def illustrations(self, nearest: Neighbours, paths: Sequence[Path]) -> Illustrations:
-        def matches(name: str, unit: int) -> list[Picture]:
-            label, pictures = self.names.index(name), []
-            for rank in nearest.similarity[:MATCHES_KEPT, label, unit].isfinite().nonzero()[:, 0].tolist():
-                box = None if nearest.boxes is None else nearest.boxes[rank, label, unit].tolist()
-                region = None if box is None else self.preprocessing.in_whole_image(box)
-                pictures.append(Picture(paths[int(nearest.images[rank, label, unit])], region))
-            return pictures
+    def region(self, box: Tensor | None, size: Size) -> Box | None:
+        """From fractions of the model's input to those of the image. A box around everything marks nothing."""
+        if box is None or tuple(edges := box.tolist()) == WHOLE_INPUT:
+            return None
+        return self.preprocessing.in_whole_image(edges, size)
 
-        return matches
-
-    @torch.no_grad()
-    def explain(self, paths: Sequence[Path], encoded: Features, scale: Scale = NO_SCALE) -> list[Explanation]:
-        scores, labels, confidences, _ = self.classifier.decide(encoded, self.head(encoded))
-        winners = scores.argmax(1)
-        runners_up = scores.scatter(1, winners[:, None], -torch.inf).argmax(1)
-        for_winner, for_runner_up = self.head.evidence(encoded, winners), self.head.evidence(encoded, runners_up)
-        weakest = self.head.weakest_evidence(encoded, winners, WEAKEST_SHOWN)
+    def _batch(
+        self, images: Domain, features: Features, asked: list[int], others: list[list[int]]
+    ) -> list[Explanation]:
+        decision = self.classifier.decide(features, self.head(features))
+        scores, winners = decision.scores, decision.scores.argmax(1)
+        runners_up = scores.scatter(1, winners[:, None], -torch.inf).argmax(1).tolist()
+        sizes = [open_image(path, images.scale).size for path in images.paths]
+        weakest = self.head.weakest_evidence(features, winners, WEAKEST_SHOWN)
         explanations = []
-        for row, (path, winner, runner_up) in enumerate(zip(paths, winners.tolist(), runners_up.tolist(), strict=True)):
-            size = open_image(path, scale).size
-            evidence, score = self._terms(for_winner, row, winner, size), float(scores[row, winner])
+        for row, (winner, runner_up) in enumerate(zip(winners.tolist(), runners_up, strict=True)):
+            own, own_scores = Features(*(part[row, None] for part in features)), scores[row].float().cpu().numpy()
+            labels = list(dict.fromkeys([winner, *asked, *others[row], runner_up]))
+            terms = self._evidence(own, labels, sizes[row], with_cited_maps={winner, *asked})
+            evidence, score = terms.pop(winner), float(own_scores[winner])
             explanations.append(
                 Explanation(
-                    path=path,
-                    label=self.card.classes.predicted_names[labels[row]],
+                    path=images.paths[row],
+                    label=self.card.classes.predicted_names[decision.labels[row]],
                     nearest=self.names[winner],
                     score=score,
-                    confidence=float(confidences[row]),
+                    confidence=float(decision.confidence[row]),
                     rest=score - sum(term.contribution for term in evidence),
                     evidence=evidence,
                     runner_up=self.names[runner_up],
-                    runner_up_score=float(scores[row, runner_up]),
-                    runner_up_evidence=self._terms(for_runner_up, row, runner_up, size),
-                    weakest=[] if weakest is None else self._terms(weakest, row, winner, size),
-                    seen=self.preprocessing.in_whole_image((0, 0, 1, 1)),
-                    scale=scale,
+                    scores=own_scores,
+                    rivals={self.names[c]: Rival(float(own_scores[c]), found) for c, found in terms.items()},
+                    weakest=[] if weakest is None else self._terms(_row(weakest, row), winner, sizes[row]),
+                    seen=self.preprocessing.in_whole_image(WHOLE_INPUT, sizes[row]),
+                    exact_maps=all(term.picture.map is None for term in evidence) or pools_by_mean(own),
+                    scale=images.scale,
                 )
             )
         return explanations
 
-    def _terms(self, evidence: Evidence, row: int, label: int, size: tuple[int, int]) -> list[Term]:
-        own = Evidence(*(None if part is None else part[row].cpu() for part in evidence))  # type: ignore[arg-type]
-        columns = (own.units, own.similarity, own.weight, contributions(own))
+    def _evidence(
+        self, own: Features, labels: list[int], size: Size, with_cited_maps: Collection[int]
+    ) -> dict[int, list[Term]]:
+        """The terms of each of some classes, for one image."""
+        classes = torch.tensor(labels, device=own.pooled.device)
+        evidence = self.head.evidence(Features(*(part.expand(len(labels), *part.shape[1:]) for part in own)), classes)
+        terms = {}
+        for row, label in enumerate(labels):
+            one = _row(evidence, slice(row, row + 1))
+            cited = self._cited_maps(own, classes[row, None], one) if label in with_cited_maps else None
+            terms[label] = self._terms(_row(one, 0), label, size, None if cited is None else cited[0].cpu())
+        return terms
+
+    def _terms(self, evidence: Evidence, label: int, size: Size, cited_maps: Tensor | None = None) -> list[Term]:
+        """`evidence` is one image's, with no batch axis."""
+        units, similarities, weights = (part.tolist() for part in evidence[:3])
         terms = []
-        for position, (unit, *numbers) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-            if unit != UNSET:
-                region = None if own.boxes is None else self.preprocessing.in_whole_image(own.boxes[position].tolist())
-                box = None if region is None else in_pixels(region, *size)
-                spread = None if own.maps is None else own.maps[position].numpy()
-                similarity, weight, contribution = numbers
-                domain, origin, picture, labelled = self.unit_picture(label, unit)
-                terms.append(
-                    Term(unit, similarity, weight, contribution, domain, origin, picture, box, region, spread, labelled)
+        for position, (unit, similarity, weight) in enumerate(zip(units, similarities, weights, strict=True)):
+            if unit == UNSET:
+                continue
+            region = self.region(None if evidence.boxes is None else evidence.boxes[position], size)
+            terms.append(
+                Term(
+                    unit=unit,
+                    similarity=similarity,
+                    weight=weight,
+                    contribution=similarity * weight,
+                    box=None if region is None else in_pixels(region, *size),
+                    region=region,
+                    map=None if evidence.maps is None else evidence.maps[position].cpu().numpy(),
+                    **self.citation(label, unit, None if cited_maps is None else cited_maps[position])._asdict(),
                 )
+            )
         return sorted(terms, key=lambda term: -term.contribution)
+
+
+def _row(evidence: Evidence, row: int | slice) -> Evidence:
+    return Evidence(*(None if part is None else part[row] for part in evidence))  # type: ignore[arg-type]

@@ -1,122 +1,122 @@
 // A card shows one image, the model's answer and its evidence. `data` is what report/cases.py makes.
-const percent = share => `${Math.round(100 * share)}%`;
 const shortName = path => path.split(/[\\/]/).slice(-2).join("/");
 const wasChanged = item => item.before !== null && item.before !== item.label;
 const tag = (text, kind = "") => make("span", {className: `tag ${kind}`}, text);
 const quiet = (...text) => make("p", {className: "quiet"}, ...text);
-const termsOf = rows => rows.map(([unit, similarity, weight, region, map]) =>
-  ({unit: data.units[unit], similarity, weight, region, map, amount: similarity * weight}));
+const termsOf = rows => rows.map(([unit, similarity, weight, here, there]) =>
+  ({unit: data.units[unit], similarity, weight, here, there, amount: similarity * weight}));
 
 function place([left, top, right, bottom]) {
   return `left:${100 * left}%;top:${100 * top}%;width:${100 * (right - left)}%;height:${100 * (bottom - top)}%`;
 }
 
-function box(region, number) {
-  const numeral = number && make("span", {className: "number"}, `${number}`);
-  return region && make("span", {className: `box n${number}`, style: place(region)}, numeral);
+// A map darkens the picture where it adds little, so a flat one leaves all that the model sees lit.
+function shade(rows, seen) {
+  const canvas = make("canvas", {width: rows[0].length, height: rows.length}), pen = canvas.getContext("2d");
+  rows.forEach((row, y) => [...row].forEach((level, x) => {
+    pen.fillStyle = `rgb(${data.shade.colour} / ${data.shade.opacity * (1 - level / 9)})`;
+    pen.fillRect(x, y, 1, 1);
+  }));
+  return make("img", {className: "map", src: canvas.toDataURL(), alt: "", style: place(seen)});
 }
 
-function picture(position, alt, ...overlays) {
-  const [src, aspect] = data.pictures[position];
-  const frame = make("span", {className: "frame", style: `--aspect:${aspect}`}, make("img", {src, alt}), ...overlays);
+// `marks` are a box and a map, either of which may be missing. The map spans `seen`.
+function picture({picture, seen}, alt, [region, map] = []) {
+  const [src, aspect] = data.pictures[picture];
+  const frame = make("span", {className: "frame", style: `--aspect:${aspect}`}, make("img", {src, alt}),
+    map && shade(map, seen), region && make("span", {className: "box", style: place(region)}));
   return make("button", {className: "square", title: alt}, frame);
 }
 
-// Shows the region alone until it is enlarged.
-function patch(position, region, number) {
-  const node = picture(position, "Another image that matches this evidence. It had no part in the answer.", box(region, number));
-  if (!region) return node;
-  const [left, top, right, bottom] = region, aspect = data.pictures[position][1];
-  const side = Math.min((right - left) * Math.min(1, aspect), (bottom - top) * Math.min(1, 1 / aspect));
-  node.classList.add("cropped");
-  node.style.setProperty("--crop", `scale(${1 / side}) translate(${50 - 50 * (left + right)}%, ${50 - 50 * (top + bottom)}%)`);
+function citedPicture({unit, there}) {
+  const node = picture(unit, `${unit.name}, from ${unit.origin}`, there);
+  node.firstChild.dataset.prune = `${data.prune} ${quoted(unit.origin)}`;
   return node;
 }
 
-function heat(rows, seen) {
-  const canvas = make("canvas", {width: rows[0].length, height: rows.length}), pen = canvas.getContext("2d");
-  rows.forEach((row, y) => [...row].forEach((level, x) => {
-    pen.fillStyle = `hsl(${260 + 17 * level} 95% ${8 + 6 * level}%)`;
-    pen.fillRect(x, y, 1, 1);
-  }));
-  return make("img", {className: "heat", src: canvas.toDataURL(), alt: "", style: place(seen)});
-}
-
-function example(unit, number) {
-  return picture(unit.picture, `${unit.name}, from ${shortName(unit.origin)}`, box(unit.region, number));
-}
-
 function provenance(unit, item) {
-  if (unit.labelled) return `a ${unit.domain} image that a person labelled.`;
+  if (unit.labelled) return `a labelled ${unit.domain} image`;
   const which = unit.origin === item.path ? "this very image" : "a target image";
-  return make("span", {className: "guess"}, `${which}, whose class is only the model's own guess.`);
+  return make("span", {className: "guess"}, `${which}, whose class is only the model's own guess`);
 }
 
-function piece(item, term, number) {
-  const matches = term.unit.matches.filter(([position]) => position !== item.picture).slice(0, 2);
-  const opening = term.region
-    ? ["Part ", make("span", {className: `number n${number}`}, `${number}`), " looks like this part of "]
-    : ["It looks like "];
-  return make("div", {className: "term"},
-    example(term.unit, number),
-    make("div", {className: "matches"}, matches.map(([position, region]) => patch(position, region, number))),
-    quiet(opening, provenance(term.unit, item)));
+function piece(item, term) {
+  const [region, map] = term.here;
+  return make("figure", {className: "term"},
+    make("div", {className: "sides"}, (region || map) && picture(item, item.path, term.here), citedPicture(term)),
+    make("figcaption", {}, make("b", {}, `${term.amount < 0 ? "" : "+"}${term.amount.toFixed(2)}`),
+      region ? " This part looks like " : map ? " No one part stands out. It looks like " : " It looks like ",
+      region && term.there[0] && "that part of ", provenance(term.unit, item), `: ${fileName(term.unit.origin)}`));
 }
 
 function evidenceRow(item, terms) {
-  const own = picture(item.picture, item.path, terms.map((term, n) => box(term.region, n + 1)));
-  return make("div", {className: "grid evidence"}, own, terms.map((term, n) => piece(item, term, n + 1)));
+  const own = make("div", {className: "own"}, picture(item, item.path));
+  return make("div", {className: "evidence"}, own, terms.slice(0, data.shown).map(term => piece(item, term)));
 }
 
-function shareInWords(item, terms) {
-  const size = some => some.reduce((total, term) => total + Math.abs(term.amount), 0);
-  const share = size(terms.slice(0, data.shown)) / (size(terms) + Math.abs(item.rest) || 1);
-  return share > 0.999 ? "this evidence is the whole score" : `this evidence is ${percent(share)} of the score`;
+function sumInWords(item, terms, score) {
+  const shown = terms.slice(0, data.shown), rest = shown.reduce((left, term) => left - term.amount, score);
+  const addends = [...shown.map(term => term.amount.toFixed(2)), ...(Math.abs(rest) >= 0.005 ? [`${rest.toFixed(2)} not shown`] : [])];
+  return `${item.nearest} scores ${score.toFixed(2)} = ${addends.join(" + ").replaceAll("+ -", "− ")}`;
 }
 
-function theSum(item, terms) {
+function theSum(item, terms, score) {
   const row = (cell, ...texts) => make("tr", {}, texts.map(text => make(cell, {}, text)));
-  const tile = (node, caption) => make("figure", {}, node, make("figcaption", {}, caption));
-  const tiles = (words, nodes) => nodes.length ? [quiet(words), make("div", {className: "grid tiles"}, nodes)] : [];
-  const examples = some => some.map(({unit}) => tile(example(unit, 0), unit.labelled ? unit.name : `${unit.name} (a guess)`));
+  const tile = term => make("figure", {}, citedPicture(term), make("figcaption", {}, term.unit.name, !term.unit.labelled && " (a guess)"));
+  const tiles = (words, some) => (some.length ? [quiet(words), make("div", {className: "tiles"}, some.map(tile))] : []);
   return [
     make("table", {},
       row("th", "Evidence", "From", "Similarity × weight"),
       terms.map(({unit, similarity, weight, amount}) =>
         row("td", unit.name, shortName(unit.origin), `${similarity.toFixed(3)} × ${weight.toFixed(3)} = ${amount.toFixed(3)}`)),
-      Math.abs(item.rest) >= 0.0005 && row("td", "Other classes' prototypes", "", item.rest.toFixed(3)),
-      row("td", `Score of ${item.nearest}`, "", make("b", {}, item.score.toFixed(3)))),
-    ...tiles("The rest of the evidence:", examples(terms.slice(data.shown))),
-    ...tiles("Where each piece matches. Brighter is more alike.", terms.filter(term => term.map).map((term, n) =>
-      tile(picture(item.picture, `Where part ${n + 1} matches`, heat(term.map, item.seen)), `part ${n + 1}`))),
-    ...tiles("The images of this class that would add least. They had no part in the answer.", examples(termsOf(item.weakest))),
+      Math.abs(item.rest) >= 0.0005 && row("td", "Not from this class's examples", "", item.rest.toFixed(3)),
+      row("td", `Score of ${item.nearest}`, "", make("b", {}, score.toFixed(3)))),
+    ...tiles("The rest of the evidence:", terms.slice(data.shown)),
+    ...tiles("The images of this class that would add least. They had no part in the answer.", termsOf(item.weakest)),
   ];
 }
 
+// Any class can be asked about. Where the page lacks its pictures, a command makes them.
+function whyNot(item) {
+  const scores = new Map(item.scores), evidence = new Map(item.rivals), [[winner, best]] = item.scores, answer = make("div", {});
+  const listed = [...new Set([...scores.keys(), ...data.classes.keys()])].filter(number => number !== winner);
+  const title = number => data.classes[number] + (scores.has(number) ? ` (${scores.get(number).toFixed(2)})` : "");
+  const choice = make("select", {}, listed.map(number => make("option", {value: number}, title(number))));
+  choice.onchange = () => {
+    const number = Number(choice.value), name = data.classes[number];
+    const score = scores.has(number) ? scores.get(number).toFixed(2) : `at most ${Math.min(...scores.values()).toFixed(2)}`;
+    const opening = `${name} scores ${score}, against ${best.toFixed(2)} for ${item.nearest}. `;
+    answer.replaceChildren(...(evidence.has(number)
+      ? [make("p", {}, opening, "Its evidence:"), evidenceRow(item, termsOf(evidence.get(number)))]
+      : [make("p", {}, opening, "To see its evidence:"),
+        make("pre", {}, `${data.explain} ${quoted(item.path)} ${quoted(`--why-not=${name}`)} --out why-not`)]));
+  };
+  choice.value = item.rivals[0][0];
+  choice.onchange();
+  return [make("label", {}, "Why not ", choice), answer];
+}
+
 // Its contents are made when it is first opened.
-function folded(summary, contents) {
+function folded(summary, contents, open = false) {
   const node = make("details", {}, make("summary", {}, summary));
   node.addEventListener("toggle", () => node.append(...contents()), {once: true});
-  return node;
+  return Object.assign(node, {open});
 }
 
 function card(item, ...tools) {
   const heading = make("div", {className: "row"},
     make("h3", {}, item.label),
-    make("span", {}, `${item.confidence < 0.995 ? percent(item.confidence) : "over 99%"} sure`),
     item.truth !== null && (item.wrong ? tag(`wrong: it is ${item.truth}`, "wrong") : tag("right", "right")),
     wasChanged(item) && tag(`before adapting: ${item.before}`),
-    make("span", {className: "quiet name", title: item.path, style: "margin-right:auto"}, shortName(item.path)),
+    make("span", {className: "quiet", title: "Ranks the answers, for rejection. It is not a probability."}, `confidence ${item.confidence.toFixed(2)}`),
+    make("span", {className: "quiet name", title: item.path}, shortName(item.path)),
     tools);
   if (!item.evidence) return make("section", {className: "card case"}, heading, evidenceRow(item, []));
-  const terms = termsOf(item.evidence);
+  const terms = termsOf(item.evidence), [[, score], [next, nextScore]] = item.scores;
   return make("section", {className: "card case"},
     heading,
     item.nearest !== item.label && make("p", {}, `It seems to be of no known class. The nearest is ${item.nearest}:`),
-    evidenceRow(item, terms.slice(0, data.shown)),
-    folded(`The sum: ${shareInWords(item, terms)}`, () => theSum(item, terms)),
-    folded(`Why not ${item.rival}?`, () => [
-      make("p", {}, `${item.rival} scores ${item.rivalScore.toFixed(2)}, against ${item.score.toFixed(2)}. Its best evidence:`),
-      evidenceRow(item, termsOf(item.rivalEvidence)),
-    ]));
+    evidenceRow(item, terms),
+    folded(`${sumInWords(item, terms, score)}. Next is ${data.classes[next]}, with ${nextScore.toFixed(2)}.`, () => theSum(item, terms, score)),
+    folded(`Why not ${data.classes[item.rivals[0][0]]}, or another class?`, () => whyNot(item), data.opensWhyNot));
 }

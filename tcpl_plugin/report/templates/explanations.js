@@ -1,13 +1,8 @@
 // Only one page of the images that pass the filters is ever drawn, so their number hardly matters.
 const CARDS_A_PAGE = 20;
 const ORDERS = {file: () => 0, least: (a, b) => a.confidence - b.confidence, most: (a, b) => b.confidence - a.confidence};
-const MARKS = {
-  wrong: item => item.wrong,
-  unknown: item => item.label === data.unknown,
-  changed: wasChanged,
-  corrected: item => labels.has(item.path),
-};
-let chosen = [], page = 0;
+const MARKS = {wrong: item => item.wrong, unknown: item => item.label === data.unknown, changed: wasChanged};
+let chosen = [], page = 0, correctors = [];
 
 function offer(id, names) {
   const counts = new Map();
@@ -18,24 +13,34 @@ function offer(id, names) {
 }
 
 function corrector(item) {
-  const input = make("input", {size: 14, placeholder: "a class"}), note = tag("a new class", "guess");
+  const input = make("input", {size: 14, placeholder: "a class"}), note = tag("", "guess");
   const show = () => {
-    input.value = labels.get(item.path) ?? "";
-    note.hidden = !isNewClass(input.value);
+    if (input !== document.activeElement) input.value = labelOf(item);
+    note.textContent = isNewClass(labelOf(item)) ? "a new class" : "";
   };
   input.setAttribute("list", "classes");
   input.onchange = () => {
-    setLabel(item, input.value);
-    show();
+    const typed = input.value.trim(), fitting = classCalled(typed) ? [classCalled(typed)] : classesLike(typed);
+    if (!typed) setLabel(item, "");
+    else if (fitting.length === 1) setLabel(item, fitting[0]);
+    else if (!fitting.length && confirmNewClass(typed)) setLabel(item, typed);
+    input.value = labelOf(item);
+    if (typed && fitting.length > 1) note.textContent = `“${typed}” fits ${fitting.length} classes: type more`;
   };
+  correctors.push(show);
   show();
-  return [make("label", {}, "It is really ", input), note];
+  return [note, make("label", {}, "It is really ", input)];
+}
+
+function showImages() {
+  byId("classes").replaceChildren(...classNames().map(value => make("option", {value})));
+  correctors.forEach(show => show());
 }
 
 function turnTo(number) {
-  page = number;
+  [page, correctors] = [number, []];
   const start = page * CARDS_A_PAGE, shown = chosen.slice(start, start + CARDS_A_PAGE);
-  byId("cards").replaceChildren(...shown.map(item => card(item, ...(byId("save").hidden ? [] : corrector(item)))));
+  byId("cards").replaceChildren(...shown.map(item => card(item, ...(data.correctable ? corrector(item) : []))));
   byId("count").textContent = shown.length ? `${start + 1}–${start + shown.length} of ${chosen.length}` : "No image fits.";
   byId("previous").disabled = !page;
   byId("next").disabled = start + CARDS_A_PAGE >= chosen.length;
@@ -52,13 +57,24 @@ function filter() {
   turnTo(0);
 }
 
+function goTo(item) {
+  if (!chosen.includes(item)) {
+    byId("filters").reset();
+    filter();
+  }
+  const position = chosen.indexOf(item);
+  turnTo(Math.floor(position / CARDS_A_PAGE));
+  byId("cards").children[position % CARDS_A_PAGE].scrollIntoView({block: "center"});
+}
+
 offer("predicted", data.cases.map(item => item.label));
 offer("truth", data.cases.map(item => item.truth));
 byId("wrong").parentElement.hidden = data.cases.every(item => item.truth === null);
 byId("changed").parentElement.hidden = data.cases.every(item => item.before === null);
 byId("unknown").parentElement.hidden = !data.cases.some(MARKS.unknown);
 byId("filters").oninput = filter;
+byId("filters").onsubmit = event => event.preventDefault();
 byId("previous").onclick = () => turnTo(page - 1);
 byId("next").onclick = () => turnTo(page + 1);
-byId("save").onclick = () => saveLabels(data.cases.filter(MARKS.corrected));
 filter();
+startLabelling();

@@ -1,61 +1,57 @@
-"""Setting the model's answers beside what else is known of a domain's images."""
+"""Setting the model's answers beside what else is known of some images, and the commands that follow from them."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-import torch
+from itertools import count
+from pathlib import Path
 
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.data.views import Views, batches
-from tcpl_plugin.evaluation.predictions import Predictions
+from tcpl_plugin.data.views import Views
+from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.report.cases import Case
+from tcpl_plugin.report.commands import Commands
 from tcpl_plugin.runs.explain import Explainer
-from tcpl_plugin.training.passes import evaluating
-
-LIKELIEST = 9
-"""One for each key from 1 to 9."""
+from tcpl_plugin.training.classifier import Classifier
 
 
-@dataclass(frozen=True)
-class Answers:
-    domain: Domain
-    classes: Classes
-    truth: Sequence[int] | None = None
-    before: Sequence[int | None] | None = None
-    """The source-only model's classes."""
+def cases_of(
+    images: Domain,
+    classes: Classes,
+    encoded: tuple[Classifier, Views],
+    explainer: Explainer | None,
+    truth: Sequence[int] = (),
+    before: Sequence[int | None] = (),
+    why_not: Sequence[str] = (),
+    rivals: Sequence[str] = (),
+) -> list[Case]:
+    """Each image's answer, and its evidence if there is an explainer.
 
-    def case(self, row: int, label: str, confidence: float) -> Case:
-        names = self.classes.predicted_names
-        before = None if self.before is None else self.before[row]
-        case = Case(self.domain.paths[row], label, confidence, before=None if before is None else names[before])
-        if self.truth is None or (truth := self.truth[row]) == UNSET:
-            return case
+    The evidence covers the image's true class and the baseline's answer, `before`, since those are what people ask
+    about; and the classes in `why_not` and `rivals`, as in `Explainer.explain`.
+    """
+    names, unlabelled = classes.predicted_names, [UNSET] * len(images)
+    right, earlier = (
+        [None if c in (None, UNSET) else names[c] for c in part or unlabelled] for part in (truth, before)
+    )
+    if explainer is None:
+        found = predict(*encoded)
+        answers = [(names[c], float(value), None) for c, value in zip(found.classes, found.confidence, strict=True)]
+    else:
+        others = [[true, old, *rivals] for true, old in zip(right, earlier, strict=True)]
+        answers = [(item.label, item.confidence, item) for item in explainer.explain(images, encoded, why_not, others)]
+    cases = []
+    for row, (label, confidence, explanation) in enumerate(answers):
         # A class that the source lacks keeps its own name, and (unknown) is the right answer for it.
-        name = names[truth] if truth < len(self.classes.names) else self.domain.names[row]
-        return replace(case, truth=name, wrong=label != names[truth])
+        shown = images.names[row] if right[row] == names[-1] else right[row]
+        wrong = right[row] not in (None, label)
+        cases.append(Case(images.paths[row], label, confidence, shown, wrong, earlier[row], explanation))
+    return cases
 
-    def predicted(self, row: int, predictions: Predictions) -> Case:
-        case = self.case(
-            row, self.classes.predicted_names[predictions.classes[row]], float(predictions.confidence[row])
-        )
-        order = (-predictions.probabilities[row, : len(self.classes.names)]).argsort(kind="stable")
-        return replace(case, likeliest=[self.classes.names[label] for label in order[:LIKELIEST]])
 
-    def explained(
-        self, rows: list[int], predictions: Predictions, explainer: Explainer | None, views: Views
-    ) -> list[Case]:
-        """With their evidence, if the head keeps any. `views` fit the explainer's classifier."""
-        cases = [self.predicted(row, predictions) for row in rows]
-        if explainer is None or not rows:
-            return cases
-        explanations = []
-        with evaluating(explainer.classifier):
-            for indices in batches("explaining", views, torch.tensor(rows)):
-                paths, encoded = (
-                    [self.domain.paths[n] for n in indices],
-                    explainer.classifier.encode(views.clean(indices)),
-                )
-                explanations += explainer.explain(paths, encoded, self.domain.scale)
-        return [replace(case, explanation=item) for case, item in zip(cases, explanations, strict=True)]
+def commands_for(run: Path) -> Commands:
+    """New runs are numbered beside the run: `first` leads to `first-2`, and that to `first-3`."""
+    run = run.absolute()
+    stem = re.sub(r"-\d{1,2}$", "", run.name)
+    return Commands(run, next(new for n in count(2) if not (new := run.parent / f"{stem}-{n}").exists()))

@@ -4,22 +4,35 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from matplotlib.figure import Figure
 
-from tcpl_plugin.config.settings import Config
+from tcpl_plugin.config.settings import Config, several
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.data.views import Views
-from tcpl_plugin.evaluation.neighbours import nearest_images
+from tcpl_plugin.data.views import ImageViews, Views
+from tcpl_plugin.evaluation.accuracy import rejection_curve
+from tcpl_plugin.evaluation.health import examine
 from tcpl_plugin.evaluation.predictions import Predictions
-from tcpl_plugin.heads.evidence import EvidenceHead
-from tcpl_plugin.report import charts, run_report
+from tcpl_plugin.evaluation.verdict import LABELS_TO_CHECK, in_words
+from tcpl_plugin.heads.evidence import EvidenceHead, evidence_images
+from tcpl_plugin.report import charts
+from tcpl_plugin.report.cases import Case
+from tcpl_plugin.report.commands import Commands
+from tcpl_plugin.report.run_report import Report, write_pages
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.explain import Explainer
 from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
+from tcpl_plugin.runs.lineage import read_source_features
 from tcpl_plugin.runs.model_file import ModelCard
-from tcpl_plugin.runs.pages.answers import Answers
+from tcpl_plugin.runs.pages import faults
+from tcpl_plugin.runs.pages.answers import cases_of, commands_for
+from tcpl_plugin.runs.pages.class_table import class_table, telling_changes
+from tcpl_plugin.runs.pages.galleries import build_gallery
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.passes import evaluating
 from tcpl_plugin.training.task import Task
+
+CASES_SHOWN = 4
+LABELS_TO_SUGGEST = 20
 
 
 @dataclass(frozen=True)
@@ -30,46 +43,118 @@ class Outcome:
     task: Task
     card: ModelCard
     classifier: Classifier
+    """The one that takes `views`."""
     views: Views
-    """The target's, in the form that `classifier` takes."""
+    """The target's."""
     predictions: Predictions
     baseline: np.ndarray | None
     """The baseline's class for each target image, or None if the run did not adapt."""
     metrics: dict[str, Any]
     """As in metrics.json."""
     warnings: list[str]
+    model: Classifier = None  # type: ignore[assignment]
+    """The one that takes images."""
 
 
 def write_report(outcome: Outcome, folder: RunFolder) -> None:
-    """Write the report of a run whose model, evidence and log are in `folder`."""
-    task, classifier, predictions = outcome.task, outcome.classifier, outcome.predictions
-    labels, explainer, illustrations = task.target_labels.numpy(), None, None
-    before = None if outcome.baseline is None else outcome.baseline.tolist()
-    answers = Answers(task.target, task.classes, labels.tolist(), before)
-    by_certainty = np.argsort(predictions.certainty, kind="stable")
-    wrong = (labels != UNSET) & (labels != predictions.classes)
-    chosen = {
-        "The least certain target images": by_certainty,
-        "The worst mistakes": by_certainty[wrong[by_certainty]][::-1],
-    }
-    with evaluating(classifier):
-        if isinstance(classifier.head, EvidenceHead):
-            explainer = Explainer(classifier, outcome.card, EvidenceStore(folder.evidence))
-            illustrations = explainer.illustrations(nearest_images(classifier, outcome.views), task.target.paths)
-        cases = {
-            title: answers.explained(rows[:6].tolist(), predictions, explainer, outcome.views)
-            for title, rows in chosen.items()
-        }
-    verdict, log = outcome.metrics["verdict"], folder.read_log()
-    report = run_report.Report(
+    """Write the report of a run whose other files are in `folder`."""
+    if outcome.model is None:
+        from dataclasses import replace
+
+        from tcpl_plugin.runs.reader import StoredRun
+
+        outcome = replace(outcome, model=StoredRun(folder.path, outcome.config.device).classifier)
+    task, metrics, after, before = outcome.task, outcome.metrics, outcome.predictions.classes, outcome.baseline
+    target, encoded, answers = task.target, (outcome.classifier, outcome.views), torch.from_numpy(after)
+    head, store, commands = outcome.model.head, EvidenceStore(folder.evidence), commands_for(folder.path)
+    explainer = Explainer(outcome.model, outcome.card, store) if isinstance(head, EvidenceHead) else None
+    cited = None if explainer is None else {store.original(*key) for key in evidence_images(head)}
+    features, source = torch.from_numpy(outcome.predictions.pooled), read_source_features(folder.source_features)
+    health = examine(target.paths, target.scale, features, None if source is None else source[0])
+    rows, columns = class_table(task, after, before)
+    report = Report(
         title=outcome.config.task_name,
-        opening=run_report.Opening(verdict, verdict, {}, {"target": dict.fromkeys(task.classes.names, 1)}, "", [], []),
-        figures={},
+        health=faults.health_in_words(health, len(target)),
+        faults=faults.health_strips(health, target),
+        verdict=metrics["verdict"],
+        summary=in_words(metrics).splitlines(),
+        accuracies=_accuracies(metrics),
         warnings=outcome.warnings,
-        charts={"Losses": charts.losses(log)} if log else {},
-        gallery=None,
-        cases=cases,
-        illustrations=illustrations,
-        scales=dict.fromkeys(task.target.paths, task.target.scale),
+        next_steps=_next_steps(outcome, commands, explains=explainer is not None),
+        rows=rows,
+        columns=columns,
+        changed=[] if before is None else telling_changes(task, after, before),
+        unknown_groups=faults.unknown_groups(target, features, answers == len(task.classes.names)),
+        suspects=faults.suspects_of(task, metrics["suspect_labels"], cited),
+        images_held=metrics["images_held"],
+        gallery=None if explainer is None else build_gallery(explainer, target, encoded, answers),
+        cases=_cases(outcome, explainer),
+        figures=_figures(outcome),
+        charts=_charts(outcome, folder.read_log()),
     )
-    run_report.write_report(report, folder.report.parent, RUN_OUTPUT)
+    scales = {path: scale for side in task.pictures for path, scale in side}
+    write_pages(report, task.classes.names, commands, scales, folder.report.parent, RUN_OUTPUT)
+
+
+def _accuracies(metrics: dict[str, Any]) -> dict[str, str]:
+    keys = {"baseline_accuracy": "the baseline", "target_accuracy": "on the target", "test_accuracy": "on the test"}
+    return {words: f"{metrics[key]:.1f}%" for key, words in keys.items() if metrics.get(key) is not None}
+
+
+def _next_steps(outcome: Outcome, commands: Commands, explains: bool) -> dict[str, str]:
+    metrics, target, steps = outcome.metrics, outcome.config.target, {}
+    page = "Open the page that this writes; its Save button shows the command after that."
+    if metrics["verdict"] == "harmed":
+        steps["The baseline is better than this run: keep to it, or label some images as below."] = ""
+    if metrics["verdict"] == "unsure" and metrics.get("changed_images") and (outcome.task.target_labels == UNSET).any():
+        count = min(LABELS_TO_CHECK, metrics["changed_images"])
+        words = f"Find out whether adapting helped, by labelling {count} of the answers that it changed. {page}"
+        steps[words] = commands.on_run("suggest", "--changed", "--count", count, "--out", "changed.csv")
+    words = f"Improve the model, by labelling the {LABELS_TO_SUGGEST} images that would teach it most. {page}"
+    steps[words] = commands.on_run("suggest", "--count", LABELS_TO_SUGGEST, "--out", "to-label.csv")
+    if explains and target is not None:
+        words = "See the evidence for every answer, and correct the wrong ones."
+        steps[words] = commands.on_run("explain", several(target)[0].absolute(), "--out", "why")
+    return steps | {"Export the model, once it is good enough.": commands.on_run("export", "--out", "model.onnx")}
+
+
+def _cases(outcome: Outcome, explainer: Explainer | None) -> dict[str, list[Case]]:
+    task, predictions, device = outcome.task, outcome.predictions, next(outcome.model.parameters()).device
+    truth, by_confidence = task.target_labels.numpy(), np.argsort(predictions.certainty, kind="stable")
+    wrong = (truth != UNSET) & (truth != predictions.classes)
+
+    def cases(order: np.ndarray) -> list[Case]:
+        rows = order[:CASES_SHOWN].tolist()
+        images, before = task.target.subset(rows), [] if outcome.baseline is None else outcome.baseline[rows].tolist()
+        # Training's views may lack the feature maps.
+        preprocessing = outcome.card.preprocessing.scaled(images.scale)
+        encoded = outcome.model, ImageViews(images.paths, preprocessing, outcome.config.augment, device, memory_gib=0)
+        return cases_of(images, task.classes, encoded, explainer, truth[rows].tolist(), before)
+
+    orders = {
+        "The least confident answers": by_confidence,
+        "The most confident mistakes": by_confidence[wrong[by_confidence]][::-1],
+    }
+    return {title: cases(order) for title, order in orders.items() if len(order)}
+
+
+def _figures(outcome: Outcome) -> dict[str, str]:
+    config, task, metrics = outcome.config, outcome.task, outcome.metrics
+    return {
+        "frozen backbone" if config.freeze_backbone else "backbone": config.backbone,
+        "head": config.head,
+        "labeler": metrics["labeler"] or "none",
+        "alignment": " + ".join(config.alignments) or "none",
+        "source and target images": f"{len(task.source):,} and {len(task.target):,}",
+        "labels of yours": f"{metrics['labels']:,}",
+        "steps": f"{metrics['steps']:,} in {metrics['seconds']:,.0f} s",
+    }
+
+
+def _charts(outcome: Outcome, log: list[dict[str, Any]]) -> dict[str, Figure]:
+    truth, predictions = outcome.task.target_labels.numpy(), outcome.predictions
+    drawn = {"Losses": charts.losses(log)} if log else {}
+    if (known := truth != UNSET).any():
+        curve = rejection_curve((predictions.classes == truth)[known], predictions.certainty[known])
+        drawn["Rejection"] = charts.rejection(curve)
+    return drawn

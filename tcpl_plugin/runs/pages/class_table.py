@@ -1,0 +1,57 @@
+"""The report's table by class, and its examples of answers that changed."""
+
+from collections import Counter, defaultdict
+from itertools import zip_longest
+
+import numpy as np
+
+from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.report.run_report import Tile
+from tcpl_plugin.training.task import Task
+
+CHANGES_SHOWN = 16
+
+
+def class_table(task: Task, after: np.ndarray, before: np.ndarray | None) -> tuple[list[str], dict[str, list[str]]]:
+    """The rows' names, and each column's cells. `before` and `after` are the baseline's and the model's classes."""
+    truth, names = task.target_labels.numpy(), task.classes.predicted_names
+    names = names if max(truth.max(), after.max()) == len(task.classes.names) else task.classes.names
+    labels = range(len(names))
+
+    def counted(classes: np.ndarray) -> list[str]:
+        return [f"{count:,} ({count / len(classes):.1%})" for count in np.bincount(classes, minlength=len(names))]
+
+    def accuracy(answers: np.ndarray) -> list[str]:
+        return [f"{(answers[truth == c] == c).mean():.1%}" if c in truth else "" for c in labels]
+
+    def commonest_mistake(label: int) -> str:
+        mistakes = Counter(after[(truth == label) & (after != label)].tolist())
+        return "".join(f"{task.classes.predicted_names[c]} ({count:,})" for c, count in mistakes.most_common(1))
+
+    columns = {"In the source": counted(task.labels[: len(task.source)].numpy())} if task.has_source else {}
+    if before is not None:
+        columns["Baseline's answers"] = counted(before)
+    columns["Answers"] = counted(after)
+    if before is not None:
+        columns["Changed to it"] = [f"{((after == c) & (before != c)).sum():,}" for c in labels]
+        columns["Changed from it"] = [f"{((before == c) & (after != c)).sum():,}" for c in labels]
+    if (truth != UNSET).any():
+        columns["Target labels"] = [f"{(truth == c).sum():,}" for c in labels]
+        if before is not None:
+            columns["Baseline's accuracy"] = accuracy(before)
+        columns |= {"Accuracy": accuracy(after), "Most often taken for": list(map(commonest_mistake, labels))}
+    return names, columns
+
+
+def telling_changes(task: Task, after: np.ndarray, before: np.ndarray) -> list[Tile]:
+    """One of each kind of change, the commonest kind first, and then a second of each. No label has a say."""
+    names, truth, kinds = task.classes.predicted_names, task.target_labels.tolist(), defaultdict(list)
+    for row in np.flatnonzero(before != after).tolist():
+        kinds[before[row], after[row]].append(row)
+    turns = zip_longest(*sorted(kinds.values(), key=len, reverse=True))
+
+    def tile(row: int) -> Tile:
+        outcome = {UNSET: "", after[row]: ": now right", before[row]: ": now wrong"}.get(truth[row], ": still wrong")
+        return Tile(task.target.paths[row], f"{names[before[row]]} → {names[after[row]]}{outcome}")
+
+    return [tile(row) for row in [row for turn in turns for row in turn if row is not None][:CHANGES_SHOWN]]
