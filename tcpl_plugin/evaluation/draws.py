@@ -12,6 +12,7 @@ import numpy as np
 
 from tcpl_plugin.data.domains import Domain
 
+RANDOM = "random"
 CHOSEN = "chosen"
 """For images that were picked for a reason, by `suggest` or by a person."""
 _CELL = re.compile(r"(random|changed in [0-9a-f]{8}) no\. (\d+)")
@@ -34,7 +35,7 @@ def changed_pool(digests: Iterable[str]) -> str:
 
 
 def cells(pool: str, count: int) -> list[str]:
-    """The column `drawn`, for a sample of "random" or of a `changed_pool`."""
+    """The column `drawn`, for a sample of `RANDOM` or of a `changed_pool`."""
     return [f"{pool} no. {place}" for place in range(1, count + 1)]
 
 
@@ -44,8 +45,8 @@ def read_draw(domain: Domain, changed: Iterable[str] = ()) -> Draw:
     The rows after the last one with a label were not reached, and are no part of a sample. Data that says nothing
     is taken as a random sample if all of it is labelled.
     """
-    column = getattr(domain, "drawn", None) or [""] * len(domain)
-    found = [_CELL.fullmatch(cell or "") for cell in column]
+    column = domain.drawn or [""] * len(domain)
+    found = [_CELL.fullmatch(cell) for cell in column]
     places = np.array([int(match[2]) if match else 0 for match in found])
     stated = (places > 0) | np.array([cell == CHOSEN for cell in column])
     labelled = np.array([name is not None for name in domain.names])
@@ -55,4 +56,4 @@ def read_draw(domain: Domain, changed: Iterable[str] = ()) -> Draw:
         return members & (places <= places[members & labelled].max(initial=0))
 
     plain = ~stated & labelled[~stated].all()
-    return Draw(reached("random") | plain, reached(changed_pool(changed)), stated)
+    return Draw(reached(RANDOM) | plain, reached(changed_pool(changed)), stated)
