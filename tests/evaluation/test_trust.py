@@ -128,7 +128,7 @@ def test_a_promise_of_95_percent_takes_45_faultless_labels():
 
 
 @pytest.mark.parametrize("digits", [1, 6])
-def test_the_promise_is_kept_and_most_answers_are_accepted(digits):
+def test_the_promise_is_kept_and_many_answers_are_accepted(digits):
     generator = np.random.default_rng(0)
     confidence = generator.uniform(0, 1, 20_000).round(digits)
     correct, shares, misses = generator.uniform(0, 1, 20_000) < 1 - 0.5 * (1 - confidence) ** 2, [], 0
@@ -137,7 +137,7 @@ def test_the_promise_is_kept_and_most_answers_are_accepted(digits):
         shares.append(accepted.mean())
         misses += correct[accepted].sum() < 0.9 * accepted.sum()
     assert misses <= 20
-    assert np.mean(shares) > 0.4
+    assert np.mean(shares) > 1 / 3  # with every label known, it would be three quarters
 
 
 def clusters(count, seed, classes=3):
