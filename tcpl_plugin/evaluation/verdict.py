@@ -83,7 +83,7 @@ def _verdict(shares: np.ndarray) -> dict[str, Any]:
 
 
 def in_words(metrics: dict[str, Any], run: Path | str | None = None) -> str:
-    """What metrics.json says of adapting, a sentence a line. With the `run`'s folder, also the commands to check it."""
+    """What metrics.json says of adapting, a sentence a line. With the `run`'s folder, also the command to check it."""
     lines = [_gain_in_words(metrics)] if metrics.get("adapted", True) else ["This run did not adapt."]
     lines += [
         f"Accuracy is {metrics[f'{role}_accuracy']:.1f}% on {metrics[f'{role}_images']:,} labelled {role} images that "
@@ -96,9 +96,8 @@ def in_words(metrics: dict[str, Any], run: Path | str | None = None) -> str:
     if run is not None and is_open and metrics.get("adapted", True) and metrics.get("changed_images"):
         folder, count = shlex.quote(str(run)), min(LABELS_TO_CHECK, metrics["changed_images"])
         lines += [
-            f"To check, label {count} of the changed answers, and evaluate the filled-in file:",
+            f"To check, label {count} of the changed answers. This writes a page for that, and says what to run next:",
             f"  tcpl suggest {folder} --changed --count {count} --out changed.csv",
-            f"  tcpl evaluate {folder} changed.csv",
         ]
     return "\n".join(lines)
 

@@ -13,6 +13,7 @@ from tcpl_plugin.evaluation.draws import read_draw
 from tcpl_plugin.evaluation.predictions import Predictions, predict
 from tcpl_plugin.evaluation.rejection import RISK, looks_random, threshold_for
 from tcpl_plugin.evaluation.shift import has_shifted
+from tcpl_plugin.runs.checking import recognised
 from tcpl_plugin.runs.lineage import DIGEST_LENGTH
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError, bulleted
@@ -32,7 +33,7 @@ def differs_from_target(run: StoredRun, predictions: Predictions) -> bool:
 
 def read_sample(run: StoredRun, labels: Images) -> tuple[Domain, np.ndarray]:
     """The images that were drawn and their labels, UNSET where skipped. Any but a random sample is refused."""
-    sample = run.read(labels)
+    sample = recognised(run, run.read(labels))
     truth, draw = run.card.classes.required_labels(sample).numpy(), read_draw(sample)
     if (draw.stated & ~draw.random & (truth != UNSET)).any():
         raise TcplError(

@@ -1,10 +1,13 @@
 """What a domain's labels say of a run: its accuracy, and its gain over the baseline. Neither is given if biased."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.accuracy import wilson_interval
 from tcpl_plugin.evaluation.draws import Draw, read_draw
@@ -12,6 +15,9 @@ from tcpl_plugin.evaluation.predictions import Predictions, score
 from tcpl_plugin.evaluation.verdict import UNMEASURED, measure_gain, measure_gain_on_sample
 from tcpl_plugin.runs.lineage import DIGEST_LENGTH, TargetRecord
 from tcpl_plugin.runs.model_file import ModelCard
+from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.training.given_labels import digests_in
+from tcpl_plugin.utils.errors import TcplError
 
 
 class Checked(NamedTuple):
@@ -57,6 +63,14 @@ def check(
     if scores and record.baseline and verdict["gain"] is None:
         notes.append("There is no verdict: the run has the baseline's answers only for its target and its --test.")
     return Checked(scores, verdict, notes)
+
+
+def recognised(run: StoredRun, domain: Domain) -> Domain:
+    """Images in memory, with the digests of the target's files that hold the same pixels."""
+    if isinstance(domain.paths[0], Item) and (run.target_record.baseline or run.target_record.labelled):
+        with suppress(TcplError):  # the target has gone, or was not in files
+            return replace(domain, digests=digests_in(run.training_domain("target"), domain))
+    return domain
 
 
 def most_precise(*checked: Checked) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A finished run, opened for use."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,9 @@ from tcpl_plugin.data.domains import Images
 from tcpl_plugin.evaluation.accuracy import rejected
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.report.explanation import Explanation
-from tcpl_plugin.report.explanation_pages import checked_output, write_explanations
 from tcpl_plugin.runs.accepting import differs_from_target, least_confidence, read_sample
-from tcpl_plugin.runs.checking import check
-from tcpl_plugin.runs.pages.worksheets import explained_sheet
+from tcpl_plugin.runs.checking import check, recognised
+from tcpl_plugin.runs.pages.explained import explain
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.outputs import Output
@@ -105,7 +104,7 @@ class Run:
         Images that were trained on are left out. `accuracy` is None for a file of `suggest` that is not `--random`.
         `gain` is None unless the images are the run's target's or its test's, of which it has the baseline's answers.
         """
-        stored, domain = self._stored, self._stored.read(data)
+        stored, domain = self._stored, recognised(self._stored, self._stored.read(data))
         labels = stored.card.classes.required_labels(domain).numpy()
         scores, verdict, notes = check(
             stored.target_record, stored.card, domain, labels, predict(*stored.encoded(domain))
@@ -114,22 +113,17 @@ class Run:
             logger.warning("%s", note)
         return verdict | (scores or {"accuracy": None})
 
-    def explain(self, data: Images, *, out: str | Path | None = None) -> list[Explanation]:
+    def explain(self, data: Images, *, out: str | Path | None = None, why_not: Sequence[str] = ()) -> list[Explanation]:
         """For each image: its `label`, `score` and `evidence`, with the other fields of explanations.json.
 
         Args:
             out: Also write index.html and explanations.json in this folder.
+            why_not: Classes whose score and evidence to give too, in each explanation's `rivals`.
 
         Example:
             run.explain("mug.jpg")[0].save("why.pdf")
         """
-        domain = self._stored.read(data)
-        if out is None:
-            return self._stored.explain(domain)
-        output = checked_output(Path(out), [domain.origin, *domain.paths, *self._stored.inputs()])
-        sheet = explained_sheet(self._stored, domain)
-        write_explanations(sheet, Path(out), output)
-        return [case.explanation for case in sheet.cases if case.explanation]
+        return explain(self._stored, data, out=out, why_not=why_not)
 
 
 def _check_rejection(below: float | None, rate: float | None, accuracy: float | None, labels: Images | None) -> None:

@@ -85,7 +85,7 @@ def test_a_test_set_gives_the_difference_of_the_accuracies():
     assert said["gain_interval"] == pytest.approx([15 - margin, 15 + margin], abs=0.3)
 
 
-def test_an_unchecked_run_ends_with_the_commands_that_check_it():
+def test_an_unchecked_run_ends_with_the_command_that_checks_it():
     metrics = {"verdict": "unsure", "gain": None, "baseline": "own-model", "changed_images": 7, "changed_share": 0.07}
     words = in_words(metrics, "my run")
     assert "changed 7 of" in words
