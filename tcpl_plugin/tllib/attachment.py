@@ -2,7 +2,6 @@
 
 import copy
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -11,62 +10,30 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tcpl_plugin.config.settings import Config, build_config, flattened
-from tcpl_plugin.data.sampling import generator_for, sample_by_class
+from tcpl_plugin.config.settings import Config
 from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.losses.cross_entropy import SourceCrossEntropy
+from tcpl_plugin.heads.evidence import EvidenceHead
+from tcpl_plugin.tllib.batches import IndexedBatches
 from tcpl_plugin.tllib.loop_data import LoopData
-from tcpl_plugin.tllib.source_batches import SourceBatches
+from tcpl_plugin.training.builder import build_method, build_training
 from tcpl_plugin.training.callbacks import Projection
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.labelling import SOURCE_SAMPLE, Knowledge
 from tcpl_plugin.training.method import Method
-from tcpl_plugin.training.parts import alignment_terms, label_store, own_callbacks, self_training_terms
-from tcpl_plugin.training.passes import pooled_features
-from tcpl_plugin.training.training import Training
+from tcpl_plugin.training.passes import find_suspects
+from tcpl_plugin.training.training import LOG_EVERY, Training
 from tcpl_plugin.utils.errors import TcplError
 
 Progress = dict[str, Tensor]
 
 
-class ConsistencyPseudoLabeler:
-    """Self-training on the target, to hand to a classifier's `attach`. The target's labels are never trained on.
-
-    Args:
-        target_dataset: Any Dataset of images or of (image, label) pairs.
-        labeler: "consensus", the default, or "committee" for TCPL's with Tsallis entropy.
-        **options: A recipe's `committee` keys. `refreshes` and `weight` serve either labeler, and any other chooses
-            the committee. `tsallis` and `augment` take their sections as dictionaries. Strong views are mirrored if
-            the dataset's own transform mirrors.
-
-    Example:
-        labeler = tcpl_plugin.ConsistencyPseudoLabeler(target_dataset)
-        batches = classifier.attach(source_loader, val_transform, 3000, labeler)
-    """
-
-    def __init__(self, target_dataset: Any, *, labeler: str | None = None, **options: Any) -> None:
-        sections = {name: options.pop(name, {}) for name in ("tsallis", "augment")}
-        self._target = target_dataset
-        self._settings = flattened({"committee": options, **sections} | ({"labeler": labeler} if labeler else {}))
-        build_config(self._settings)
-
-
-class _ShuffledKnowledge(Knowledge):
-    def source_features(self, training: Training, count: int = SOURCE_SAMPLE) -> tuple[Tensor, Tensor]:
-        """A loop's source is often sorted by class, so its first images are no fair sample."""
-        order = torch.randperm(len(training.labels), generator=generator_for(0, "source sample"))
-        rows = order[sample_by_class(training.labels[order], count)].sort().values
-        return pooled_features(training.classifier, training.source, rows), training.labels[rows]
-
-
 class Attachment:
-    """Ties a classifier to the source batches of its loop. It starts work when first needed, on the head's device."""
+    """Ties a classifier to the source batches of its loop. It starts work when first needed, on the model's device."""
 
-    def __init__(self, classifier: Classifier, batches: SourceBatches, data: LoopData, config: Config) -> None:
-        self.batches, self.data, self.config, head = batches, data, config, classifier.head
-        terms = {"source": SourceCrossEntropy(head.features_dim, head.num_classes)}
-        self.method = Method(classifier, terms | alignment_terms(config, head) | self_training_terms(config, head))
-        self.knowledge = _ShuffledKnowledge()
+    def __init__(self, classifier: Classifier, batches: IndexedBatches, data: LoopData, config: Config) -> None:
+        self.batches, self.data, self.config = batches, data, config
+        self.method = build_method(config, classifier)
+        self.target_batches: IndexedBatches | None = None
+        """The loop's own, if it lets us see them."""
         self.on_settled: Callable[[dict[str, Any]], None] = lambda record: None
         self.images_seen, self.seconds, self.saw_target = 0, 0.0, False
         self.awaits_backward, self._callbacks_due, self._is_copy = False, True, False
@@ -79,7 +46,7 @@ class Attachment:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy has its own step and pseudo-labels, and shares the data."""
         views = [self.training.source, self.training.target] if self.has_started else []
-        memo |= {id(shared): shared for shared in [self.batches, self._stepped_on, *views]}
+        memo |= {id(shared): shared for shared in [self.batches, self.target_batches, self._stepped_on, *views]}
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo) | {"_is_copy": True, "awaits_backward": False})
         return twin
@@ -88,16 +55,23 @@ class Attachment:
     def has_started(self) -> bool:
         return "training" in vars(self)
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.method.classifier.parameters()).device
+
     @cached_property
     def training(self) -> Training:
-        data, config, head = self.data, self.config, self.method.classifier.head
-        device = self._views_device = next(head.parameters()).device
-        source, target = data.views(config, device)
-        store, seed = label_store(config, len(target or ()), head.num_classes), torch.initial_seed() % 2**63
-        schedule = config.steps, config.batch_size, seed, own_callbacks(config, self.knowledge)
-        training = Training(self.method.to(device), source, data.labels, target, store, *schedule)
-        training.pseudo_label_view = "weak" if config.pseudo_label_view == "weak" else "strong"
+        self._views_device = self.device
+        source, target = self.data.views(self.config, self.device)
+        method, seed = self.method.to(self.device), torch.initial_seed() % 2**63
+        training = build_training(self.config, method, source, self.data.labels, target, seed=seed)
         self._restore(training)
+        if (
+            training.suspects is None
+            and self.config.starts_trained
+            and isinstance(training.classifier.head, EvidenceHead)
+        ):
+            training.suspects = find_suspects(training)  # before the backbone has learned the wrong labels
         return training
 
     def step(self, inputs: Tensor) -> tuple[HeadOutput, dict[str, Tensor]] | None:
@@ -108,11 +82,16 @@ class Attachment:
             self.saw_target = True
             return None
         images, labels, indices = latest
-        if (self._is_copy or not self._began) and not torch.equal(inputs[: len(images)], images.to(inputs.device)):
+        # Comparing waits for the device, so it is done only as often as the losses are read.
+        is_checked = self._is_copy or not self._began or self.training.steps_done % LOG_EVERY == 0
+        if is_checked and not torch.equal(inputs[: len(images)], images.to(inputs)):
             if self._is_copy:  # such as a mean teacher, which is shown other images
                 return None
-            message = "The classifier's input must begin with the source batch, as in cat((x_s, x_t))."
-            warnings.warn(message, stacklevel=2)
+            raise TcplError(
+                "The classifier's input must begin with the source batch just as it was drawn, or it would learn that "
+                "batch's labels for other images. Put the source first, as in torch.cat([x_s, x_t]), and augment in "
+                "the dataset's transform."
+            )
         training, self._stepped_on = self.training, latest
         if not torch.equal(labels.cpu().long(), training.labels[indices]):
             raise TcplError("A source batch has other labels than its dataset gave before. They must stay the same.")
@@ -122,8 +101,12 @@ class Attachment:
                 training.steps_done, self._callbacks_due = 0, True
         if self._callbacks_due:
             training.run_callbacks()
-        parts = {"source": inputs[: len(labels)], "target": inputs[len(labels) :]}
-        batch = training.batch({name: part for name, part in parts.items() if len(part)}, labels=labels, images=indices)
+        brought, known = {"source": inputs[: len(labels)]}, {"labels": labels, "images": indices}
+        if len(inputs) > len(labels):
+            brought["target"] = inputs[len(labels) :]
+            if self.target_batches is not None and self.target_batches.latest is not None:
+                known["target_images"] = self.data.target_rows[self.target_batches.latest[2]]
+        batch = training.batch(brought, **known)
         output, losses, figures = self.method(batch)
         training.count_step(losses | figures)
         self.images_seen, self.seconds = self.images_seen + len(output.logits), time.monotonic() - self._began
@@ -147,14 +130,14 @@ class Attachment:
             if record:
                 self.on_settled(record)
 
-    def concluded(self, as_stored: bool = False) -> Training:
-        """A copy whose head is projected, as at the end. The training itself goes on undisturbed."""
-        training, data, classifier = self.training, self.data, self.method.classifier
+    def concluded(self, data: LoopData) -> Training:
+        """A copy whose head is projected on `data`, as at the end. The training itself goes on undisturbed."""
+        training, classifier = self.training, self.method.classifier
         method = Method(Classifier(classifier.backbone, copy.deepcopy(classifier.head)), {})
-        method.needs, device = self.method.needs, next(classifier.head.parameters()).device
+        method.needs = self.method.needs
         ended = replace(training, method=method, store=copy.deepcopy(training.store))
-        if device != self._views_device or (as_stored and not data.transform.is_stored_exactly):
-            ended.source, ended.target = data.views(self.config, device, as_stored)
+        if self.device != self._views_device or data is not self.data:
+            ended.source, ended.target = data.views(self.config, self.device)
         Projection.project(ended)
         return ended
 
@@ -166,6 +149,7 @@ class Attachment:
         numbers = {"data": self.data.identity, "step": training.steps_done, "seed": training.seed}
         numbers |= {"callbacks_due": self._callbacks_due, "saw_target": self.saw_target}
         parts = training.store.state_dict(prefix="store.") | self.method.terms.state_dict(prefix="terms.")
+        parts |= {} if training.suspects is None else {"suspects": training.suspects}
         return {name: torch.tensor(int(number)) for name, number in numbers.items()} | parts
 
     def load(self, progress: Progress) -> None:
@@ -179,6 +163,7 @@ class Attachment:
             return
         training.steps_done, training.seed = int(loaded["step"]), int(loaded["seed"])
         self._callbacks_due, self.saw_target = bool(loaded["callbacks_due"]), bool(loaded["saw_target"])
+        training.suspects = loaded["suspects"].cpu().bool() if "suspects" in loaded else training.suspects
         for prefix, part in {"store.": training.store, "terms.": self.method.terms}.items():
             own = {name.removeprefix(prefix): value for name, value in loaded.items() if name.startswith(prefix)}
             part.load_state_dict(own, strict=False)

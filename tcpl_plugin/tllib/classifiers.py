@@ -1,8 +1,10 @@
 """Our heads behind the constructor and the contract of tllib's `ImageClassifier`. Nothing here imports tllib."""
 
+import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,24 +13,27 @@ from torch.utils.data import DataLoader
 from tcpl_plugin.backbones import Backbone, as_maps
 from tcpl_plugin.config.settings import build_config, flattened
 from tcpl_plugin.data.domains import Images
+from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.heads import HEADS, Head
 from tcpl_plugin.heads.base import HeadOutput
 from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.losses.mdd import Mdd, MddOptions
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.tllib.attachment import Attachment, ConsistencyPseudoLabeler, Progress
+from tcpl_plugin.runs.migrate import migrate
+from tcpl_plugin.tllib.attachment import Attachment, Progress
+from tcpl_plugin.tllib.batches import IndexedBatches
 from tcpl_plugin.tllib.datasets import LoopDataset
 from tcpl_plugin.tllib.explaining import LoopExplainer
 from tcpl_plugin.tllib.extra_loss import ExtraLoss
 from tcpl_plugin.tllib.loop_data import LoopData
+from tcpl_plugin.tllib.pseudo_labelers import PseudoLabeler
 from tcpl_plugin.tllib.saving import save_run
 from tcpl_plugin.tllib.settings import check_attach_settings
-from tcpl_plugin.tllib.source_batches import SourceBatches
-from tcpl_plugin.tllib.transforms import mirrors
+from tcpl_plugin.tllib.transforms import mirrors, preprocessing_of
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.formats import FORMAT, check_format, format_1_options
+from tcpl_plugin.utils.formats import FORMAT
 
 
 class _AsMaps(nn.Module):
@@ -40,18 +45,24 @@ class _AsMaps(nn.Module):
         return as_maps(output, self._backbone[0])
 
 
-class _Features(nn.Module):
+class _Embedding(nn.Module):
     def __init__(self, head: Head) -> None:
         super().__init__()
         self.head = head
 
     def forward(self, maps: Tensor) -> Tensor:
-        return self.head.features(maps)
+        return self.head.embedding(maps)
+
+
+def options_it_has(head: str, **options: Any) -> dict[str, Any]:
+    """Those of tllib's sizes that this head has an option for."""
+    build_config({"head": head})  # which refuses a name that is not registered
+    return {name: value for name, value in options.items() if name in HEADS[head].options_type.model_fields}
 
 
 def _become(head: Head, other: Head) -> None:
     """In place, and with the same parameter objects, since an optimizer may hold them already."""
-    other.to(next(head.parameters())).train(head.training)
+    other.to(next(head.parameters(), torch.zeros(()))).train(head.training)
     for name, parameter in list(other.named_parameters()):
         owner, _, leaf = name.rpartition(".")
         kept = head.get_parameter(name)
@@ -61,7 +72,7 @@ def _become(head: Head, other: Head) -> None:
 
 
 class DropInClassifier(nn.Module):
-    """A backbone and one of our heads, with the constructor and the contract of tllib's `ImageClassifier`.
+    """A backbone and any registered head, with the constructor and the contract of tllib's `ImageClassifier`.
 
     From images (B, 3, H, W), training mode gives logits (B, C) and features (B, `features_dim`), and eval mode gives
     class scores (B, C). `state_dict` also holds the step and the pseudo-labels, so a loop can resume.
@@ -69,14 +80,18 @@ class DropInClassifier(nn.Module):
     Args:
         backbone: A timm model, or a module that has `out_features` and gives maps (B, D, H, W), tokens or vectors.
         num_classes: C.
-        bottleneck_dim: The width of the features.
-        pool_layer: In place of the mean over the maps, for the memory head.
-        finetune: Whether the backbone is pretrained. It then learns at a tenth of the rate, and the consensus
-            labels the target from the first step.
+        bottleneck_dim: The width of the features, for a head that has a `width`.
+        pool_layer: In place of the mean over the maps, for a head that reads no patches.
+        finetune: Whether the backbone is pretrained. It then learns at a tenth of the rate, and the target is
+            labelled from the first step.
+        head: The name of one of our heads, or of one that you have registered.
         **options: The head's recipe keys, such as `per_class=5`.
+
+    Example:
+        classifier = tcpl_plugin.DropInClassifier(backbone, 31, head="linear")
     """
 
-    head_name: ClassVar[str]
+    head_name = "examples"
 
     def __init__(
         self,
@@ -85,15 +100,19 @@ class DropInClassifier(nn.Module):
         bottleneck_dim: int = 256,
         pool_layer: nn.Module | None = None,
         finetune: bool = True,
+        *,
+        head: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
+        self.head_name = head or self.head_name
         if not hasattr(backbone, "out_features"):
             if not hasattr(backbone, "forward_features"):
                 raise TcplError("Give a timm model, or set the backbone's `out_features` to the width of its output.")
             backbone = Backbone(backbone, pooled_output=False)
         self.backbone, self.num_classes, self.finetune = backbone, num_classes, finetune
-        self._options, self._format = flattened({self.head_name: {"width": bottleneck_dim} | options}), FORMAT
+        self._options = options_it_has(self.head_name, width=bottleneck_dim) | options
+        self._stored_defaults: dict[str, Any] = {}
         self.head = self._new_head()
         self.pool_layer = nn.Sequential(_AsMaps(backbone))
         if pool_layer is not None and not isinstance(pool_layer, nn.Identity):
@@ -112,8 +131,8 @@ class DropInClassifier(nn.Module):
 
     @property
     def bottleneck(self) -> nn.Module:
-        """From `pool_layer`'s output to the features."""
-        return _Features(self.head)
+        """From `pool_layer`'s output to the features that predictions are made from."""
+        return _Embedding(self.head)
 
     def get_parameters(self, base_lr: float = 1.0) -> list[dict[str, Any]]:
         """Two groups for an optimizer: the backbone's parameters, and the rest.
@@ -134,25 +153,25 @@ class DropInClassifier(nn.Module):
 
     def attach(
         self,
-        source_loader: DataLoader[Any] | SourceBatches,
+        source_loader: DataLoader[Any] | IndexedBatches,
         val_transform: Any,
         steps: int,
-        pseudo_labeler: ConsistencyPseudoLabeler | None = None,
+        pseudo_labeler: PseudoLabeler | None = None,
         *,
         target: Any = None,
         **settings: Any,
-    ) -> SourceBatches:
+    ) -> IndexedBatches:
         """Return an endless iterator of source batches, with which each of the classifier's inputs must begin.
 
         The head's losses, memory writes, pseudo-labels and projection then happen within `forward` and `eval`.
 
         Args:
             source_loader: A DataLoader over any Dataset of (image, label) pairs.
-            val_transform: Any deterministic function from one of its images to an input (C, H, W). None if the
-                items are inputs already.
+            val_transform: Any deterministic function from one of its images to an input (C, H, W), such as a
+                `Compose` or a `Preprocessing`. None if the items are inputs already.
             steps: How many source batches the whole training draws.
             pseudo_labeler: Self-trains on its target.
-            target: Without a pseudo-labeler, the Dataset on which `save` calibrates the run and gives a verdict.
+            target: Without a pseudo-labeler, the Dataset on which `save` scores the run.
             **settings: `unknown`, `calibrate`, `image_cache_gib`, `pseudo_label_view` or `report`, as in a recipe.
 
         Example:
@@ -162,8 +181,8 @@ class DropInClassifier(nn.Module):
         """
         settings = check_attach_settings(flattened(settings)) | {"pseudo_labels": pseudo_labeler is not None}
         if pseudo_labeler is not None:
-            target, settings = pseudo_labeler._target, pseudo_labeler._settings | settings
-        batches = source_loader if isinstance(source_loader, SourceBatches) else SourceBatches(source_loader)
+            target, settings = pseudo_labeler.target, pseudo_labeler.settings | settings
+        batches = source_loader if isinstance(source_loader, IndexedBatches) else IndexedBatches(source_loader)
         self._attach(batches, val_transform, steps, target, settings)
         return batches
 
@@ -176,7 +195,7 @@ class DropInClassifier(nn.Module):
         Example:
             loss = F.cross_entropy(logits[: len(labels)], labels) + classifier.extra_loss()
         """
-        return self._extra_loss.take(next(self.head.parameters()).device)
+        return self._extra_loss.take(next(self.parameters()).device)
 
     def explain(self, images: Images) -> list[Explanation]:
         """Why each image gets its class. Before the first projection, this explains a projected copy of the head.
@@ -189,31 +208,36 @@ class DropInClassifier(nn.Module):
             print(why.label, why.evidence[0].origin)
         """
         attachment = self._attached("explain")
-        if self._explainer is None or self._explainer.device != next(self.head.parameters()).device:
+        if self._explainer is None or self._explainer.device != attachment.device:
             self._explainer = LoopExplainer(attachment)
         return self._explainer.explain(images)
 
-    def save(self, out: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
+    def save(
+        self, out: str | Path, *, overwrite: bool = False, preprocessing: Preprocessing | None = None
+    ) -> dict[str, Any]:
         """Write a run that `load` and every command open, and return its metrics. Training can go on afterwards.
 
         Args:
             out: The run's folder.
             overwrite: Replace a run that is there.
+            preprocessing: How the run reads images. Needed only if the validation transform is more than a resize,
+                a centre crop and a normalisation.
 
         Example:
-            print(classifier.save("runs/mine")["verdict"])
+            print(classifier.save("runs/mine")["target_accuracy"])
         """
         attachment, folder = self._attached("save"), RunFolder(Path(out).expanduser().absolute())
+        data = attachment.data if preprocessing is None else replace(attachment.data, preprocessing=preprocessing)
         with folder.writing(overwrite, advice=", or pass overwrite=True"):
-            return save_run(attachment, folder)
+            return save_run(attachment, data, folder)
 
     def train(self, mode: bool = True) -> Self:
         if not mode and self._attachment is not None:
             self._attachment.settle()
         if not mode and self._trained_unattached and isinstance(self.head, EvidenceHead):
             warnings.warn(
-                f"This classifier was trained without `attach`, so no {self.head.unit_name} is tied to a training "
-                "image: a memory stays empty and cannot answer, and prototypes are never projected.",
+                "This classifier was trained without `attach`, so its head is tied to no training image: it cannot "
+                "explain, and a memory stays empty and cannot answer.",
                 stacklevel=3,
             )
         return super().train(mode)
@@ -239,14 +263,16 @@ class DropInClassifier(nn.Module):
         return super().__getstate__() | {"_explainer": None}
 
     def _attach(
-        self, batches: SourceBatches, val_transform: Any, steps: int, target: Any, settings: dict[str, Any]
+        self, batches: IndexedBatches, val_transform: Any, steps: int, target: Any, settings: dict[str, Any]
     ) -> Attachment:
         if target is None and "unknown" in settings:
             raise TcplError("Other classes are found in a target. Give `attach` a pseudo-labeler or target=.")
+        source = LoopDataset(batches.dataset, "source")
         target = None if target is None else LoopDataset(target, "target")
-        defaults = {"pretrained": self.finetune, "augment.flip": bool(target and any(map(mirrors, target.transforms)))}
+        defaults = {"pretrained": self.finetune, "augment.flip": target is not None and mirrors(target)}
         config = build_config(defaults | settings | {"head": self.head_name, "steps": steps})
-        data = LoopData(batches.dataset, target, val_transform, self.num_classes)
+        preprocessing = preprocessing_of(val_transform, [source] if target is None else [source, target])
+        data = LoopData(source, target, self.num_classes, val_transform, preprocessing)
         classifier = Classifier(nn.Sequential(self.backbone, self.pool_layer), self.head)
         attachment = self._attachment = Attachment(classifier, batches, data, config)
         attachment.load(self._loaded)
@@ -259,22 +285,30 @@ class DropInClassifier(nn.Module):
         return self._attachment
 
     def _new_head(self) -> Head:
-        defaults = flattened({self.head_name: format_1_options(self.head_name)}) if self._format == 1 else {}
-        options = build_config(defaults | self._options).section(self.head_name)
+        options = build_config(self._stored_defaults | flattened({self.head_name: self._options})).section(
+            self.head_name
+        )
         return HEADS[self.head_name](self.backbone.out_features, self.num_classes, options)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         progress = self._attachment.progress() if self._attachment else self._loaded
-        destination[f"{prefix}format"] = torch.tensor(self._format)
+        destination[f"{prefix}format"] = torch.tensor(FORMAT)
+        if self._stored_defaults:
+            encoded = list(json.dumps(self._stored_defaults).encode())
+            destination[f"{prefix}head_defaults"] = torch.tensor(encoded, dtype=torch.uint8)
         destination.update({f"{prefix}progress.{name}": value for name, value in progress.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        version, ours = int(state_dict.pop(f"{prefix}format", 1)), f"{prefix}progress."
-        check_format(version, Path("The state dictionary"))
-        progress = {key.removeprefix(ours): state_dict.pop(key) for key in list(state_dict) if key.startswith(ours)}
-        if version != self._format and any(key.startswith(f"{prefix}head.") for key in state_dict):
-            self._format = version  # it says which defaults the head was built with
+        state = {key.removeprefix(prefix): state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        state = migrate("drop-in", state, Path("The state dictionary"))
+        state.pop("format", None)
+        # A head answers as it did only with the defaults that it was trained under.
+        defaults = json.loads(bytes(state.pop("head_defaults").tolist())) if "head_defaults" in state else {}
+        if defaults != self._stored_defaults and any(key.startswith("head.") for key in state):
+            self._stored_defaults = defaults
             _become(self.head, self._new_head())
+        progress = {key.removeprefix("progress."): state.pop(key) for key in list(state) if key.startswith("progress.")}
+        state_dict.update({prefix + key: value for key, value in state.items()})
         if self._attachment is None:
             self._loaded = progress
         else:
@@ -289,11 +323,14 @@ class DropInClassifier(nn.Module):
         return output.features
 
 
-class DropInMddClassifier(DropInClassifier):
-    """Training mode gives logits (B, C) and adversarial logits (B, C), and `step()` ramps the gradient reversal.
+class DropInMDDClassifier(DropInClassifier):
+    """For mdd.py. Training mode gives logits (B, C) and adversarial logits (B, C), and `step()` ramps the reversal.
 
     Args:
-        width: Of the hidden layers of both classifiers. All else is as in `PrototypeClassifier`.
+        width: Of the hidden layers of both classifiers. All else is as in `DropInClassifier`.
+
+    Example:
+        classifier = tcpl_plugin.DropInMDDClassifier(backbone, 31, head="linear")
     """
 
     def __init__(
@@ -305,22 +342,41 @@ class DropInMddClassifier(DropInClassifier):
         finetune: bool = True,
         *,
         width: int = 1024,
+        head: str | None = None,
         **options: Any,
     ) -> None:
-        as_in_tllib = {"hidden": width, "dropout": 0.5}
-        super().__init__(backbone, num_classes, bottleneck_dim, pool_layer, finetune, **as_in_tllib | options)
+        options = options_it_has(head or self.head_name, hidden=width, dropout=0.5) | options
+        super().__init__(backbone, num_classes, bottleneck_dim, pool_layer, finetune, head=head, **options)
         self.adversary = Mdd(self.features_dim, num_classes, MddOptions(hidden=width))
 
     @property
     def bottleneck(self) -> nn.Module:
-        """From the backbone's output to the features."""
-        return nn.Sequential(self.pool_layer, _Features(self.head))
+        """From the backbone's output to the features that predictions are made from."""
+        return nn.Sequential(self.pool_layer, _Embedding(self.head))
 
     def step(self) -> None:
         self.adversary.reversal.step()
 
     def _second_output(self, output: HeadOutput) -> Tensor:
         return self.adversary.adversarial_logits(output.features)
+
+
+class ExampleClassifier(DropInClassifier):
+    """Our default head, which answers by the nearest labelled images, for your own loop or for dann.py and its kin.
+
+    Its arguments and methods are those of `DropInClassifier`.
+
+    Example:
+        classifier = tcpl_plugin.ExampleClassifier(timm.create_model("resnet18", pretrained=True), 31)
+    """
+
+
+class ExampleMDDClassifier(DropInMDDClassifier):
+    """Our default head, for mdd.py.
+
+    Example:
+        classifier = tcpl_plugin.ExampleMDDClassifier(backbone, 31, bottleneck_dim=1024, width=1024)
+    """
 
 
 class PrototypeClassifier(DropInClassifier):
@@ -333,7 +389,7 @@ class PrototypeClassifier(DropInClassifier):
     head_name = "prototype"
 
 
-class PrototypeMDDClassifier(DropInMddClassifier):
+class PrototypeMDDClassifier(DropInMDDClassifier):
     """TCPL's prototype head, for mdd.py.
 
     Example:
@@ -344,7 +400,7 @@ class PrototypeMDDClassifier(DropInMddClassifier):
 
 
 class MemoryBankClassifier(DropInClassifier):
-    """IDC's memory head, with the arguments and the methods of `PrototypeClassifier`.
+    """IDC's memory head, for your own loop or for dann.py and its kin.
 
     Example:
         classifier = tcpl_plugin.MemoryBankClassifier(backbone, 31, slots=128)
@@ -353,8 +409,8 @@ class MemoryBankClassifier(DropInClassifier):
     head_name = "memory"
 
 
-class MemoryBankMDDClassifier(DropInMddClassifier):
-    """IDC's memory head, with the arguments and the methods of `PrototypeMDDClassifier`.
+class MemoryBankMDDClassifier(DropInMDDClassifier):
+    """IDC's memory head, for mdd.py.
 
     Example:
         classifier = tcpl_plugin.MemoryBankMDDClassifier(backbone, 31)

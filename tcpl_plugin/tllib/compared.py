@@ -1,18 +1,17 @@
 """One of tllib's scripts as a cell of `tcpl compare`, with the same data, weights and steps as the other cells."""
 
-import os
 import re
-import subprocess
-import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 from tcpl_plugin.compare.grid import Cell
-from tcpl_plugin.config.settings import READING_KEYS
+from tcpl_plugin.config.settings import READING_KEYS, several
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.tllib.settings import is_launcher_setting
+from tcpl_plugin.tllib.launcher import run_script
+from tcpl_plugin.tllib.settings import is_launcher_setting, script_config
 from tcpl_plugin.training.task import read_task
-from tcpl_plugin.utils import signatures
+from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.outputs import Output
 
@@ -26,19 +25,16 @@ def run_script_cell(cell: Cell) -> dict[str, Any]:
         raise TcplError("A script cannot follow --skip-bad or --test.")
     if config.steps % (config.snapshots + 1):
         raise TcplError("A script validates once an epoch, so --steps must be a multiple of --snapshots + 1.")
-    environment = dict(os.environ)
-    if config.device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    elif index := config.device.partition(":")[2]:
-        visible = environment.get("CUDA_VISIBLE_DEVICES")
-        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible else index
-    ours = Output("compare", recognised=signatures.script_output(cell.folder))
+    assert cell.method.script is not None
     started = time.monotonic()
-    with ours.growing(output), output.open("wb") as stream:
-        ended = subprocess.run(_command(cell), stdout=stream, stderr=stream, env=environment, check=False)
-    seconds, printed = time.monotonic() - started, output.read_text(errors="replace")
-    if ended.returncode:
-        raise TcplError(f"{''.join(printed.splitlines()[-1:])} (see {output})")
+    with Output("compare").growing(output), output.open("w", encoding="utf-8") as stream:
+        try:
+            with redirect_stdout(stream), redirect_stderr(stream):
+                run_script(cell.method.script, _arguments(cell), _settings(cell), device=choose_device(config.device))
+        except SystemExit as error:  # from its argument parser
+            stream.flush()
+            raise TcplError(f"{''.join(output.read_text('utf-8').splitlines()[-1:])} (see {output})") from error
+    seconds, printed = time.monotonic() - started, output.read_text("utf-8")
     if (read_task(config).target_labels == UNSET).any():  # the script would count them as wrong
         return {"seconds": seconds}
     # The last validation is the test of the `best` checkpoint.
@@ -58,22 +54,22 @@ def size_flags(size: int) -> list[str]:
     return [] if size == TLLIB_IMAGE_SIZE else whole
 
 
-def _command(cell: Cell) -> list[str]:
-    config, epochs = cell.config, cell.config.snapshots + 1
+def _settings(cell: Cell) -> dict[str, Any]:
+    config = cell.config
     settings = {"report": config.report, "weights": config.weights}
     settings |= {key: getattr(config, key) or None for key in READING_KEYS} | cell.method.settings
     if foreign := [key for key in settings if not is_launcher_setting(key)]:
         raise TcplError(f"A script has no setting '{foreign[0]}'. Give it its own flags with --script-args.")
-    ours = [
-        f"--{key.replace('_', '-')}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
-        for key, value in settings.items()
-        if value is not None
-    ]
-    its: list[object] = ["/", "-d", "Folders", "-s", *config.sources, "-t", config.target]
-    its += ["-a", config.backbone, "--per-class-eval"]
-    its += ["--epochs", epochs, "-i", config.steps // epochs, "-b", config.batch_size]
-    its += ["--seed", config.seed, "--log", cell.folder]
-    its += ["--scratch"] * (not config.pretrained and config.weights is None)
-    its += size_flags(config.image_size)
-    launcher = [sys.executable, "-m", "tcpl_plugin", "tllib", *ours, "--", cell.method.script]
-    return list(map(str, [*launcher, *its, *cell.script_arguments]))
+    if config.class_shares == "even" and script_config(settings).pseudo_labels:
+        settings["class_shares"] = "even"
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _arguments(cell: Cell) -> list[str]:
+    config, epochs = cell.config, cell.config.snapshots + 1
+    flags: list[object] = ["/", "-d", "Folders", "-s", *config.sources, "-t", *several(config.target)]
+    flags += ["-a", config.backbone, "--per-class-eval"]
+    flags += ["--epochs", epochs, "-i", config.steps // epochs, "-b", config.batch_size]
+    flags += ["--seed", config.seed, "--log", cell.folder]
+    flags += ["--scratch"] * (not config.pretrained and config.weights is None)
+    return list(map(str, [*flags, *size_flags(config.image_size or TLLIB_IMAGE_SIZE), *cell.script_arguments]))

@@ -3,6 +3,7 @@
 import functools
 import multiprocessing.spawn
 import shutil
+import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -59,6 +60,7 @@ def mend_tllib() -> None:
     start_iterating = data.ForeverDataIterator.__init__
     collect_feature = analysis.collect_feature
     checkpoint_path = logger.CompleteLogger.get_checkpoint_path
+    start_logging = logger.TextLogger.__init__
 
     def iterate_small_domains_too(self: Any, data_loader: DataLoader[Any], device: Any = None) -> None:
         start_iterating(self, with_a_full_batch(data_loader), device)
@@ -74,6 +76,10 @@ def mend_tllib() -> None:
         asked.add(name)
         return checkpoint_path(self, name)
 
+    def log_to_the_present_stdout(self: Any, filename: str, stream: Any = None) -> None:
+        start_logging(self, filename, stream or sys.stdout)  # its default is the stdout of when it was imported
+
+    logger.TextLogger.__init__ = log_to_the_present_stdout
     data.ForeverDataIterator.__init__ = iterate_small_domains_too
     analysis.collect_feature = collect_first_views
     logger.CompleteLogger.get_checkpoint_path = always_have_a_best

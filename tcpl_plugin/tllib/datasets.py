@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from tcpl_plugin.data.datasets import class_names, file_of, innermost
-from tcpl_plugin.data.images import as_rgb, open_image
+from tcpl_plugin.data.images import Preprocessing, as_rgb, open_image
 from tcpl_plugin.data.items import Item, image_and_label, is_image
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
@@ -24,8 +24,6 @@ from tcpl_plugin.tllib.folders import Folders
 from tcpl_plugin.utils.errors import TcplError
 
 ITEMS_TRIED = 8
-Levels = tuple[Any, Any]
-"""The values of black and of white: numbers, or tensors (C, 1, 1)."""
 
 
 class LoopDataset:
@@ -60,15 +58,26 @@ class LoopDataset:
         )
         return list(filter(None, files)) if same else None
 
-    def pictures(self, levels: Levels) -> list[Path]:
-        """`levels` turn items of floats back into pictures."""
-        pictures, origin = _Pictures(self, levels), Path(f"<{self.role}>")
-        return self.files or [Item.of(pictures, n, file_of(self._bare, n) or origin / str(n)) for n in range(len(self))]
+    def image(self, index: int) -> Any:
+        return self._read(index)[0]
 
-    def value_range(self) -> Levels:
-        """0 and 1, widened to hold every item."""
-        ends = [(float(image.min()), float(image.max())) for image, _ in map(self._read, range(len(self)))]
-        return min(0, *(low for low, _ in ends)), max(1, *(high for _, high in ends))
+    def as_picture(self, image: Any, preprocessing: Preprocessing) -> Any:
+        """One of its images, with the normalisation undone if it is a model's input already."""
+        if not self.is_prepared:
+            return image
+        mean, std = torch.tensor([preprocessing.mean, preprocessing.std])[..., None, None]
+        return torch.as_tensor(image) * std + mean
+
+    def pictures(self, picture: Callable[[int], Any]) -> list[Path]:
+        """Paths that open as `picture(index)`, and are named after the items' files where there are any."""
+        lazily, origin = Pictures(picture), Path(f"<{self.role}>")
+        return [Item.of(lazily, index, file_of(self._bare, index) or origin / str(index)) for index in range(len(self))]
+
+    @cached_property
+    def digests(self) -> list[str]:
+        in_memory = (np.asarray(self.image(index)).tobytes() for index in range(len(self)))
+        contents = in_memory if self.files is None else map(Path.read_bytes, self.files)
+        return [hashlib.sha256(content).hexdigest() for content in contents]
 
     @cached_property
     def labels(self) -> list[int]:
@@ -104,26 +113,18 @@ class LoopDataset:
             return image_and_label(self._bare[index])
 
 
-class _Pictures:
-    def __init__(self, dataset: LoopDataset, levels: Levels) -> None:
-        self.dataset, self.levels = dataset, levels
+class Pictures:
+    """Images that are made when they are asked for."""
+
+    def __init__(self, picture: Callable[[int], Any]) -> None:
+        self.picture = picture
 
     def __getitem__(self, index: int) -> Any:
-        return as_picture(self.dataset._read(index)[0], self.levels)
+        return self.picture(index)
 
 
 def is_float(image: Any) -> bool:
     return image.is_floating_point() if isinstance(image, Tensor) else getattr(image, "dtype", int) in ("f4", "f8")
-
-
-def as_picture(image: Any, levels: Levels) -> Any:
-    black, white = levels
-    return ((torch.as_tensor(image) - black) / (white - black)).clamp(0, 1) if is_float(image) else image
-
-
-def digests_of(pictures: Sequence[Path]) -> list[str]:
-    contents = (open_image(path).tobytes() if isinstance(path, Item) else path.read_bytes() for path in pictures)
-    return [hashlib.sha256(content).hexdigest() for content in contents]
 
 
 def _untouched(*images: Any, **named: Any) -> Any:

@@ -4,30 +4,32 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from torch import Tensor
+
 from tcpl_plugin.data.domains import Domain, Images, read_domain
-from tcpl_plugin.data.images import Box, Preprocessing, in_pixels, open_image, thumbnail
+from tcpl_plugin.data.images import Preprocessing, open_image, thumbnail
 from tcpl_plugin.data.items import Item
-from tcpl_plugin.data.views import batches
+from tcpl_plugin.data.scaling import NO_SCALE
+from tcpl_plugin.data.views import ImageViews, Views, batches
 from tcpl_plugin.heads.evidence import with_evidence
-from tcpl_plugin.report.explanation import Explanation, Picture, Term
+from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.explain import Explainer
-from tcpl_plugin.runs.writer import calibrated
+from tcpl_plugin.runs.finish import calibrated
 from tcpl_plugin.tllib.attachment import Attachment
-from tcpl_plugin.tllib.loop_data import TransformedViews
+from tcpl_plugin.tllib.datasets import Pictures
+from tcpl_plugin.tllib.loop_data import LoopData
 from tcpl_plugin.tllib.saving import card_of
+from tcpl_plugin.tllib.transforms import TransformedViews, as_item_of, model_input
 from tcpl_plugin.training.passes import evaluating
-
-UNCROPPED = Preprocessing(1, 1, (), ())
-"""Under it, an `Explainer` gives regions in fractions of the model's input."""
+from tcpl_plugin.utils.errors import TcplError
 
 
 class _LiveEvidence(EvidenceStore):
     """The training images themselves, in place of a run's copies."""
 
     def __init__(self, domains: list[Domain | None]) -> None:
-        self.domains, self.sizes = domains, dict[Path, tuple[int, int]]()
-        self._picture = cache(self._shrunk)
+        self.domains, self._picture = domains, cache(self._shrunk)
 
     def original(self, domain: int, image: int) -> Path:
         return Path(self.picture(domain, image))
@@ -38,58 +40,53 @@ class _LiveEvidence(EvidenceStore):
     def _shrunk(self, domain: int, image: int) -> Path:
         found = self.domains[domain]
         assert found is not None
-        picture = Item.of([thumbnail(path := found.paths[image], found.scale)], 0, path)
-        self.sizes[picture] = open_image(path, found.scale).size
-        return picture
+        return Item.of([thumbnail(path := found.paths[image], found.scale)], 0, path)
 
 
 class LoopExplainer:
+    """Where it is not known what the transform crops away, pictures and boxes are those of the model's inputs."""
+
     def __init__(self, attachment: Attachment) -> None:
         with_evidence(attachment.method.classifier.head)
-        self.data, self.config, training = attachment.data, attachment.config, attachment.concluded()
-        self.device, self._evidence = training.device, _LiveEvidence([self.data.source, self.data.target])
-        self.classifier = training.classifier
+        data = self.data = attachment.data
+        preprocessing = data.preprocessing or _of_pictured_inputs(data)
+        self.config, training = attachment.config, attachment.concluded(data)
+        self.device, self.classifier = training.device, training.classifier
         if training.target is not None:
-            self.classifier = calibrated(self.classifier, self.config, training)[0]
-        self._explainer = Explainer(self.classifier, card_of(attachment, UNCROPPED), self._evidence)
+            self.classifier = calibrated(self.classifier, preprocessing, self.config, training)[0]
+        card, evidence = card_of(attachment, data, preprocessing), _LiveEvidence([data.source, data.target])
+        self._explainer = Explainer(self.classifier, card, evidence)
 
     def explain(self, images: Images) -> list[Explanation]:
-        domain = read_domain(images, known_scales=[(self.data.target or self.data.source).scale])
-        views, explanations = TransformedViews(domain, self.data.transform, self.config, self.device), []
+        domain, views = self._views(read_domain(images, known_scales=[(self.data.target or self.data.source).scale]))
+        explanations = []
         with evaluating(self.classifier):
             for indices in batches("explaining", views):
-                paths, encoded = (
-                    [domain.paths[n] for n in indices.tolist()],
-                    self.classifier.encode(views.clean(indices)),
+                paths = [domain.paths[n] for n in indices.tolist()]
+                explanations += self._explainer.explain(
+                    paths, self.classifier.encode(views.clean(indices)), domain.scale
                 )
-                explanations += self._explainer.explain(paths, encoded, domain.scale)
-        return list(map(self._in_whole_images, explanations))
+        return explanations
 
-    def _in_whole_images(self, explanation: Explanation) -> Explanation:
-        """What a transform crops away may depend on the picture's shape."""
-        size = open_image(explanation.path, explanation.scale).size
+    def _views(self, domain: Domain) -> tuple[Domain, Views]:
+        data, augment = self.data, self.config.augment
+        if data.preprocessing is not None:
+            return domain, ImageViews(domain.paths, data.preprocessing.scaled(domain.scale), augment, self.device, 0)
 
-        def carried(term: Term) -> Term:
-            if term.region is None or term.picture.region is None:
-                return term
-            region, file = self._carried(term.region, size), term.picture.file
-            picture = Picture(file, self._carried(term.picture.region, self._evidence.sizes[file]))
-            return replace(term, region=region, box=in_pixels(region, *size), picture=picture)
+        def read(index: int) -> Tensor:
+            picture = open_image(domain.paths[index], domain.scale)
+            return model_input(data.transform, as_item_of(data.source_dataset, picture))
 
-        return replace(
-            explanation,
-            evidence=list(map(carried, explanation.evidence)),
-            runner_up_evidence=list(map(carried, explanation.runner_up_evidence)),
-            seen=self._carried(explanation.seen, size),
-        )
+        pictures = Pictures(lambda index: data.levels.picture(read(index)))
+        paths: list[Path] = [Item.of(pictures, index, path) for index, path in enumerate(domain.paths)]
+        views = TransformedViews(read, len(paths), data.levels, augment, self.device)
+        return replace(domain, paths=paths, scale=NO_SCALE), views
 
-    def _carried(self, box: Box, size: tuple[int, int]) -> Box:
-        transform = self.data.transform
-        if transform.is_stored_exactly and transform.preprocessing is not None:
-            return transform.preprocessing.in_whole_image(box)
-        seen = transform.seen(size)
-        (left, right), (top, bottom) = (
-            sorted(min(1, max(0, seen[axis] + edge * (seen[axis + 2] - seen[axis]))) for edge in box[axis::2])
-            for axis in (0, 1)
-        )
-        return left, top, right, bottom
+
+def _of_pictured_inputs(data: LoopData) -> Preprocessing:
+    """From the pictures of a transform's results back to those results."""
+    _, channels, height, width = data.example_inputs.shape
+    if data.transform is None or (channels, height) != (3, width):
+        raise TcplError("To explain, give `attach` a validation transform from an image to a square of three channels.")
+    low, span = (part.flatten() for part in data.levels)
+    return Preprocessing(width, width, tuple((-low / span).tolist()), tuple((1 / span).tolist()))

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.config.settings import READING_KEYS, build_config
+from tcpl_plugin.config.settings import READING_KEYS
 from tcpl_plugin.data.datasets import innermost
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.tllib.classifiers import DropInClassifier, DropInMddClassifier
+from tcpl_plugin.tllib.batches import IndexedBatches
+from tcpl_plugin.tllib.classifiers import DropInClassifier, DropInMDDClassifier, options_it_has
 from tcpl_plugin.tllib.folders import Folders
-from tcpl_plugin.tllib.log_folder import check_same_head, is_from_a_script, write_run
+from tcpl_plugin.tllib.log_folder import check_same_head, is_from_a_script, save_as_run
 from tcpl_plugin.tllib.precision import speed_up
 from tcpl_plugin.tllib.registration import TimmBackbone
 from tcpl_plugin.tllib.scripts import CLASSIFIER_NAMES, MDD, OWN_VIEWS, STAND_INS, foreign_classifier, refusal
-from tcpl_plugin.tllib.settings import check_launcher_settings, swaps_classifier
-from tcpl_plugin.tllib.source_batches import SourceBatches
+from tcpl_plugin.tllib.settings import script_config, swaps_classifier
 from tcpl_plugin.training.loop import describe
 from tcpl_plugin.utils.errors import TcplError
 
@@ -55,17 +55,20 @@ class _ForAScript(DropInClassifier):
         return padded(logits), second
 
 
+class _ForAnMDDScript(_ForAScript, DropInMDDClassifier):
+    pass
+
+
 class Hooks:
     """With no head, pseudo-labels or alignment in `settings`, the script keeps its own classifier."""
 
     def __init__(self, script_name: str, settings: dict[str, Any]) -> None:
-        self.script_name, self.settings = script_name, {"head": "linear", "pseudo_labels": False} | settings
-        self.config = build_config(self.settings)
-        self.swaps_classifier = swaps_classifier(settings, self.config)
-        check_launcher_settings(settings, self.config)
+        self.script_name, self.config = script_name, script_config(settings)
+        self.settings = settings | {"pseudo_labels": self.config.pseudo_labels}
+        self.swaps_classifier = swaps_classifier(settings)
         self._arguments = Namespace()
         self._data: ScriptData | None = None
-        self._batches: SourceBatches | None = None
+        self._batches: dict[str, IndexedBatches] = {}
         self._classifiers: list[DropInClassifier] = []
 
     def refusal(self, reason: str) -> TcplError:
@@ -118,7 +121,7 @@ class Hooks:
                 with folder.writing(is_from_a_script(folder), inputs):
                     main(arguments)
                     self.check_acted()
-                    write_run(folder, self._classifiers[0], arguments)
+                    save_as_run(folder, self._classifiers[0], arguments)
 
         return hooked
 
@@ -171,21 +174,21 @@ class Hooks:
 
     def _iterator_maker(self, iterator_type: Callable[..., Any]) -> Callable[..., Any]:
         def make(loader: Any, *others: Any, **named: Any) -> Any:
-            if self._data is None or loader.dataset is not self._data.source:
-                return iterator_type(loader, *others, **named)
-            self._batches = SourceBatches(loader)
-            return self._batches
+            for role in ("source", "target"):
+                if loader.dataset is getattr(self._data, role, None):
+                    self._batches[role] = IndexedBatches(loader)
+                    return self._batches[role]
+            return iterator_type(loader, *others, **named)
 
         return make
 
     def _classifier_maker(self, stock: type) -> Callable[..., DropInClassifier]:
-        name, forms = self.config.head, (_ForAScript, *[DropInMddClassifier] * (stock.__module__ == MDD))
-        kind = type(f"{name.title()}Classifier", forms, {"head_name": name})
+        name, kind = self.config.head, _ForAnMDDScript if stock.__module__ == MDD else _ForAScript
 
         def make(*positional: Any, **named: Any) -> DropInClassifier:
             given = inspect.signature(stock).bind(*positional, **named).arguments
             given |= given.pop("kwargs", {})
-            if self._data is None or self._batches is None:
+            if self._data is None or "source" not in self._batches:
                 raise self.refusal("it builds its classifier before its source iterator")
             layers = given["backbone"].modules()
             if next((part.in_channels for part in layers if isinstance(part, nn.Conv2d)), 3) == 1:
@@ -195,19 +198,19 @@ class Hooks:
             if given.pop("head", None) is not None:
                 raise self.refusal("on this dataset it keeps the backbone's own ImageNet classifier")
             if "dropout_p" in given:
-                given["dropout"] = given.pop("dropout_p")
+                given |= options_it_has(name, dropout=given.pop("dropout_p"))
             options = self._section(name)
             if "width" in options:
                 raise TcplError(f"Set the bottleneck's width with the script's --bottleneck-dim, not --{name}.width.")
             given["num_classes"] -= self._data.is_open_set
-            classifier = kind(**given | options)
+            classifier = kind(head=name, **given | options)
             classifier.spare_columns = int(self._data.is_open_set)
-            self._attach(classifier, self._data, self._batches)
+            self._attach(classifier, self._data)
             return classifier
 
         return make
 
-    def _attach(self, classifier: DropInClassifier, data: ScriptData, batches: SourceBatches) -> None:
+    def _attach(self, classifier: DropInClassifier, data: ScriptData) -> None:
         arguments = self._arguments
         settings: dict[str, Any]
         # bsp.py builds a second classifier, to train on the source alone before the first takes its weights.
@@ -220,6 +223,7 @@ class Hooks:
             epochs, target = arguments.epochs, data.target
             settings = {"unknown": data.is_open_set, "pretrained": pretrained} | self.settings
         steps = epochs * arguments.iters_per_epoch
-        attachment = classifier._attach(batches, data.val_transform, steps, target, settings)
+        attachment = classifier._attach(self._batches["source"], data.val_transform, steps, target, settings)
+        attachment.target_batches = None if target is None else self._batches.get("target")
         attachment.on_settled = lambda record: print("tcpl:", describe(record))
         self._classifiers.append(classifier)

@@ -6,13 +6,16 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
+
+import torch
 
 from tcpl_plugin.tllib.hooks import Hooks
 from tcpl_plugin.tllib.registration import register
 from tcpl_plugin.tllib.scripts import obstacle
+from tcpl_plugin.tllib.settings import launcher_settings
 from tcpl_plugin.utils.errors import TcplError, flags_spelt, suggestion
 
 EXAMPLES = Path("examples", "domain_adaptation", "image_classification")
@@ -20,11 +23,20 @@ SCRIPT_FLAGS = {"--steps": "--epochs", "--optimizer.lr": "--lr", "--backbone": "
 MOST_CHOICES_LISTED = 50
 
 
-def run_script(script: Path, arguments: Sequence[str], settings: dict[str, Any]) -> None:
-    """Run the script's definitions, swap some of its names for ours, then run its `__main__` block."""
+def run_script(
+    script: Path,
+    arguments: Sequence[str],
+    settings: dict[str, Any],
+    recipe: str | None = None,
+    device: torch.device | None = None,
+) -> None:
+    """Run the script's definitions, swap some of its names for ours, then run its `__main__` block.
+
+    It runs in this process, so it has the heads, losses and labelers that are registered here.
+    """
     if not script.is_file():
         raise TcplError(f"The script {script} does not exist. Give its path in your tllib checkout.")
-    hooks, script = Hooks(script.name, settings), script.resolve()
+    hooks, script = Hooks(script.name, launcher_settings(settings, recipe, script)), script.resolve()
     try:
         statements = (tree := ast.parse(script.read_bytes(), str(script))).body
     except SyntaxError as error:
@@ -34,24 +46,49 @@ def run_script(script: Path, arguments: Sequence[str], settings: dict[str, Any])
         raise hooks.refusal("it has no `if __name__ == '__main__'` block")
     if hooks.swaps_classifier and (reason := obstacle(tree)):
         raise hooks.refusal(reason)
-    _prepare_imports(script)
-    register()
     # Our own module stays sys.modules["__main__"], so that spawned workers do not import the script.
     names: dict[str, Any] = {"__name__": "__main__", "__file__": str(script)}
-    sys.argv, streams = [str(script), *arguments], (sys.stdout, sys.stderr)
-    try:
+    with _as_its_own_process(script, arguments):
+        register()
         exec(compile(ast.Module(statements[:split], []), script, "exec"), names)
         if split is not None:
             hooks.install(names)
+            names |= {} if device is None else {"device": device}
             with flags_spelt(SCRIPT_FLAGS), _short_choices():
                 exec(compile(ast.Module(statements[split:], []), script, "exec"), names)
-    finally:
-        sys.stdout, sys.stderr = streams
     hooks.check_acted()
 
 
 @contextmanager
-def _short_choices() -> Iterator[None]:
+def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
+@contextmanager
+def _as_its_own_process(script: Path, arguments: Sequence[str]) -> Iterator[None]:
+    """Give the script its arguments, import path and `utils`, and afterwards undo what scripts change."""
+    cudnn, our_utils = torch.backends.cudnn, sys.modules.pop("utils", None)
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # so that its workers leave no __pycache__ in the checkout either
+    start = {"argv": [str(script), *arguments], "path": [*map(str, _import_folders(script)), *sys.path]}
+    try:
+        with (
+            _replaced(sys, **start, dont_write_bytecode=True, stdout=sys.stdout, stderr=sys.stderr),
+            _replaced(cudnn, benchmark=cudnn.benchmark, deterministic=cudnn.deterministic),
+        ):
+            yield
+    finally:
+        sys.modules.pop("utils", None)
+        sys.modules.update({"utils": our_utils} if our_utils else {})
+
+
+def _short_choices() -> AbstractContextManager[None]:
     """At a mistyped backbone, argparse would list thousands."""
     fail = argparse.ArgumentParser.error
 
@@ -61,21 +98,15 @@ def _short_choices() -> Iterator[None]:
             message = f"{wrong[1]}.{suggestion(wrong[2], choices)} The script's --help lists them all."
         fail(parser, message)
 
-    argparse.ArgumentParser.error = error  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        argparse.ArgumentParser.error = fail  # type: ignore[method-assign]
+    return _replaced(argparse.ArgumentParser, error=error)
 
 
 def _is_main_block(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
-def _prepare_imports(script: Path) -> None:
+def _import_folders(script: Path) -> list[Path]:
     """The checkout is the folder above the script that holds tllib, or for a copy kept elsewhere, TLLIB_CHECKOUT."""
     candidates = [*script.parents, *map(Path, filter(None, [os.environ.get("TLLIB_CHECKOUT")]))]
     checkout = next((folder for folder in candidates if (folder / "tllib" / "__init__.py").is_file()), None)
-    sys.path[:0] = map(str, [script.parent] + ([checkout, checkout / EXAMPLES] if checkout else []))
-    # Leave no __pycache__ in the checkout, from here or from a worker.
-    sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
+    return [script.parent] + ([checkout, checkout / EXAMPLES] if checkout else [])

@@ -15,7 +15,6 @@ from tcpl_plugin.backbones import BUILT_IN, Backbone, create_backbone
 from tcpl_plugin.backbones.backbone import alike
 from tcpl_plugin.backbones.own import how_to_bring, name_of
 from tcpl_plugin.backbones.probing import noise_image
-from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import build_config, flattened
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
@@ -23,12 +22,11 @@ from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.lists import table_text
 from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.runs.finish import Trained, finish
 from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.runs.model_file import ModelCard
-from tcpl_plugin.runs.writer import Trained, finish, write_model
 from tcpl_plugin.tllib.attachment import Attachment
 from tcpl_plugin.tllib.loop_data import LoopData
-from tcpl_plugin.tllib.transforms import InputTransform
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.passes import evaluating
 from tcpl_plugin.training.task import Task
@@ -41,9 +39,8 @@ def listing(folder: RunFolder, role: str) -> Path:
     return folder.path / f"tcpl-{role}.csv"
 
 
-def card_of(attachment: Attachment, preprocessing: Preprocessing) -> ModelCard:
-    data, config = attachment.data, attachment.config
-    names = data.source_dataset.class_names(data.num_classes)
+def card_of(attachment: Attachment, data: LoopData, preprocessing: Preprocessing) -> ModelCard:
+    config, names = attachment.config, data.source_dataset.class_names(data.num_classes)
     return ModelCard(
         classes=Classes(names, {name: number for number, name in enumerate(names)}),
         preprocessing=preprocessing,
@@ -55,13 +52,22 @@ def card_of(attachment: Attachment, preprocessing: Preprocessing) -> ModelCard:
 
 
 @torch.random.fork_rng(devices=[])  # building a backbone must not change what the loop draws next
-def save_run(attachment: Attachment, folder: RunFolder, backbone_name: str | None = None) -> dict[str, Any]:
+def save_run(
+    attachment: Attachment, data: LoopData, folder: RunFolder, backbone_name: str | None = None
+) -> dict[str, Any]:
     """Nothing in the folder is replaced until it is clear that there is a run to write."""
-    card = card_of(attachment, preprocessing := _storable(attachment.data.transform))
-    training = attachment.concluded(as_stored=True)
+    if (preprocessing := data.preprocessing) is None:
+        raise TcplError(
+            "A run holds no code: it resizes an RGB image, crops its centre and normalises it. The steps of this "
+            "validation transform do not say that. Give `save` a preprocessing=tcpl_plugin.Preprocessing(...), or "
+            "keep the classifier's state_dict in place of a run."
+        )
+    training = attachment.concluded(data)
     name, backbone = _stored_backbone(training.classifier, backbone_name, preprocessing.size)
-    card = card.model_copy(update={"backbone": name, "blueprint": backbone.blueprint})
-    task = _task(attachment.data, card.classes, folder)
+    card = card_of(attachment, data, preprocessing).model_copy(
+        update={"backbone": name, "blueprint": backbone.blueprint}
+    )
+    task = _task(data, card.classes, folder)
     domains = {"source": task.source, "target": task.target}
     listed = {role: domain for role, domain in domains.items() if domain and not isinstance(domain.paths[0], Item)}
     config = build_config(
@@ -69,36 +75,15 @@ def save_run(attachment: Attachment, folder: RunFolder, backbone_name: str | Non
         | dict.fromkeys(["path_column", "label_column", "data_root"])  # the listings have their own, and whole paths
         | {role: domain.origin for role, domain in listed.items()}
         | {"backbone": name, "pooled_output": False, "steps": max(1, training.steps_done), "seed": training.seed}
-        | {"image_size": preprocessing.size, "crop_fraction": preprocessing.size / preprocessing.resize}
+        | {"image_size": preprocessing.size, "crop_fraction": preprocessing.size / preprocessing.side}
     )
     folder.clear()
-    recipes.save(config, folder.config)
     for domain in listed.values():
         RUN_OUTPUT.write_text(domain.origin, table_text(domain.paths, domain.names))
-    folder.write_log(training.records)
     classifier = Classifier(backbone.to(training.device), training.classifier.head)
     metrics = {"steps": training.steps_done, "resumed_from_step": 0, "seconds": attachment.seconds}
     metrics["images_per_second"] = attachment.images_seen / (attachment.seconds or 1)
-    if training.target is not None:
-        return finish(Trained(config, task, classifier, card, training, attachment.saw_target), folder, metrics)
-    folder.write_metrics(metrics := {**metrics, "target_accuracy": None})  # type: ignore[dict-item]
-    write_model(classifier, card, task, folder)
-    return metrics
-
-
-def _storable(transform: InputTransform) -> Preprocessing:
-    if (preprocessing := transform.preprocessing) is None:
-        raise TcplError(
-            "A run holds no code: it resizes an RGB image to a square, crops its centre and normalises it. This "
-            "validation transform does something else, so keep the classifier's state_dict in place of a run."
-        )
-    if not transform.is_stored_exactly:
-        logger.warning(
-            "A run holds no code, so it reads images in the nearest way that it can: resized to %d×%d, whatever their "
-            "shape, and cropped to %d. Its evidence and metrics are made that way, and may differ from your loop's.",
-            *(preprocessing.resize, preprocessing.resize, preprocessing.size),
-        )
-    return preprocessing
+    return finish(Trained(config, task, classifier, card, training, attachment.saw_target), folder, metrics)
 
 
 def _task(data: LoopData, classes: Classes, folder: RunFolder) -> Task:

@@ -1,4 +1,4 @@
-"""An endless source iterator that knows which images are in the batch it has just given out."""
+"""An endless iterator that knows which images are in the batch it has just given out."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -27,7 +27,7 @@ def _collate(collate: Callable[[Any], Any], numbered: list[tuple[Any, int]]) -> 
     return collate([item for item, _ in numbered]), torch.tensor([index for _, index in numbered])
 
 
-class SourceBatches:
+class IndexedBatches:
     """Stands in for tllib's `ForeverDataIterator`, and gives the same batches."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
