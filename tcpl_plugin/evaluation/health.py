@@ -17,10 +17,12 @@ from tcpl_plugin.labelers.graph import nearest
 from tcpl_plugin.utils import ranks
 
 COPY_DISTANCE = 0.03
-"""Between two near-copies' features, as a share of the mean distance between any two images."""
+"""Between two near-copies' features, as a share of the usual distance between two images."""
+COPY_CORRELATION = 0.8
+"""Between their thumbnails. Fine-tuning can bring a whole class's features together."""
 ROUNDING = 1e-5
 COPIES_LINKED = 8
-SIDE = 64
+SIDE, THUMBNAIL_SIDE = 64, 12
 BLANK_RANGE = 8
 """Grey levels between the darkest and the brightest part of a blank frame."""
 NOISE_CORRELATION = 0.15
@@ -42,14 +44,15 @@ class Health(NamedTuple):
 def examine(paths: Sequence[Path], scale: Scale, target: Tensor, source: Tensor | None) -> Health:
     """`target` (T, D) holds the pooled features of `paths`, and `source` (S, D) those of source images."""
     with ThreadPoolExecutor(ranks.cores()) as pool:
-        faults = list(pool.map(lambda path: _fault(open_image(path, scale, _small)), paths))
+        faults, thumbnails = zip(*pool.map(lambda path: _look(open_image(path, scale, _small)), paths), strict=True)
     blank, noisy, sound = (
         [row for row, fault in enumerate(faults) if fault == kind] for kind in ("blank", "noise", "")
     )
     if not sound:
         return Health([], blank, noisy, [])
     groups: dict[int, list[int]] = {}
-    for row, group in zip(sound, copy_groups(target[sound]).tolist(), strict=True):
+    found = copy_groups(target[sound], thumbnails=torch.from_numpy(np.stack(thumbnails))[sound])
+    for row, group in zip(sound, found.tolist(), strict=True):
         groups.setdefault(group, []).append(row)
     copies = sorted((rows for rows in groups.values() if len(rows) > 1), key=len, reverse=True)
     if source is None:
@@ -59,21 +62,36 @@ def examine(paths: Sequence[Path], scale: Scale, target: Tensor, source: Tensor 
     return Health(copies, blank, noisy, firsts[likeness.argsort(stable=True)[:OUTLIERS_SHOWN]].tolist())
 
 
-def copy_groups(pooled: Tensor) -> np.ndarray:
-    """(N,). A number for each image, which its near-copies share."""
+def copy_groups(pooled: Tensor, variance: float | None = None, thumbnails: Tensor | None = None) -> np.ndarray:
+    """(N,). A number for each image, which its near-copies share.
+
+    Args:
+        pooled: Features (N, D).
+        variance: Of unit features of different images. By default, that of these.
+        thumbnails: Centred unit vectors (N, P) of pixels, which must agree too.
+    """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
     unit = F.normalize(pooled, dim=1)
     similarity, others = nearest(unit, unit, COPIES_LINKED)
-    mean_distance = 1 - float(unit.mean(0).square().sum())
-    rows, columns = (1 - similarity < COPY_DISTANCE * mean_distance + ROUNDING).nonzero().T
-    links = coo_array((np.ones(len(rows)), (rows.numpy(), others[rows, columns].numpy())), shape=(len(unit),) * 2)
+    variance = float(unit.var(0, correction=0).sum()) if variance is None else variance
+    linked = 1 - similarity < COPY_DISTANCE * variance + ROUNDING
+    if thumbnails is not None:
+        linked &= torch.stack([(thumbnails * thumbnails[column]).sum(1) for column in others.T], 1) > COPY_CORRELATION
+    rows = linked.nonzero()[:, 0].numpy()
+    links = coo_array((np.ones(len(rows)), (rows, others[linked].numpy())), shape=(len(unit),) * 2)
     return connected_components(links, directed=False)[1]
 
 
 def _small(image: Image.Image) -> Image.Image:
     return image.resize((min(SIDE, image.width), min(SIDE, image.height)), Image.Resampling.BOX)
+
+
+def _look(image: Image.Image) -> tuple[str, np.ndarray]:
+    thumbnail = np.asarray(image.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX), dtype=np.float32)
+    centred = (thumbnail - thumbnail.mean((0, 1))).ravel()
+    return _fault(image), centred / (np.linalg.norm(centred) + np.float32(1e-6))
 
 
 def _fault(image: Image.Image) -> str:

@@ -4,7 +4,6 @@ Each image is taken relative to the centre of the target's nearest group, so tha
 change. If the batch is like the target, these residuals have a mean of zero.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -20,12 +19,12 @@ LLOYD_ROUNDS = 3
 
 def fit_centres(pooled: Tensor, labels: Tensor) -> tuple[Tensor, int]:
     """The centres (G, D) of a k-means that starts from the classes, and how many different images it had."""
-    rows = _different(pooled)
+    rows = _spread(len(pooled))
     unit, groups = F.normalize(pooled[rows], dim=1), labels[rows]
     for _ in range(LLOYD_ROUNDS):
         centres = torch.stack([unit[groups == group].mean(0) for group in groups.unique()])
-        groups = torch.cdist(unit, centres).argmin(1)
-    return centres, len(rows)
+        distances, groups = torch.cdist(unit, centres).min(1)
+    return centres, _count_different(unit, float(distances.square().mean()))
 
 
 def has_shifted(pooled: Tensor, centres: Tensor, images: int) -> bool:
@@ -40,7 +39,7 @@ def has_shifted(pooled: Tensor, centres: Tensor, images: int) -> bool:
     covariance = residuals.T.cov()
     variance = float(covariance.trace())
     freedom = max(1.0, variance**2 / max(float(covariance.square().sum()), torch.finfo().tiny))
-    chance = chdtri(freedom, LEVEL) / freedom * (1 / len(_different(pooled)) + 1 / images)
+    chance = chdtri(freedom, LEVEL) / freedom * (1 / _count_different(unit, variance) + 1 / images)
     return bool(residuals.mean(0).square().sum() > (LEAST_SHIFT + chance) * variance)
 
 
@@ -48,6 +47,5 @@ def _spread(count: int) -> Tensor:
     return torch.linspace(0, count - 1, min(count, MOST_IMAGES), dtype=torch.float64).round().long()
 
 
-def _different(pooled: Tensor) -> Tensor:
-    rows = _spread(len(pooled))
-    return rows[np.unique(copy_groups(pooled[rows]), return_index=True)[1]]
+def _count_different(unit: Tensor, variance: float) -> int:
+    return int(copy_groups(unit, variance).max()) + 1

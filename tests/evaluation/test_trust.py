@@ -184,8 +184,9 @@ def test_a_targets_faults_are_found(target, tmp_path):
     Image.new("RGB", (90, 70), "navy").save(tmp_path / "blank.jpg")
     Image.fromarray(np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)).save(tmp_path / "n.png")
     paths = [*sorted(target.rglob("*.png"))[:10], tmp_path / "blank.jpg", tmp_path / "n.png"]
+    paths[4] = paths[7] = paths[1]
     pooled = clusters(12, 0)[0]
-    pooled[[4, 7]], pooled[5] = 1.001 * pooled[1] + 0.001, 9 * torch.eye(32)[20]
+    pooled[[4, 7, 9]], pooled[5] = 1.001 * pooled[1] + 0.001, 9 * torch.eye(32)[20]
     health = examine(paths, NO_SCALE, pooled, clusters(30, 1)[0])
     assert health[:3] == ([[1, 4, 7]], [10], [11])
     assert health.unlike_source[0] == 5

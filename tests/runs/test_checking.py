@@ -12,6 +12,7 @@ from PIL import Image
 from synthetic import read_json, read_rows, write_domain
 
 from tcpl_plugin import load
+from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.lineage import TargetRecord
 
 LEARNED = {"steps": 40, "optimizer.lr": 5e-3}
@@ -24,9 +25,9 @@ def large(tmp_path_factory):
 
 def with_a_worse_baseline(run, count):
     """As if the baseline had been wrong on `count` images, on which the run is right."""
-    record = TargetRecord.read(run / "target.json")
+    record = TargetRecord.read(file := RunFolder(run).target_record)
     wrong = {key: (answer + 1) % 3 for key, answer in sorted(record.answers.items())[:count]}
-    replace(record, baseline=record.answers | wrong).write(run / "target.json")
+    replace(record, baseline=record.answers | wrong).write(file)
     return run
 
 
@@ -126,9 +127,12 @@ def test_a_promise_needs_enough_random_labels(tcpl, refused, run, large, source,
 
 
 def test_predict_warns_only_of_changed_images(tcpl, run, tmp_path):
-    for name, ground, warned in [("same", 80, False), ("bright", 200, True)]:
-        folder = write_domain(tmp_path / name, seed=3, ground=ground)
-        assert ("differ from" in tcpl("predict", run, folder, "--out", tmp_path / f"{name}.csv").err) == warned
+    folder = write_domain(tmp_path / "new", seed=3, ground=80, counts=30)
+    assert tcpl("predict", run, folder, "--out", tmp_path / "p.csv").err == ""
+    for number in range(25):
+        Image.new("RGB", (24, 24)).save(folder / f"{number}.png")
+    (line,) = tcpl("predict", run, folder, "--out", tmp_path / "p.csv").err.splitlines()
+    assert "These 115 images differ" in line
 
 
 @pytest.mark.parametrize("head", ["examples", "prototype", "memory", "linear"])
