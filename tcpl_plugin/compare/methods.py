@@ -41,6 +41,7 @@ class Method:
                 settings[key.replace("-", "_")] = value.split(",") if "," in value or key.endswith("sizes") else value
             elif not start and part in recipes.recipe_names():
                 start = {"recipe": part}
+                losses += [part] * (part in LOSSES)  # so that cdan+mcc has both
             elif not start and part == ZERO_SHOT:
                 start = {"is_zero_shot": True}
             elif not start and (file := Path(part).expanduser()).is_file():

@@ -161,6 +161,7 @@ def test_methods_are_named_by_their_parts(tmp_path):
         ("nearest-examples+linear", "linear", "none", True),
     ]
     assert cells[2].config.prototype.pool_sizes == (1, 2)
+    assert plan(tmp_path, ["cdan+mcc"], [], [], None, {})[0].config.alignments == ["cdan", "mcc"]
     with pytest.raises(TcplError, match="Did you mean 'memory'"):
         plan(tmp_path, ["cdan+memroy"], [], [], None, {})
 
