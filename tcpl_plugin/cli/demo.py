@@ -17,8 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     result = demo(arguments.out, seed=arguments.seed, device=arguments.device, overwrite=arguments.overwrite)
     next_command = ["tcpl", "explain", arguments.out, result.target / "3", "--out", arguments.out / "threes"]
-    print("Accuracy on scikit-learn's digits, with labels from MNIST only:")
+    print("Accuracy on handwritten digits, with labels for printed ones only:")
     print(f"  source-only  {result.source_only_accuracy:.1f}%")
-    print(f"  tcpl         {result.adapted_accuracy:.1f}%")
+    print(f"  adapted      {result.adapted_accuracy:.1f}%")
     print(f"Report: {result.report}")
     print(f"Next: {shlex.join(map(str, next_command))}")

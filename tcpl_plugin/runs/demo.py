@@ -1,4 +1,4 @@
-"""A real domain shift that needs no download and no GPU."""
+"""From printed digits to handwritten ones: a domain shift that needs no download and no GPU."""
 
 import tempfile
 from pathlib import Path
