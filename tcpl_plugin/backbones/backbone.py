@@ -1,7 +1,7 @@
 """A network as a function from images to features."""
 
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,26 @@ from tcpl_plugin.backbones.probing import in_eval_mode, noise_image
 from tcpl_plugin.utils.features import Features
 
 
-class Backbone(nn.Module):
-    """A network without its classifier. `preprocessing` is what its weights expect, at `image_size` if given.
+class OwnClassifier(NamedTuple):
+    """Holds a user's model beside a backbone, and keeps it out of the backbone's parameters and state."""
 
-    `network` has timm's interface. One that is not timm's may give both its outputs from `own_features`.
+    model: nn.Module
+    """From images (B, 3, S, S) to logits (B, C)."""
+
+
+class Backbone(nn.Module):
+    """A network without its classifier, from images (B, 3, S, S) to feature maps and a pooled vector.
+
+    Args:
+        network: Has timm's interface. One that is not timm's may give both its outputs from `own_features`.
+        pooled_output: Whether `encode` pools as the network does, or else by the mean of the maps.
+        image_size: S. By default, the network's own.
+
+    Attributes:
+        out_features: The width D of the maps and of the pooled vector.
+        preprocessing: What its weights expect of an image.
+        blueprint: What a run stores, beside the name, to build the same architecture again.
+        own_classifier: The whole model that it came from, if that has an output for each of the source's classes.
     """
 
     def __init__(self, network: Any, pooled_output: bool = True, image_size: int | None = None) -> None:
@@ -25,8 +41,9 @@ class Backbone(nn.Module):
         self.out_features: int = network.num_features
         self.preprocessing = from_config(network.pretrained_cfg, image_size)
         self.mean, self.std = self.preprocessing.mean, self.preprocessing.std
-        self.blueprint: dict[str, Any] | None = getattr(network, "blueprint", None)
+        self.blueprint: dict[str, Any] | None = None
         self.adapted_layers: list[str] = []
+        self.own_classifier: OwnClassifier | None = None
 
     @property
     def is_own(self) -> bool:

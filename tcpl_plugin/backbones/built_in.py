@@ -2,6 +2,9 @@
 
 from torch import nn
 
+from tcpl_plugin.backbones.request import Built, Request
+from tcpl_plugin.backbones.weights import load_weights
+
 _INPUT = {
     "input_size": (3, 32, 32),
     "crop_mode": "squash",
@@ -43,3 +46,10 @@ class _Dtn(nn.Sequential):
 
 
 BUILT_IN: dict[str, type[nn.Module]] = {"small-cnn": _SmallCnn, "dtn": _Dtn}
+
+
+def build_built_in(request: Request) -> Built:
+    network = BUILT_IN[request.name]()
+    if request.checkpoint is not None:
+        request.pass_over(load_weights(request.checkpoint, request.name, network).rest)
+    return Built(network)

@@ -75,18 +75,18 @@ def fetched(name: str, *files: str) -> Path:
     raise faults[0]
 
 
-def pretrained_model(name: str, config: Any) -> tuple[Any, set[str]]:
+def pretrained_model(name: str, config: Any, kind: str = "AutoModel") -> tuple[Any, set[str]]:
     """The model, and the names of the tensors that its file lacks.
 
     Given a name with no safetensors file, transformers asks a service to convert it. Given a folder, it never does.
     """
-    from transformers import AutoModel
+    import transformers
 
     file = fetched(name, *WEIGHTS_FILES)
     for shard in set(json.loads(file.read_bytes())["weight_map"].values()) if file.suffix == ".json" else ():
         fetched(name, shard)
     try:
-        model, report = AutoModel.from_pretrained(
+        model, report = getattr(transformers, kind).from_pretrained(
             file.parent, config=config, weights_only=True, output_loading_info=True, **NO_FOREIGN_CODE
         )
     except pickle.UnpicklingError as error:

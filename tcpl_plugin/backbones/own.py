@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from tcpl_plugin.backbones.layout import as_maps, with_pooled
 from tcpl_plugin.backbones.preprocessing import TORCHVISION, from_config
 from tcpl_plugin.backbones.probing import map_shape
+from tcpl_plugin.backbones.request import Built, Request
+from tcpl_plugin.backbones.taps import Logits, Tapped, Taps, find_classifier
+from tcpl_plugin.backbones.timm_models import has_its_pooling, timm_network
+from tcpl_plugin.backbones.weights import load_weights
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Features
 from tcpl_plugin.utils.registry import Registry
@@ -39,18 +43,47 @@ def is_timm(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("forward_head", "reset_classifier", "pretrained_cfg"))
 
 
-def own_module(name: str, pretrained: bool, given: nn.Module | None = None) -> nn.Module:
-    """A copy, so that training leaves the user's own as it is."""
+def build_own(request: Request, given: nn.Module | None) -> Built:
+    """From a copy, so that training leaves the user's module as it is. `given` is for opening a stored run."""
+    blueprint, absent = request.blueprint or {"own": True}, set[str]()
+    if given is None and blueprint.get("timm"):
+        return Built(timm_network(blueprint["timm"], request.image_size, {}), blueprint)
+    module: Any = copy.deepcopy(_module_named(request.name, request.pretrained, given)).to("cpu", torch.float32)
+    if request.checkpoint is not None:
+        _, absent, rest = load_weights(request.checkpoint, request.name, module)
+        request.pass_over(rest)
+    if is_timm(module):
+        is_trained = module.num_classes > 0 and has_its_pooling(module, absent)
+        classifier = copy.deepcopy(module) if is_trained and request.accepts_classifier(module.num_classes) else None
+        module.reset_classifier(0)
+        return Built(module, blueprint, has_its_pooling(module, absent), classifier)
+
+    network, classifier = OwnNetwork(module, request.name, request.image_size), None
+    if request.blueprint is None and (taps := find_classifier(module, network.image_size)):
+        outputs = module.get_submodule(taps["classifier"]).out_features
+        if has_its_pooling(module, absent) and request.accepts_classifier(outputs):
+            classifier = Logits(copy.deepcopy(module), taps)
+        # Any other last layer may as well give an embedding, which is then the features.
+        if outputs == request.class_count or type(module).__module__.startswith("torchvision.models"):
+            blueprint["taps"] = taps
+    if "taps" in blueprint:
+        network = OwnNetwork(module, request.name, request.image_size, blueprint["taps"])
+    return Built(network, blueprint, "taps" in blueprint or has_its_pooling(module, absent), classifier)
+
+
+def _module_named(name: str, pretrained: bool, given: nn.Module | None) -> nn.Module:
     module: Any = GIVEN.get(name) if given is None else given
     if module is None and name not in BACKBONES:
         raise TcplError(f"The backbone '{name}' is a user's own, and a run holds no code. {how_to_bring(name)}")
     module = BACKBONES[name](pretrained) if module is None else module
     if not isinstance(module, nn.Module) or next(module.parameters(), None) is None:
         raise TcplError(f"A backbone must be an nn.Module with weights, and '{name}' is {module!r}.")
-    copied: Any = copy.deepcopy(module).to("cpu", torch.float32)
-    if is_timm(copied):
-        copied.reset_classifier(0)
-    return copied
+    if hasattr(module, "base_model_prefix"):
+        raise TcplError(
+            f"'{name}' is a Hugging Face model, whose image processor is needed too. Save both to one folder with "
+            "save_pretrained, and give that folder's path as the backbone."
+        )
+    return module
 
 
 def how_to_bring(name: str) -> str:
@@ -63,13 +96,23 @@ def how_to_bring(name: str) -> str:
 
 
 class OwnNetwork(nn.Module):
-    """A module from images to maps, tokens, vectors, or a pair of maps or tokens and pooled vectors."""
+    """A module from images to maps, tokens, vectors, or a pair of maps or tokens and pooled vectors.
 
-    def __init__(self, module: nn.Module, name: str, image_size: int | None) -> None:
+    With `taps`, the module is a whole classifier, and its features are read from inside it.
+    """
+
+    def __init__(self, module: nn.Module, name: str, image_size: int | None, taps: Taps | None = None) -> None:
         super().__init__()
-        self.module, self._name = module, name
+        self.module, self._name, self._tapped = module, name, None
+        if taps is not None:
+            try:
+                self._tapped = Tapped(module, taps)
+            except AttributeError as error:
+                raise TcplError(f"The run was trained on another '{name}': {error}. {how_to_bring(name)}") from error
+            module.get_submodule(taps["classifier"]).requires_grad_(False)
         self.pretrained_cfg = TORCHVISION | getattr(module, "pretrained_cfg", {})
-        self.num_features = map_shape(self, name, from_config(self.pretrained_cfg, image_size).size)[0]
+        self.image_size = from_config(self.pretrained_cfg, image_size).size
+        self.num_features = map_shape(self, name, self.image_size)[0]
 
     def forward(self, images: Tensor) -> Tensor:
         return self._outputs(images)[0]
@@ -80,7 +123,7 @@ class OwnNetwork(nn.Module):
         return with_pooled(*self._outputs(images))
 
     def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        output = self.module(images.contiguous())  # channels-last would break a `.view` in it
+        output = (self._tapped or self.module)(images.contiguous())  # channels-last would break a `.view` in it
         maps, pooled = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
         if not (isinstance(maps, Tensor) and 2 <= maps.ndim <= 4 and len(maps) == len(images)):
             found = tuple(maps.shape) if isinstance(maps, Tensor) else f"a {type(maps).__name__}"

@@ -12,6 +12,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 from torch.nn import functional as F
 
+from tcpl_plugin.backbones.checkpoint import Tensors
 from tcpl_plugin.backbones.hub import (
     WEIGHTS_FILES,
     fetched,
@@ -20,7 +21,6 @@ from tcpl_plugin.backbones.hub import (
     require,
     using_transformers,
 )
-from tcpl_plugin.backbones.weights import Tensors
 from tcpl_plugin.utils.files import FullDiskError, cache_file, replacing
 
 logger = logging.getLogger(__name__)

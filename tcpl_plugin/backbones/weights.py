@@ -1,81 +1,70 @@
-"""Finding a backbone's tensors in a checkpoint, however deep and under whatever prefix they lie."""
+"""Finding a network's tensors in a checkpoint, however deep and under whatever prefix they lie."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
-from tcpl_plugin.backbones.preprocessing import KEYS, as_config
-from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.backbones.checkpoint import Checkpoint, Tensors, weights_file
 from tcpl_plugin.utils.errors import TcplError, flag
 from tcpl_plugin.utils.progress import announce
 
-Tensors = dict[str, Tensor]
+__all__ = ["Loaded", "backbone_named_by", "load_weights", "weights_file"]
 
-# What training scripts save beside their tensors. None of it is built: `_Ignored` stands in for it.
-BYSTANDERS = [
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    *(f"{module}.{name}" for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
-    "numpy.dtype",
-    "numpy.ndarray",
-    "argparse.Namespace",
-]
 # Counters, and the layers after the feature maps.
-_UNUSED = re.compile(r"(head|head_dist|fc|fc_norm|classifier|attn_pool)\..*|.*num_batches_tracked")
-DEEPEST_NESTING = 8
+_OPTIONAL = re.compile(r"(heads?|head_dist|fc|fc_norm|classifier|attn_pool)\..*|.*num_batches_tracked")
+_WRAPPERS = re.compile(r"(?:(?:state_dict|model|module|backbone\.network)(?:_ema)?\.)*")
+# Pillow's weights of red, green and blue in grey.
+LUMA = (0.299, 0.587, 0.114)
 
 
-class _Ignored:
-    def __init__(self, *arguments: object) -> None: ...
-
-    def __setstate__(self, state: object) -> None: ...
-
-
-def weights_file(path: Path) -> Path:
-    """A run's folder stands for its model."""
-    return path / "model.safetensors" if path.is_dir() else path
+class Loaded(NamedTuple):
+    network: Any
+    absent: set[str]
+    """The network's tensors that the checkpoint lacks, all of which come after the feature maps."""
+    rest: Tensors
+    """The layers of the checkpoint that the network has no place for, such as a classifier."""
 
 
-def input_config(path: Path) -> dict[str, Any]:
-    """What a run, or timm's config.json beside the weights, says of the model's input."""
-    file = weights_file(path)
-    if file.suffix == ".safetensors" and file.is_file():
-        with suppress(SafetensorError, KeyError), safe_open(file, "pt") as stored:
-            return as_config(Preprocessing(**json.loads((stored.metadata() or {})["tcpl"])["preprocessing"]))
-    if not (beside := file.with_name("config.json")).is_file():
-        return {}
-    config = json.loads(beside.read_bytes())
-    config = config.get("pretrained_cfg", config) if "architecture" in config else {}
-    return {key: config[key] for key in KEYS if config.get(key)}
+def backbone_named_by(weights: Path) -> str | None:
+    """The `--backbone` that a run, a model's folder or a checkpoint of timm's train.py says it is for."""
+    return Checkpoint(weights).backbone
 
 
-def load_weights(path: Path, name: str, build: Callable[[Tensors | None], nn.Module]) -> tuple[nn.Module, bool]:
-    """The network, with every tensor that its maps depend on taken from the file; and whether its pooling is too.
+def load_weights(
+    checkpoint: Checkpoint,
+    name: str,
+    network: nn.Module,
+    *,
+    rename: Callable[[Tensors], Tensors] = dict,
+    rebuild: Callable[[Tensors], nn.Module] | None = None,
+) -> Loaded:
+    """Fill a network from a checkpoint, which must have every tensor that the feature maps depend on.
 
-    `build(None)` makes it with random weights. `build(tensors)` has its library convert another layout or input size.
+    Args:
+        checkpoint: Where the tensors are.
+        name: The backbone's, for messages.
+        network: With random weights.
+        rename: Gives the checkpoint's tensors the network's names.
+        rebuild: For tensors that do not fit as they are, has the network's library convert their layout or input size.
     """
-    file, random_state = weights_file(path), torch.get_rng_state()
-    tensors, network = _read(file), build(None)
     own = network.state_dict()
-    needed = {key for key in own if not _UNUSED.fullmatch(key)}
-    prefix = _prefix(tensors, own)
-    found = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+    needed = {key for key in own if not _OPTIONAL.fullmatch(key)}
+    prefix = _prefix(checkpoint.tensors, own)
+    as_saved = {key.removeprefix(prefix): part for key, part in checkpoint.tensors.items() if key.startswith(prefix)}
+    found = _for_three_channels(rename(as_saved), own, checkpoint)
     fitting = {key: tensor for key, tensor in found.items() if key in own and tensor.shape == own[key].shape}
     absent, spare = own.keys() - fitting.keys(), found.keys() - own.keys()
     network.load_state_dict(fitting, strict=False)
-    if needed & absent:
-        torch.set_rng_state(random_state)
+    if needed & absent and rebuild is not None:
         # A converter raises whatever it likes at tensors that are not for it.
-        with suppress(Exception), _watching_loads() as loads:
-            network = build(found)
+        with suppress(Exception), torch.random.fork_rng(devices=[]), _watching_loads() as loads:
+            network = rebuild(dict(found))
             if not (needed & set(loads[-1].missing_keys)):
                 absent, spare = set(loads[-1].missing_keys), set(loads[-1].unexpected_keys)
     missing = needed & absent
@@ -85,37 +74,14 @@ def load_weights(path: Path, name: str, build: Callable[[Tensors | None], nn.Mod
     if missing or extra:
         fault = f"'{min(missing)}' does not" if missing else f"it has {len(extra)} more, such as '{min(extra)}'"
         raise TcplError(
-            f"{file} does not hold weights for '{name}': {len(needed - missing)} of the backbone's {len(needed)} "
-            f"tensors match, and {fault}. Give {flag('--backbone')} {_backbone_of(file)}."
+            f"{checkpoint.file} does not hold weights for '{name}': {len(needed - missing)} of the backbone's "
+            f"{len(needed)} tensors match, and {fault}. "
+            f"Give {flag('--backbone')} {checkpoint.backbone or 'the model that the file was saved from'}."
         )
-    announce(f"Loaded {len(needed)} of {len(needed)} tensors from {file}" + f", under '{prefix}'" * bool(prefix))
-    # A normalisation that was left as it starts does no harm. A random matrix does.
-    return network, all(own[key].ndim < 2 for key in absent & own.keys())
-
-
-def _read(file: Path) -> Tensors:
-    if not file.is_file():
-        raise TcplError(f"The weights file {file} does not exist. Give --weights a file or a finished run.")
-    try:
-        if file.suffix == ".safetensors":
-            return load_file(file)
-        with torch.serialization.safe_globals([(_Ignored, name) for name in BYSTANDERS]):
-            return dict(_flattened(torch.load(file, map_location="cpu", weights_only=True)))
-    except Exception as error:  # an unpickler raises anything at bytes that are no pickle
-        if stranger := re.search(r"GLOBAL (\S+)", str(error)):
-            raise TcplError(
-                f"{file} holds a Python object ({stranger[1]}), and loading that could run code. Where you trust the "
-                "file, load it yourself and save only the tensors: torch.save(model.state_dict(), FILE)."
-            ) from error
-        raise TcplError(f"{file} is damaged, or is neither a PyTorch state_dict nor a .safetensors file.") from error
-
-
-def _flattened(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield ".".join(path), value
-    elif isinstance(value, Mapping | list | tuple) and len(path) < DEEPEST_NESTING:
-        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _flattened(inner, (*path, str(key)))
+    where = f"{checkpoint.file}, under '{prefix}'" if prefix else checkpoint.file
+    announce(f"Loaded {len(needed)} of {len(needed)} tensors from {where}")
+    rest = {key: found[key] for key in found.keys() - fitting.keys() if key in spare or _OPTIONAL.fullmatch(key)}
+    return Loaded(network, absent & own.keys(), _beside(checkpoint.tensors, prefix, as_saved) | rest)
 
 
 def _prefix(tensors: Tensors, own: Tensors) -> str:
@@ -124,9 +90,34 @@ def _prefix(tensors: Tensors, own: Tensors) -> str:
     for key in tensors:
         counts.update(key[: at.end()] for at in re.finditer(r"^|\.", key) if key[at.end() :] in own)
     # Names in another layout say nothing, but the usual wrappers can still be taken off for the converter.
-    wrappers = Counter(re.sub(r"^((?:(?:state_dict|model|module)(?:_ema)?\.)*).*", r"\1", key) for key in tensors)
+    wrappers = Counter(match[0] for key in tensors if (match := _WRAPPERS.match(key)))
     counts = counts if 2 * max(counts.values(), default=0) > len(own) else wrappers + counts
     return max(counts, key=lambda p: (counts[p], bool(re.match(r"\w+_ema\.", p)), "encoder_k" not in p), default="")
+
+
+def _beside(tensors: Tensors, prefix: str, inside: Tensors) -> Tensors:
+    """The other parts of the module that held the network, less any second copy of the network itself."""
+    parent = re.sub(r"[^.]*\.$", "", prefix)
+    others = {key: tensor for key, tensor in tensors.items() if key.startswith(parent) and not key.startswith(prefix)}
+    longest = max(inside, key=len)
+    copies = tuple(key.removesuffix(longest) for key in others if key.endswith(f".{longest}"))
+    return {key: tensor for key, tensor in others.items() if not key.startswith(copies)}
+
+
+def _for_three_channels(found: Tensors, own: Tensors, checkpoint: Checkpoint) -> Tensors:
+    """A first layer for grey images becomes one that turns RGB to grey and then does the same."""
+    first = next((key for key in own if own[key].ndim == 4 and own[key].shape[1] == 3 and key in found), None)
+    if first is None or found[first].ndim != 4 or (channels := found[first].shape[1]) == 3:
+        return found
+    fault = f"{checkpoint.file} is for images with {channels} channel{'s' * (channels > 1)}"
+    if channels != 1:
+        raise TcplError(f"{fault}, and only grey and RGB images are read.")
+    if any(len(set(checkpoint.input_config.get(key, ()))) != 1 for key in ("mean", "std")):
+        raise TcplError(
+            f"{fault}, and does not say that channel's mean and deviation. Save the model as a timm folder, and put "
+            'them in the pretrained_cfg of its config.json, as in "mean": [0.5], "std": [0.25].'
+        )
+    return found | {first: found[first] * torch.tensor(LUMA)[:, None, None]}
 
 
 @contextmanager
@@ -140,11 +131,3 @@ def _watching_loads() -> Iterator[list[Any]]:
 
         hooks.enter_context(nn.modules.module.register_module_module_registration_hook(watch))
         yield loads
-
-
-def _backbone_of(file: Path) -> str:
-    if file.suffix == ".safetensors":
-        with safe_open(file, "pt") as stored:
-            if named := re.search(r'"backbone":"(.+?)"', (stored.metadata() or {}).get("tcpl", "")):
-                return f"{named[1]}, as that run had"
-    return "the model that the file was saved from"

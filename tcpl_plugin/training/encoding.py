@@ -25,8 +25,11 @@ logger = logging.getLogger(__name__)
 TLLIB_SIZE, TLLIB_CROP_FRACTION = 224, 0.875
 
 
-def starting_backbone(config: Config, device: torch.device) -> Backbone:
-    """Seeds torch, so that whatever is built next starts from the run's seed too."""
+def starting_backbone(config: Config, device: torch.device, class_count: int | None = None) -> Backbone:
+    """The backbone of the settings, with the user's classifier beside it if that has `class_count` outputs.
+
+    It seeds torch, so that whatever is built next starts from the run's seed too.
+    """
     torch.manual_seed(config.seed)
     backbone = create_backbone(
         config.backbone,
@@ -34,6 +37,7 @@ def starting_backbone(config: Config, device: torch.device) -> Backbone:
         pretrained=config.pretrained,
         weights=config.weights,
         pooled_output=config.pooled_output,
+        class_count=class_count,
     )
     return backbone.placed(device)
 

@@ -51,7 +51,7 @@ def test_checkpoints_as_people_save_them(state, tmp_path, capsys, form):
 def test_a_run_of_ours(train, trained, name):
     frozen = train(weights=trained("linear") / name, head="linear", freeze_backbone=True, pseudo_labels=False)
     assert {key.partition(".")[0] for key in differing(frozen, trained("linear"))} == {"head", "calibration"}
-    with pytest.raises(TcplError, match="Give --backbone small-cnn, as that run had"):
+    with pytest.raises(TcplError, match="Give --backbone small-cnn"):
         create_backbone("test_resnet", 32, weights=trained("linear") / name)
 
 

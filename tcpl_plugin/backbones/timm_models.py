@@ -1,0 +1,91 @@
+"""timm's models, by name, with their published weights or a checkpoint's."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from tcpl_plugin.backbones.checkpoint import Tensors
+from tcpl_plugin.backbones.hub import naming_missing_weights
+from tcpl_plugin.backbones.request import Built, Request, matrices
+from tcpl_plugin.backbones.weights import Loaded, load_weights
+from tcpl_plugin.utils.errors import TcplError, suggestion
+
+# We choose these ourselves.
+_OURS = ("num_classes", "in_chans", "img_size")
+
+
+def build_timm(request: Request) -> Built:
+    checkpoint = request.checkpoint
+    arguments = (request.blueprint or {}).get("arguments", {}) if checkpoint is None else checkpoint.arguments
+    arguments = {key: value for key, value in arguments.items() if key not in _OURS}
+    blueprint = {"arguments": arguments} if arguments else None
+    create = partial(timm_network, request.name, request.image_size, arguments)
+    if checkpoint is None:
+        return Built(create(pretrained=request.pretrained), blueprint)
+    loaded = load_weights(checkpoint, request.name, create(), rebuild=lambda tensors: create(tensors=tensors))
+    classifier = None
+    if not checkpoint.run_card and request.class_count in map(len, matrices(loaded.rest).values()):
+        with torch.random.fork_rng(devices=[]):
+            classifier = _filled(create(classes=request.class_count), loaded)
+    if classifier is None:
+        request.pass_over(loaded.rest)
+    return Built(loaded.network, blueprint, has_its_pooling(loaded.network, loaded.absent), classifier)
+
+
+def has_its_pooling(network: nn.Module, absent: set[str]) -> bool:
+    """A normalisation that was left as it starts does no harm. A random matrix does."""
+    return all(tensor.ndim < 2 for key, tensor in network.state_dict().items() if key in absent)
+
+
+def timm_network(
+    name: str,
+    image_size: int | None,
+    arguments: dict[str, Any],
+    *,
+    pretrained: bool = False,
+    tensors: Tensors | None = None,
+    classes: int = 0,
+) -> Any:
+    """With published weights, with `tensors` as timm converts them, or with random weights."""
+    import timm
+
+    # A prefix such as "hf-hub:", or one of the loader's own arguments, would let a file choose what is loaded.
+    if ":" in name or not timm.is_model(name):
+        known = timm.list_models() + timm.list_pretrained()
+        raise TcplError(f"timm has no backbone named '{name}'.{suggestion(name, known)}")
+    of_the_loader = inspect.signature(timm.create_model).parameters
+    if refused := [key for key in arguments if key in of_the_loader or key.startswith("pretrained")]:
+        raise TcplError(f"The model_args of '{name}' must describe its architecture, and '{refused[0]}' does not.")
+    arguments = arguments | {"num_classes": classes, "pretrained": pretrained or bool(tensors)}
+    if tensors:
+        # With a classifier to drop, timm reports what does not fit instead of raising.
+        arguments["pretrained_cfg_overlay"] = {"state_dict": tensors, "custom_load": False, "num_classes": 1}
+    with naming_missing_weights(name, "pass a file with --weights"):
+        if image_size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+            arguments["img_size"] = image_size
+        network = timm.create_model(name, **arguments)
+    network.pretrained_cfg.pop("state_dict", None)
+    return network
+
+
+def _filled(model: Any, loaded: Loaded) -> nn.Module | None:
+    """The model with its classifier, if the checkpoint has every tensor of it and no other layer."""
+    state = {key: tensor for key, tensor in loaded.network.state_dict().items() if key not in loaded.absent}
+    wanted = {key: tensor for key, tensor in model.state_dict().items() if key not in state}
+    wanted = {key: tensor for key, tensor in wanted.items() if not key.endswith("num_batches_tracked")}
+    layers = {key.removesuffix(".bias") for key in loaded.rest if key.endswith(".bias")} | matrices(loaded.rest).keys()
+    found = {key: tensor for key, tensor in loaded.rest.items() if key.rpartition(".")[0] in layers}
+    if len(layers) == 1 and len(ours := matrices(wanted)) == 1:
+        # One linear layer is the classifier under any name, such as fc.1 after a dropout, and with or without a bias.
+        ((layer, weight),) = ours.items()
+        found = {f"{layer}.{key.rpartition('.')[2]}": tensor for key, tensor in found.items()}
+        if f"{layer}.bias" in wanted:
+            found.setdefault(f"{layer}.bias", torch.zeros(len(weight)))
+    found = {key: tensor for key, tensor in found.items() if not key.endswith("num_batches_tracked")}
+    if {key: part.numel() for key, part in found.items()} != {key: part.numel() for key, part in wanted.items()}:
+        return None
+    model.load_state_dict(state | {key: found[key].reshape(wanted[key].shape) for key in wanted}, strict=False)
+    return model
