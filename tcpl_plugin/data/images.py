@@ -29,7 +29,7 @@ def open_image(
 ) -> Image.Image:
     """The picture as a viewer shows it. With `shrink`, threads never hold many large pictures at their full size."""
     with stored_pixels(path) as pixels:
-        image = as_rgb(to_picture(pixels, scale) if isinstance(pixels, np.ndarray) else pixels)
+        image = as_rgb(to_picture(pixels, scale.of(path)) if isinstance(pixels, np.ndarray) else pixels)
         if shrink is None:
             return image
         small = shrink(image)
@@ -131,7 +131,13 @@ class Preprocessing:
         mean, std = (torch.tensor([self.mean, self.std]) * 255).to(pixels.device, non_blocking=True)[..., None, None]
         return ((pixels - mean) / std).contiguous(memory_format=torch.channels_last)
 
-    def in_whole_image(self, box: Sequence[float], image_size: tuple[int, int] = (1, 1)) -> Box:
+    def seen(self, image_size: tuple[int, int]) -> Box:
+        """The model's input, in fractions of an image of that (width, height). Padding lies outside 0 to 1."""
+        width, height = self._resized_size(*image_size)
+        left, top = self._crop_start(width), self._crop_start(height)
+        return left / width, top / height, (left + self.size) / width, (top + self.size) / height
+
+    def in_whole_image(self, box: Sequence[float], image_size: tuple[int, int]) -> Box:
         """Carry a box in fractions of the model's input to fractions of an image of that (width, height)."""
         left, top, right, bottom = (
             min(max((self._crop_start(length) + edge * self.size) / length, 0.0), 1.0)

@@ -91,6 +91,7 @@ def test_a_box_is_carried_back_to_its_pixels(mode):
     box = [edge / 100 for edge in (min(columns), min(rows), max(columns) + 1, max(rows) + 1)]
     found = np.array(preprocessing.in_whole_image(box, picture.size)) * (picture.size * 2)
     assert found == pytest.approx([130, 30, 180, 90], abs=2)
+    assert (preprocessing.seen(picture.size)[1] < 0) == (mode == "border")
 
 
 def test_a_thin_strip_is_not_blown_up():

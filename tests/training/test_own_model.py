@@ -124,7 +124,7 @@ def test_timms_training_script_saves_its_flags(task, tmp_path):
 
 
 @pytest.mark.parametrize("as_checkpoint", [False, True])
-def test_torchvision(task, train, tmp_path, as_checkpoint):
+def test_torchvision(task, tmp_path, as_checkpoint):
     model, steps = torchvision.models.resnet18(num_classes=3), torchvision.transforms
     normalise = steps.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
     transform = steps.Compose([steps.Resize(73), steps.CenterCrop(64), steps.ToTensor(), normalise])
@@ -141,7 +141,7 @@ def small_classifier(outputs=3):
     return nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(), *pool, nn.Linear(16, outputs), nn.LogSoftmax(1))
 
 
-def test_a_whole_module_gives_its_maps_and_its_run_opens(task, train):
+def test_a_whole_module_gives_its_maps():
     model, images = small_classifier(), torch.randn(2, 3, 16, 16)
     backbone = create_backbone(own.name_of(model), 16, class_count=3)
     torch.testing.assert_close(backbone(images), model[:2](images))
