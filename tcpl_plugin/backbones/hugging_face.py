@@ -158,7 +158,7 @@ class HuggingFaceNetwork(nn.Module):
         if "interpolate_pos_encoding" in self._takes:
             arguments["interpolate_pos_encoding"] = True
         if "noise" in self._takes and getattr(config, "mask_ratio", None) == 0:  # which sorts an MAE's patches
-            arguments["noise"] = torch.arange(across**2, device=images.device).expand(len(images), -1)
+            arguments["noise"] = torch.arange(across**2, device=images.device).expand(images.shape[0], -1)
         output = self.model(pixel_values=images.flip(1) if self.pretrained_cfg.get("bgr") else images, **arguments)
         tokens, pooled = output.last_hidden_state, output.get("pooler_output")
         if tokens.ndim != 3:

@@ -125,7 +125,7 @@ class OwnNetwork(nn.Module):
     def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         output = (self._tapped or self.module)(images.contiguous())  # channels-last would break a `.view` in it
         maps, pooled = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
-        if not (isinstance(maps, Tensor) and 2 <= maps.ndim <= 4 and len(maps) == len(images)):
+        if not (isinstance(maps, Tensor) and 2 <= maps.ndim <= 4 and maps.shape[0] == images.shape[0]):
             found = tuple(maps.shape) if isinstance(maps, Tensor) else f"a {type(maps).__name__}"
             raise TcplError(
                 f"'{self._name}' gives {found} for images {tuple(images.shape)}. It must give maps (B, D, H, W), "

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tcpl_plugin.runs.export import export
+from tcpl_plugin.runs.export import export, image_contents
 from tcpl_plugin.runs.reader import StoredRun
 
 
@@ -13,5 +13,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    export(StoredRun(arguments.run, "cpu"), arguments.out)
-    print(f"Model: {arguments.out}")
+    stored = StoredRun(arguments.run, "cpu")
+    model, *weights = export(stored, arguments.out)
+    print(f"Model: {model}")
+    for file in weights:
+        print(f"Its weights are too large for one file, and are in {file}. Keep the two together, under these names.")
+    print(image_contents(stored))

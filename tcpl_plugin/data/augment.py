@@ -1,6 +1,6 @@
 """Weak views (a crop and a flip) and FixMatch's strong ones, made in batches on the images' device.
 
-Every random number is drawn on the host, so a seed gives the same views on any device and nothing waits for a GPU.
+Every random number is drawn on the CPU, so a seed gives the same views on any device and nothing waits for a GPU.
 """
 
 import math
@@ -13,6 +13,7 @@ from torch import Generator, Tensor
 
 from tcpl_plugin.data import operations as ops
 from tcpl_plugin.utils.options import Options
+from tcpl_plugin.utils.transfer import send
 
 # Each operation with the range that its amount is drawn from.
 RAND_AUGMENT: list[tuple[Callable[[Tensor, Tensor], Tensor], float, float]] = [
@@ -48,6 +49,7 @@ class AugmentOptions(Options):
 
 
 def weak_view(pixels: Tensor, size: int, options: AugmentOptions, generator: Generator) -> Tensor:
+    """A random crop and flip of each image: from uint8 (B, 3, H, W) to floats of 0 to 255 (B, 3, size, size)."""
     area, aspect, across, down, mirror = torch.rand(5, len(pixels), generator=generator)
     if options.crop == "resized":
         area = options.min_area + area * (1 - options.min_area)
@@ -61,18 +63,19 @@ def weak_view(pixels: Tensor, size: int, options: AugmentOptions, generator: Gen
     if options.crop != "centre":
         matrices[:, 0, 2] = (2 * across - 1) * (1 - width)
         matrices[:, 1, 2] = (2 * down - 1) * (1 - height)
-    return ops.warp(pixels, matrices.to(pixels.device, non_blocking=True), size, padding="border")
+    return ops.warp(pixels, send(matrices, pixels.device), size, padding="border")
 
 
 def strong_view(pixels: Tensor, size: int, options: AugmentOptions, generator: Generator) -> Tensor:
+    """A weak view, then RandAugment and Cutout, as in FixMatch (Sohn et al., 2020)."""
     views = weak_view(pixels, size, options, generator)
     for _ in range(options.operations):
         choices = torch.randint(len(RAND_AUGMENT), (len(views),), generator=generator)
-        strengths = torch.rand(len(views), generator=generator).to(views.device, non_blocking=True)
+        strengths = send(torch.rand(len(views), generator=generator), views.device)
         for choice in choices.unique().tolist():
             operation, low, high = RAND_AUGMENT[choice]
-            rows = (choices == choice).nonzero()[:, 0].to(views.device, non_blocking=True)
+            rows = send((choices == choice).nonzero()[:, 0], views.device)
             views[rows] = operation(views[rows], low + (high - low) * strengths[rows])
     centres = torch.rand(len(views), 2, generator=generator)
     reach = torch.rand(len(views), 1, generator=generator) * options.cutout / 2
-    return ops.cutout(views, torch.cat([centres - reach, centres + reach], 1).to(views.device, non_blocking=True))
+    return ops.cutout(views, send(torch.cat([centres - reach, centres + reach], 1), views.device))

@@ -15,6 +15,7 @@ from torch import Tensor
 from tcpl_plugin.data.decoding import stored_pixels
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.scaling import NO_SCALE, Scale, strips, to_picture
+from tcpl_plugin.utils.transfer import send
 
 THUMBNAIL_SIDE = 224
 # A longer strip loses its ends before it is resized, or one thin image could fill the memory.
@@ -128,7 +129,7 @@ class Preprocessing:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """From values of 0 to 255 (B, 3, H, W) to the model's."""
-        mean, std = (torch.tensor([self.mean, self.std]) * 255).to(pixels.device, non_blocking=True)[..., None, None]
+        mean, std = send(torch.tensor([self.mean, self.std]) * 255, pixels.device)[..., None, None]
         return ((pixels - mean) / std).contiguous(memory_format=torch.channels_last)
 
     def seen(self, image_size: tuple[int, int]) -> Box:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tcpl_plugin.data.images import Preprocessing, decode
 from tcpl_plugin.utils import ranks
+from tcpl_plugin.utils.transfer import send
 
 # Whatever the budget, there is room for the batch in use and for those that are being fetched.
 BATCHES_IN_FLIGHT = 8
@@ -27,11 +28,11 @@ class ResidentPixels:
         """All are at hand."""
 
     def __getitem__(self, indices: Tensor) -> Tensor:
-        return self._pixels[indices.to(self._pixels.device, non_blocking=True)].permute(0, 3, 1, 2)
+        return self._pixels[send(indices, self._pixels.device)].permute(0, 3, 1, 2)
 
 
 class StreamedPixels:
-    """Threads decode ahead, and the `capacity` images last asked for are kept on the host."""
+    """Threads decode ahead, and the `capacity` images last asked for are kept in main memory."""
 
     def __init__(
         self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device, capacity: int
@@ -54,13 +55,13 @@ class StreamedPixels:
         images = [self._kept[index].result() for index in indices.tolist()]
         batch = torch.empty(len(images), *images[0].shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         np.stack(images, out=batch.numpy())
-        return batch.to(self._device, non_blocking=True).permute(0, 3, 1, 2)
+        return send(batch, self._device).permute(0, 3, 1, 2)
 
 
 def open_pixels(
     paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device, memory_gib: float
 ) -> ResidentPixels | StreamedPixels:
-    """Either gives uint8 (B, 3, side, side) on the device for host-side indices."""
+    """Either gives uint8 (B, 3, side, side) on the device for indices on the CPU."""
     capacity = int(memory_gib * 2**30 / (3 * preprocessing.side**2))
     if len(paths) <= capacity:
         return ResidentPixels(paths, preprocessing, device)

@@ -18,12 +18,12 @@ PASS_BATCH = 32
 
 
 class Views(Protocol):
-    """Inputs on the training device for host-side image indices. Views know no labels."""
+    """Inputs on the training device for image indices on the CPU. Views know no labels."""
 
     def __len__(self) -> int: ...
 
     def prefetch(self, indices: Tensor) -> None:
-        """A hint that these will be asked for soon."""
+        """Start reading these, which will be asked for soon."""
 
     def pooled(self) -> "Views":
         """These views, or quicker ones, for a reader of the pooled vector alone."""

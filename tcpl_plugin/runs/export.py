@@ -6,23 +6,24 @@ import warnings
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.data.scaling import FIXED_SCALES
+from tcpl_plugin.backbones.hub import in_brief
 from tcpl_plugin.heads.evidence import EvidenceHead, evidence_images
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.utils import signatures
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.outputs import Output
 
-PREPROCESSING_STEPS = (
-    "if deeper than 8 bits, map the range in `scale` to 0..255; "
-    "RGB; resize to resize x resize (antialiased, by `interpolation`); crop the central size x size; "
-    "divide by 255; subtract mean; divide by std; float32 NCHW"
-)
+RESIZING = {
+    "squash": "resize to `resize` x `resize`",
+    "center": "resize the shorter side to `resize`, keeping the aspect ratio and rounding down",
+    "border": "resize the longer side to `resize`, keeping the aspect ratio, and pad with the colour `mean`",
+}
 
 
 class _WithEvidence(nn.Module):
@@ -43,34 +44,80 @@ class _WithEvidence(nn.Module):
         return tuple(self.named_outputs(images).values())
 
 
-def export(run: StoredRun, out: Path) -> None:
+def export(run: StoredRun, out: Path) -> list[Path]:
+    """Write the model, for any batch size. Returns the files, since weights over 1.5 GiB go to a second one."""
     if find_spec("onnxscript") is None:
         raise TcplError("Export needs two more packages: pip install onnx onnxscript")
-    output = Output("export", [run.folder.model, *run.inputs()], signatures.unrecorded(out, signatures.ONNX_MODEL))
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
+    output = Output("export", [run.folder.model, *run.inputs()])
     output.check(out)
+    program = _traced(run)
+    ClearMetadataAndDocStringPass()(program.model)  # the exporter notes a stack trace, with its paths, on every node
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in _metadata(run).items()})
+    out.parent.mkdir(parents=True, exist_ok=True)
+    # Under its final name, since the model refers to its second file by a name made from its own.
+    with TemporaryDirectory(dir=out.parent) as folder:
+        program.save(Path(folder, out.name), external_data=False)
+        files = sorted(out.with_name(file.name) for file in Path(folder).iterdir())
+        output.check(*files)
+        for file in reversed(files):
+            with output.writing(file) as partial:
+                Path(folder, file.name).replace(partial)
+    return files
+
+
+def image_contents(run: StoredRun) -> str:
+    """A sentence on what the exported file holds of any image."""
+    held, confidence = [], run.classifier.confidence
+    if cited := evidence_images(run.classifier.head):
+        held.append(f"feature vectors of the {len(cited):,} images that its evidence cites")
+    if confidence is not None and confidence.keys is not None:
+        held.append(f"{len(confidence.keys):,} embeddings of target images and of class means, for its confidence")
+    if not held:
+        return "It holds no picture, no image's path and no image's features."
+    return (
+        f"It holds no picture and no image's path. It does hold {', and '.join(held)}. "
+        "Such vectors can show roughly what an image looked like."
+    )
+
+
+def _traced(run: StoredRun) -> Any:
     run.classifier.backbone.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     model, size = _WithEvidence(run.classifier).eval(), run.card.preprocessing.size
-    example = torch.zeros(2, 3, size, size, device=run.device)
+    example = (torch.zeros(2, 3, size, size, device=run.device),)
+    shapes, names = ({0: torch.export.Dim.AUTO},), list(model.named_outputs(*example))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of packages that we do not use
+    fault = "its backbone works on a fixed number of images"
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        program = torch.onnx.export(
-            model,
-            (example,),
-            input_names=["images"],
-            output_names=list(model.named_outputs(example)),
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    keys = evidence_images(run.classifier.head)
+        # The quick way of tracing takes `len(images)` for a constant. The strict way does not, but reads less code.
+        for strict in (False, True):
+            try:
+                traced = torch.export.export(model, example, dynamic_shapes=shapes, strict=strict)
+                if not traced.range_constraints:
+                    continue
+                program = torch.onnx.export(traced, input_names=["images"], output_names=names, verbose=False)
+            except Exception as error:  # each stage of the exporter has its own
+                fault = in_brief(error)
+            else:
+                assert program is not None
+                program.rename_axes({program.model.graph.inputs[0].shape[0]: "batch"})
+                return program
+    raise TcplError(f"'{run.card.backbone}' cannot be exported to ONNX for any batch size: {fault}")
+
+
+def _metadata(run: StoredRun) -> dict[str, Any]:
+    card, keys = run.card, evidence_images(run.classifier.head)
     names = run.unit_names(run.units_in_use()) if keys else []
-    scale = FIXED_SCALES[0] if run.card.scales is None else run.card.scales["target"]
-    metadata = {
-        "classes": run.card.classes.predicted_names if run.card.unknown else run.card.classes.names,
-        "preprocessing": asdict(run.card.preprocessing) | {"scale": asdict(scale), "steps": PREPROCESSING_STEPS},
+    scale = card.scales["target"]
+    steps = (
+        "if deeper than 8 bits, map the range in `scale` to 0..255; RGB; "
+        f"{RESIZING[card.preprocessing.crop_mode]} (antialiased, by `interpolation`); "
+        "crop the central `size` x `size`; divide by 255; subtract `mean`; divide by `std`; float32 NCHW"
+    )
+    preprocessing = {"scale": {"integers": scale.integers, "floats": scale.floats}, "steps": steps}
+    return {
+        "classes": card.classes.predicted_names if card.unknown else card.classes.names,
+        "preprocessing": asdict(card.preprocessing) | preprocessing,
         "evidence_images": {name: run.store.picture(*key).name for name, key in zip(names, keys, strict=True)},
     }
-    program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
-    with output.writing(out) as partial:
-        program.save(partial, external_data=False)

@@ -39,7 +39,7 @@ class OwnModel:
 
     @torch.no_grad()
     def logits(self, domain: Domain) -> Tensor:
-        """The model's answers (N, C) on the host, with a column for each class of the source, in their order."""
+        """The model's answers (N, C) on the CPU, with a column for each class of the source, in their order."""
         views = frozen_views(self.config, domain, self.encoder, self.preprocessing).pooled()
         return self.last_layer(views.clean(torch.arange(len(domain))).pooled.cpu())[:, self.order]
 
@@ -121,7 +121,7 @@ def _last_layer(model: nn.Module, backbone: Backbone, size: int) -> nn.Module | 
             layers[-1](backbone.encode(image.to(next(backbone.parameters()).device)).pooled.cpu()),
             model(image),
         )
-    # A GPU rounds differently from the host, and any other layer in between changes far more.
+    # A GPU rounds differently from a CPU, and any other layer in between changes far more.
     return layers[-1] if ours.shape == theirs.shape and (ours - theirs).norm() <= 1e-4 * theirs.norm() else None
 
 

@@ -96,7 +96,7 @@ def test_weights_from_a_file(tmp_path, name, save):
 
 
 def test_backbones_without_a_grid_of_patches_are_pointed_out(assembled, caplog):
-    assembled(backbone="resnet18", image_size=32)
+    assembled(backbone="resnet18", image_size=32, head="prototype")
     assert "every box is the whole image" in caplog.text
     with pytest.raises(TcplError, match="not a square grid"):
         assembled(backbone="coat_lite_tiny", image_size=224)

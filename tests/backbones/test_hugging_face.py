@@ -13,12 +13,13 @@ import pytest
 import sentencepiece
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from synthetic import CLASSES, differing
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.backbones import create_backbone, hub, hugging_face, text
 from tcpl_plugin.backbones.text import read_class_names
-from tcpl_plugin.training.labelling import Consensus
+from tcpl_plugin.training.labelling import labelling_of
 
 TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 VISION = TOWER | {"image_size": 32, "patch_size": 8}
@@ -27,6 +28,7 @@ MODELS = {
     "siglip": {"vision_config": VISION, "text_config": TEXT},
     "clip": {"vision_config": VISION, "text_config": TEXT, "projection_dim": 8},
     "vit_mae": VISION,
+    "dinov2": VISION | {"use_swiglu_ffn": True},
     "mobilevit": {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 6 + [16], "num_attention_heads": 2},
     "dinov3_convnext": {"hidden_sizes": [8, 8, 8, 16], "depths": [1] * 4},
     "bert": TOWER | {"vocab_size": 8},
@@ -116,7 +118,7 @@ def test_the_cosines_are_the_models_own(published, monkeypatch, kind):
 def test_class_names_reach_the_labeler(published, assembled, tmp_path, caplog):
     def scorer(**settings):
         training = assembled(**{"backbone": folder, "pretrained": True, "image_size": 32} | settings).trainer.training
-        return next(one for one in training.callbacks if isinstance(one, Consensus)).knowledge.text
+        return labelling_of(training).inputs.text
 
     folder, pooled, file = published("siglip")[1], torch.randn(2, 16), tmp_path / "names.csv"
     file.write_text("class,text\nmug,cup\n")
@@ -138,6 +140,23 @@ def test_a_foundation_run_is_the_same_from_a_warm_cache_and_needs_no_text_model(
     assert run.explain(target / "mug" / "2-0.png")[0].label in CLASSES
     with pytest.raises(TcplError, match="add --text off"):
         train(from_run=cold, source=None, image_size=32, backbone=str(folder), pretrained=True)
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "vit_mae"])
+def test_weights_are_stored_under_their_published_names(published, tmp_path, kind):
+    folder, images = published(kind)[1], torch.randn(2, 3, 32, 32)
+    backbone = create_backbone(folder, 32).eval()
+    state = hugging_face.portable_state(backbone)
+    assert {name.removeprefix("network.model.") for name in state} == set(load_file(f"{folder}/model.safetensors"))
+    assert state.keys() != backbone.state_dict().keys()  # or this would show nothing
+
+    opened = create_backbone(folder, 32, pretrained=False, blueprint=backbone.blueprint).eval()
+    opened.load_state_dict(state)
+    assert torch.equal(opened(images), backbone(images))
+    save_file({f"backbone.{name}": tensor for name, tensor in state.items()}, tmp_path / "run.safetensors")
+    assert torch.equal(create_backbone(folder, 32, weights=tmp_path / "run.safetensors").eval()(images), opened(images))
+    with pytest.raises(RuntimeError, match="Missing key"):
+        opened.load_state_dict({name: tensor for name, tensor in state.items() if "query" not in name})
 
 
 def test_adapters_are_merged(published, train):

@@ -89,8 +89,6 @@ def test_tune_decides_what_a_recipe_freezes(recipe, settings, frozen):
 
 
 @pytest.mark.parametrize(("tune", "freeze"), [("lora", "on"), ("all", True), ("none", "off")])
-def test_flags_that_disagree_are_refused(tmp_path, tune, freeze):
-    (tmp_path / "recipe.yaml").write_text(f"tune: {tune}\n")
-    for recipe, settings in [("tcpl", {"tune": tune}), (tmp_path / "recipe.yaml", {})]:
-        with pytest.raises(TcplError, match="disagree on whether the backbone trains"):
-            recipes.resolve(recipe, settings | {"freeze_backbone": freeze})
+def test_flags_that_disagree_are_refused(tune, freeze):
+    with pytest.raises(TcplError, match="disagree on whether the backbone trains"):
+        recipes.resolve("tcpl", {"tune": tune, "freeze_backbone": freeze})

@@ -50,7 +50,7 @@ def test_checkpoints_as_people_save_them(state, tmp_path, capsys, form):
 @pytest.mark.parametrize("name", ["", "model.safetensors"])
 def test_a_run_of_ours(train, trained, name):
     frozen = train(weights=trained("linear") / name, head="linear", freeze_backbone=True, pseudo_labels=False)
-    assert {key.partition(".")[0] for key in differing(frozen, trained("linear"))} == {"head", "calibration"}
+    assert {key.partition(".")[0] for key in differing(frozen, trained("linear"))} == {"head", "confidence"}
     with pytest.raises(TcplError, match="Give --backbone small-cnn"):
         create_backbone("test_resnet", 32, weights=trained("linear") / name)
 
