@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,8 @@ TYPO_CLOSENESS = 0.85
 
 
 def _letters(name: str) -> str:
+    """The same for names that differ only in case, in the width of their characters, or in separators."""
+    name = unicodedata.normalize("NFKC", name).removesuffix(".")
     return re.sub(r"(?<=\D)[\s_-]+(?=\w)|(?<=\w)[\s_-]+(?=[^\W\d])", "", name).strip().casefold()
 
 
@@ -73,10 +76,10 @@ class Classes:
             )
         names = sorted({name for name in source.names if name is not None})
         folders = {folder for path in source.paths for folder in path.parent.parts}
-        spellings = Counter(name.casefold() for name in names if len(name) > 1)
-        if not is_dataset and (twins := [f"'{n}'" for n in names if spellings[n.casefold()] > 1 and n not in folders]):
+        spellings = Counter(_letters(name) for name in names if len(name) > 1)
+        if not is_dataset and (twins := [f"'{n}'" for n in names if spellings[_letters(n)] > 1 and n not in folders]):
             raise TcplError(
-                f"In {source.origin} these labels differ from another only in case. "
+                f"In {source.origin} these labels differ from another only in case or separators. "
                 f"Spell them alike, or rename them:{bulleted(twins)}"
             )
         if is_dataset and source.numbers:  # so that the model's outputs come in the order of the dataset's labels

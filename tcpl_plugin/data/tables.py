@@ -13,6 +13,7 @@ from tcpl_plugin.utils.files import FORMULA_STARTS
 
 SEPARATORS = ",;\t"
 LINES_SAMPLED = 50
+_LIKE_A_PATH = re.compile(r"\S*\w[/\\.]\w\S*")
 
 
 class Record(NamedTuple):
@@ -41,8 +42,7 @@ def _cell(value: object) -> str:
 def read_csv(file: Path, text: str, choice: Columns, separators: str = SEPARATORS) -> Table:
     """Whatever stands above the header is a caption. Every line below it is a row."""
     records = read_records(file, text, max(separators, key=lambda separator: _fit(text, separator)))
-    at = _header(records, choice)
-    header, rows = ([], records) if at is None else (records[at].cells, records[at + 1 :])
+    header, rows = _header_and_rows(records, choice)
     if header and (long := [f"line {row.line}" for row in rows if any(row.cells[len(header) :])]):
         raise TcplError(
             f"In {file} these rows have more cells than the header. Give each column a title, and put quotes around "
@@ -59,15 +59,19 @@ def _fit(text: str, separator: str) -> tuple[int, int]:
     return sum(any(names_an_image(cell.strip('" \t')) for cell in cells) for cells in lines), len(lines)
 
 
-def _header(records: list[Record], choice: Columns) -> int | None:
-    """Of the records above the first image, the one with the most titles. Without images, it needs a known title."""
+def _header_and_rows(records: list[Record], choice: Columns) -> tuple[list[str], list[Record]]:
+    """The header stands above the first image, and has the most known titles or else the most cells."""
     first_image = next((at for at, record in enumerate(records) if any(map(names_an_image, record.cells))), None)
     chosen = {title for title in (choice.path, choice.label) if title and not title.isdecimal()}
     above = [record.cells for record in records[: LINES_SAMPLED if first_image is None else first_image]]
-    titles = [(sum(is_a_title(cell) or cell in chosen for cell in cells), sum(map(bool, cells))) for cells in above]
-    if not titles or (first_image is None and not max(titles)[0]):
-        return None
-    return titles.index(max(titles))
+    counts = [(sum(is_a_title(cell) or cell in chosen for cell in cells), sum(map(bool, cells))) for cells in above]
+    titles, filled = max(counts, default=(0, 0))
+    if not titles and (first_image is None or any(_LIKE_A_PATH.fullmatch(cells[0]) for cells in above)):
+        return [], records
+    if not titles and filled < 2:
+        return [], records[first_image:]
+    at = counts.index((titles, filled))
+    return above[at], records[at + 1 :]
 
 
 def read_records(file: Path, text: str, separator: str) -> list[Record]:

@@ -51,6 +51,8 @@ def as_source(file, **options):
         ("id,breed", "{id},{label}"),
         ("", "{id},{label}"),
         ("Bild,Tier", "{path},{label}"),
+        ("Our animals", "{path},{label}"),
+        ("sep=;", "{path};{label}"),
         ("filename,width,height,target", "{path},{i},24,{label}"),
         (",path,species", "{i},{path},{label}"),
         ("image,mask,label", "{path},/b/{i}.png,{label}"),
@@ -222,6 +224,11 @@ def test_a_row_that_is_not_one_hot_is_named(root, cells, message):
     file.write_text(file.read_text().replace("1,0,0", cells, 1))
     with pytest.raises(TcplError, match=message):
         as_source(file)
+
+
+def test_a_first_row_with_a_mistyped_path_is_no_header(root):
+    with pytest.raises(TcplError, match=r"a\.pgn does not exist \(line 1\)"):
+        read_domain(table(root, "a.pgn,cat", "{path},{label}"))
 
 
 def test_gaps_and_other_case(root, caplog):
