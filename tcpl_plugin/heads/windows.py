@@ -19,8 +19,17 @@ def grid_shape(maps: Tensor, most: int) -> tuple[int, int]:
 
 
 def coarsened(maps: Tensor, most: int) -> Tensor:
-    shape = grid_shape(maps, most)
-    return maps if shape == maps.shape[2:] else F.adaptive_avg_pool2d(maps, shape)
+    """Adaptive average pooling down to `grid_shape`, as two products: MPS refuses it where sizes do not divide."""
+    if (shape := grid_shape(maps, most)) == maps.shape[2:]:
+        return maps
+    return _bins(maps.shape[2], shape[0], maps) @ maps @ _bins(maps.shape[3], shape[1], maps).T
+
+
+def _bins(length: int, count: int, like: Tensor) -> Tensor:
+    """(count, length): each cell's weight in each bin."""
+    cells, bins = torch.arange(length, device=like.device), torch.arange(count, device=like.device)[:, None]
+    inside = (cells >= bins * length // count) & (cells < ((bins + 1) * length + count - 1) // count)
+    return (inside / inside.sum(1, keepdim=True)).to(like.dtype)
 
 
 def usable_sizes(sizes: Sequence[int], height: int, width: int) -> list[int]:

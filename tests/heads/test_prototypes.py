@@ -13,6 +13,7 @@ from tcpl_plugin.heads.base import HeadOutput
 from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET
 from tcpl_plugin.heads.projection import assign_images
 from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
+from tcpl_plugin.heads.windows import coarsened
 from tcpl_plugin.runs.reader import StoredRun
 
 
@@ -93,6 +94,11 @@ def test_a_classs_prototypes_take_their_best_places_that_are_still_free():
         torch.testing.assert_close(found.similarity[0, unit], cosines[best])
         torch.testing.assert_close(found.boxes[0, unit], torch.tensor([column, row, column + size, row + size]) / 7)
     torch.testing.assert_close(head.scores(head(maps))[0, 1], (found.similarity * found.weight).sum())
+
+
+def test_a_fine_grid_is_averaged_down():
+    maps = torch.randn(2, 3, 37, 23, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(coarsened(maps, 8), F.adaptive_avg_pool2d(maps, 8))
 
 
 def test_two_prototypes_that_want_one_image_get_the_best_pair():
