@@ -1,5 +1,6 @@
 """From what a user asks for to resolved settings, and from those to the images."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,14 @@ from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import Config, flattened, several
 from tcpl_plugin.data.datasets import in_memory, is_path, pieces
 from tcpl_plugin.data.domains import Images
+from tcpl_plugin.heads import HEADS
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.labels import StoredLabels
 from tcpl_plugin.runs.settings import read_recipe
 from tcpl_plugin.training.given_labels import Label
 from tcpl_plugin.training.task import ROLES, Task, read_task
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,17 @@ class Request:
             given["backbone"] = name_of(given["backbone"])
         name, own = (None, {}) if recipe is None else read_recipe(recipe)
         if (earlier := (own | given).get("from_run")) is None:
-            return cls(recipes.resolve(name or recipes.DEFAULT_RECIPE, own, given), objects)
-        from tcpl_plugin.runs.parent import Parent  # which `check` need not otherwise wait for
+            config, parent = recipes.resolve(name or recipes.DEFAULT_RECIPE, own, given), None
+        else:
+            from tcpl_plugin.runs.parent import Parent  # which `check` need not otherwise wait for
 
-        parent = Parent(earlier, (own | given).get("device", "auto"))
-        return cls(parent.config(name, own, given, set(objects)), objects, parent)
+            parent = Parent(earlier, (own | given).get("device", "auto"))
+            config = parent.config(name, own, given, set(objects))
+        if len(heads := {key.partition(".")[0] for key in own | given} & set(HEADS)) == 1 and config.head not in heads:
+            logger.warning(
+                "The head is %s, so the settings of %s are unused. Add --head %s.", config.head, *[*heads] * 2
+            )
+        return cls(config, objects, parent)
 
     def read(self) -> Task:
         """Runs among the labels give theirs first, and the files and objects are the new round."""

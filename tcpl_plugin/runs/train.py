@@ -15,7 +15,7 @@ from tcpl_plugin.evaluation.accuracy import fit_calibration
 from tcpl_plugin.runs import settings as stored_settings
 from tcpl_plugin.runs.checkpoints import load_checkpoint, save_checkpoint
 from tcpl_plugin.runs.finish import Trained, finish
-from tcpl_plugin.runs.folder import RunFolder
+from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.runs.identity import check_unchanged, identity
 from tcpl_plugin.runs.labels import StoredLabels
 from tcpl_plugin.runs.model_file import ModelCard
@@ -165,7 +165,8 @@ class _Job:
         if keep is not None:
             folder.clear(keep)
         StoredLabels(folder).write(self.task.labels_given, self.task.given_images)
-        if not folder.config.exists():  # one that is there is the recipe, and its user may have edited it
+        # A resumed run's data may have moved. Any other config.yaml that is there is the recipe, or has been edited.
+        if not folder.config.exists() or (keep is None and RUN_OUTPUT.may_replace(folder.config)):
             stored_settings.save(with_own_labels(self.config, folder), folder.config)
         folder.write_log(history.records)
 
