@@ -22,7 +22,13 @@ _MODULE_OF = {
     "PrototypeMDDClassifier": "tllib.classifiers",
     "MemoryBankClassifier": "tllib.classifiers",
     "MemoryBankMDDClassifier": "tllib.classifiers",
-    "ConsistencyPseudoLabeler": "tllib.attachment",
+    "ExampleClassifier": "tllib.classifiers",
+    "ExampleMDDClassifier": "tllib.classifiers",
+    "DropInClassifier": "tllib.classifiers",
+    "DropInMDDClassifier": "tllib.classifiers",
+    "PseudoLabeler": "tllib.pseudo_labelers",
+    "ConsistencyPseudoLabeler": "tllib.pseudo_labelers",
+    "Preprocessing": "data.images",
 }
 __all__ = list(_MODULE_OF)  # without `nn`, which a star import would put in the place of torch's
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import yaml
 
-from tcpl_plugin.config.settings import setting_fields
+from tcpl_plugin.config.settings import LAYOUT_KEYS, setting_fields
 from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATOR_NAMES
 from tcpl_plugin.losses import LOSSES
 
 if TYPE_CHECKING:
     from tcpl_plugin.runs.reader import StoredRun
 
-READING_FLAGS = ("path_column", "label_column", "pixel_range")
+READING_FLAGS = (*LAYOUT_KEYS, "pixel_range")
 
 
 def add_run(parser: ArgumentParser, with_data: bool = True) -> None:

@@ -23,7 +23,8 @@ from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.utils.options import Options
 
 FOR_ANY_LABELER = ("committee.refreshes", "committee.weight")
-READING_KEYS = ("data_root", "skip_bad", "path_column", "label_column", "pixel_range", "target_pixel_range")
+LAYOUT_KEYS = ("path_column", "label_column", "class_level")
+READING_KEYS = ("data_root", "skip_bad", *LAYOUT_KEYS, "pixel_range", "target_pixel_range")
 DATA_KEYS = ("source", "target", "labels", "from_run", "test", "dataset", *READING_KEYS)
 
 
@@ -64,6 +65,8 @@ class Config(TrainingOptions):
     """A table's column of image paths, by title or by number from 1."""
     label_column: ColumnName | None = None
     """A table's column of classes, by title or by number from 1."""
+    class_level: int | None = Field(default=None, ge=1)
+    """The level of sub-folders that holds the classes, where several could. 1 is the first that tells images apart."""
     pixel_range: PixelRange | None = None
     """The values that are black and white in 16-bit and floating-point images. By default, measured."""
     target_pixel_range: PixelRange | None = None

@@ -89,7 +89,7 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
         from tcpl_plugin.runs.pages.report import Outcome, write_report  # slow to import
 
         answers = on_views, training.target, predictions, baseline if adapted else None
-        write_report(Outcome(config, task, card, *answers, metrics, warnings), folder)
+        write_report(Outcome(config, task, card, *answers, metrics, warnings, model=classifier), folder)
     return metrics
 
 

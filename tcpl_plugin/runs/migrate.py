@@ -13,7 +13,6 @@ import torch
 
 from tcpl_plugin.config.recipes import recipe_names, shipped
 from tcpl_plugin.config.settings import with_implied
-from tcpl_plugin.data.scaling import FIXED_SCALES
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.formats import FORMAT
 
@@ -30,6 +29,7 @@ _HEAD_DEFAULTS_OF_1 = {
     "memory.neighbours": 4,
 }
 _DEFAULTS_OF_1 = _HEAD_DEFAULTS_OF_1 | {"labeler": "committee", "pooled_output": False, "text": False}
+_SCALE_OF_1 = {"integers": [0, 65535], "floats": [0, 1], "others": [{"floats": [0, 255]}]}
 _RENAMED_SETTINGS = {"prototype.guide": "prototype.teacher"}
 _REMOVED_SETTINGS = {"prototype.distillation_weight"}
 _RENAMED_MODULES = {
@@ -85,7 +85,7 @@ def _recipe(recipe: Stored, found: int) -> Stored:
     if found == 1:
         silent |= _DEFAULTS_OF_1
     if is_of_a_run:  # which may be resumed, and must then go on as it began
-        silent |= {"preprocessing": "tllib", "optimizer.warmup": 0, "freeze_batch_norm": False}
+        silent |= {"preprocessing": "tllib", "class_level": 1, "optimizer.warmup": 0, "freeze_batch_norm": False}
     else:
         silent = {key: value for key, value in silent.items() if key not in base}
         if "labeler" not in base and with_implied(silent | recipe).get("labeler") == "committee":
@@ -100,7 +100,7 @@ def _model(model: Stored, found: int) -> Stored:
     model["head_options"] = {
         key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)
     }
-    model["scales"] = model.get("scales") or dict.fromkeys(["source", "target"], FIXED_SCALES[0])
+    model["scales"] = model.get("scales") or dict.fromkeys(["source", "target"], _SCALE_OF_1)
     tensors = _weights(model["tensors"])
     if "confidence.keys" in tensors:
         tensors["confidence.sharpness"] = torch.tensor(20.0)

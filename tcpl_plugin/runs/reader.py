@@ -9,20 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from tcpl_plugin.config.settings import Config, build_config, several
+from tcpl_plugin.config.settings import LAYOUT_KEYS, Config, build_config, several
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, Images, read_domain
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
-from tcpl_plugin.data.views import ImageViews, Views, batches
-from tcpl_plugin.evaluation.neighbours import NearestSoFar
+from tcpl_plugin.data.views import ImageViews, Views
 from tcpl_plugin.heads.evidence import EvidenceHead, with_evidence
-from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.evidence_store import EvidenceStore
-from tcpl_plugin.runs.explain import Explainer
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.labels import StoredLabels
 from tcpl_plugin.runs.lineage import TargetRecord
@@ -31,7 +28,7 @@ from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_views
 from tcpl_plugin.training.given_labels import Labels
 from tcpl_plugin.training.task import read_role
-from tcpl_plugin.utils.devices import choose_device, without_tf32
+from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
 
 
@@ -45,7 +42,7 @@ class StoredRun:
         backbone: nn.Module | None = None,
         **reading: Any,
     ) -> None:
-        """`reading` holds any of the settings `path_column`, `label_column` and `pixel_range`."""
+        """`reading` holds any of the settings `path_column`, `label_column`, `class_level` and `pixel_range`."""
         self._reading = build_config(reading).model_dump(include=set(reading), exclude_none=True)
         self.folder, self.skip_bad = RunFolder(Path(path).expanduser().absolute()), skip_bad
         if not self.folder.model.is_file():
@@ -73,11 +70,12 @@ class StoredRun:
     def read(self, data: Images) -> Domain:
         """With the run's columns where a table has them, and on its target's scale unless this is its source."""
         config, given = self._config_if_whole, self._reading
-        path, label = (given.get(key, getattr(config, key)) for key in ("path_column", "label_column"))
-        columns = Columns(path, label, required=bool(given.keys() & {"path_column", "label_column"}))
+        path, label, level = (given.get(key, getattr(config, key)) for key in LAYOUT_KEYS)
+        columns = Columns(path, label, bool(given.keys() & set(LAYOUT_KEYS)), level)
         in_source = isinstance(data, str | Path) and any(map(Path(data).absolute().is_relative_to, config.sources))
+        limits = given.get("pixel_range") or (None if in_source else config.target_pixel_range) or config.pixel_range
         scales = self.scales("source" if in_source else "target")
-        return read_domain(data, self.data_root, self.skip_bad, columns, given.get("pixel_range"), scales)
+        return read_domain(data, self.data_root, self.skip_bad, columns, limits, scales)
 
     def views(self, paths: Sequence[Path], scale: Scale = NO_SCALE) -> ImageViews:
         return ImageViews(paths, self.card.preprocessing.scaled(scale), AugmentOptions(), self.device, memory_gib=0)
@@ -115,9 +113,12 @@ class StoredRun:
     def encoded(self, domain: Domain, backbone: Any = None) -> tuple[Classifier, Views]:
         """A classifier and clean views that fit it: for a frozen run, the head alone and the cached feature maps."""
         backbone, config = backbone or self.classifier.backbone, self._config_if_whole
-        if not config.freeze_backbone or isinstance(domain.paths[0], Item):  # as when serving, never seen again
-            return self.classifier.on(backbone), self.views(domain.paths, domain.scale)
-        return self.classifier.on(nn.Identity()), frozen_views(config, domain, backbone, self.card.preprocessing)
+        if config.freeze_backbone and not isinstance(domain.paths[0], Item):  # images in memory seldom come again
+            with suppress(TcplError):  # a cache that is full or read-only
+                return self.classifier.on(nn.Identity()), frozen_views(
+                    config, domain, backbone, self.card.preprocessing
+                )
+        return self.classifier.on(backbone), self.views(domain.paths, domain.scale)
 
     def units_in_use(self) -> torch.Tensor:
         return self.head.origins().images.cpu() != UNSET
@@ -125,21 +126,3 @@ class StoredRun:
     def unit_names(self, units: torch.Tensor) -> list[str]:
         """The units marked in a (C, U) mask, as `class:number`."""
         return [f"{self.card.classes.names[label]}:{unit}" for label, unit in units.nonzero().tolist()]
-
-    def explainer(self) -> Explainer:
-        self.store.check(self.head)
-        return Explainer(self.classifier, self.card, self.store)
-
-    @without_tf32()
-    @torch.no_grad()
-    def explain(self, domain: Domain, nearest: NearestSoFar | None = None) -> list[Explanation]:
-        """`nearest` is fed in the same pass."""
-        explainer, views, explanations = self.explainer(), self.views(domain.paths, domain.scale), []
-        for indices in batches("explaining", views):
-            encoded = self.classifier.encode(views.clean(indices))
-            if nearest is not None:
-                nearest.add(indices, self.head.matches(encoded))
-            explanations += explainer.explain(
-                [domain.paths[index] for index in indices.tolist()], encoded, domain.scale
-            )
-        return explanations

@@ -92,12 +92,8 @@ def _file_digest(file: Path) -> str:
 
 
 def _labelled_rows(part: Domain, classes: Classes, target: Domain) -> dict[str, tuple[Path, str]]:
-    part = replace(part, names=_names(part, classes))
-    if not (part := part.subset([row for row, name in enumerate(part.names) if name])):
-        raise TcplError(
-            f"No image in {part.origin} has a label. If you labelled on its page, Save put the labels in your "
-            "downloads folder: run the command that the page shows after Save. Otherwise fill in the `label` column."
-        )
+    part = replace(part, names=classes.given_names(part))
+    part = part.subset([row for row, name in enumerate(part.names) if name])
     rows: dict[str, tuple[Path, str]] = {}
     twice = []
     for digest, path, name in zip(digests_in(target, part), part.paths, map(str, part.names), strict=True):
@@ -106,16 +102,3 @@ def _labelled_rows(part: Domain, classes: Classes, target: Domain) -> dict[str, 
     if twice:
         raise TcplError(f"--labels gives these images two classes. Keep one:{bulleted(twice)}")
     return rows
-
-
-def _names(part: Domain, classes: Classes) -> list[str | None]:
-    """A number is the class of that name or that number, whatever folder its image lies in."""
-    by_number, is_dataset = {n: name for name, n in classes.numbers.items()}, isinstance(part.paths[0], Item)
-    if is_dataset and any(name != str(number) for name, number in part.numbers.items()):
-        return part.names  # it names its classes, and may count them otherwise
-    if all(name.isdecimal() for name in classes.names):
-        by_number = {number: str(number) for number in part.numbers.values()} | by_number
-    elif is_dataset:  # bare labels count the classes as ImageFolder does
-        by_number = by_number or dict(enumerate(classes.names))
-    by_number |= {int(name): name for name in classes.names if name.isdecimal()}
-    return [by_number.get(part.numbers[name], name) if name in part.numbers else name for name in part.names]

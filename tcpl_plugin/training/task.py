@@ -14,7 +14,7 @@ from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.datasets import pieces
 from tcpl_plugin.data.domains import Domain, Images, read_domain
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.data.scaling import Scale
+from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.training.given_labels import Labels, digests_in, labelled_images, merged_labels, without_unknown
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.files import digest_of
@@ -124,14 +124,26 @@ class Task:
         return [row for row in counts if any(row[1:])]
 
 
-def read_role(config: Config, role: str, data: Images = None, known_scales: Sequence[Scale] = ()) -> Domain:
+def read_role(
+    config: Config, role: str, data: Images = None, known_scales: Sequence[Scale] = (), may_measure: bool = False
+) -> Domain:
     """The "source", "target", "test" or "labels" of a configuration, or `data` in its place."""
     is_source = role == "source"
     # The flags serve both domains, and a target's table often has no labels.
-    columns = Columns(config.path_column, config.label_column, required=is_source)
+    columns = Columns(config.path_column, config.label_column, is_source, config.class_level)
     pixel_range = config.pixel_range if is_source else config.target_pixel_range or config.pixel_range
     data, root = getattr(config, role) if data is None else data, config.data_root
-    return read_domain(data, root, config.skip_bad, columns, pixel_range, known_scales, is_source=is_source, name=role)
+    return read_domain(
+        data,
+        root,
+        config.skip_bad,
+        columns,
+        pixel_range,
+        known_scales,
+        is_source=is_source,
+        name=role,
+        may_measure=may_measure,
+    )
 
 
 def read_task(
@@ -143,7 +155,8 @@ def read_task(
         raise TcplError("Give the labelled images with --source and the images to adapt to with --target.")
 
     def read(role: str) -> Domain:
-        return read_role(config, role, data[role], inherited.scales[role] if inherited else ()).in_content_order()
+        scales = inherited.scales[role] if inherited else ()
+        return read_role(config, role, data[role], scales, may_measure=True).in_content_order()
 
     if inherited is not None and data["source"] is None:
         source, classes = inherited.source, inherited.classes
@@ -161,7 +174,11 @@ def read_task(
     new = [] if data["labels"] is None else list(pieces(data["labels"]))
     task = _with_labels(task, earlier or {}, [read_role(config, "labels", piece, [target.scale]) for piece in new])
     _warn_of_labels(task, config)
-    test = None if data["test"] is None else read_role(config, "test", data["test"], [target.scale])
+    test = (
+        None
+        if data["test"] is None
+        else read_role(config, "test", data["test"], [target.scale], may_measure=target.scale == NO_SCALE)
+    )
     return replace(
         task,
         target_labels=_unseen(task, target, task.classes.labels(target)),
