@@ -15,9 +15,8 @@ from tcpl_plugin.data.sampling import batch_at
 TRANSFORM = transforms.Compose(
     [transforms.Resize((16, 16)), transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.5] * 3)]
 )
-CONSENSUS = {"refreshes": 1}
-# Far quicker than the consensus, for the tests that any pseudo-labels serve.
-COMMITTEE = {"refreshes": 1, "threshold": 0.3, "views": 1}
+AUTO = {"refreshes": 1}
+COMMITTEE = {"labeler": "committee", "refreshes": 1, "threshold": 0.3, "views": 1}
 
 
 def build(kind, seed=0, backbone=None, **options):
@@ -31,7 +30,7 @@ class Loop:
     def __init__(self, classifier, source, target, steps=4, transform=TRANSFORM, labeler=None, first=0, **settings):
         source, target = (ImageFolder(data, transform) if isinstance(data, Path) else data for data in (source, target))
         order = [batch_at(step, 8, len(source), 0, "loop").tolist() for step in range(first, 2 * steps)]
-        labeler = labeler and tcpl_plugin.ConsistencyPseudoLabeler(target, **labeler)
+        labeler = labeler and tcpl_plugin.PseudoLabeler(target, **labeler)
         loader, settings = DataLoader(source, batch_sampler=order), {"report": False} | settings
         self.batches = classifier.attach(loader, transform, steps, labeler, **settings)
         self.classifier, self.steps, self.done = classifier, steps, first
@@ -57,3 +56,24 @@ class Loop:
     def scores(self):
         with torch.no_grad():
             return self.classifier.eval()(self.target_images)
+
+
+class Plain(tcpl_plugin.Head):
+    """The reference's example, which has no `width`."""
+
+    def __init__(self, in_features, num_classes, options=None):
+        super().__init__(in_features, num_classes, options)
+        self.layer = torch.nn.Linear(in_features, num_classes)
+
+    def forward(self, encoded):
+        pooled = tcpl_plugin.nn.Features.of(encoded).pooled
+        return tcpl_plugin.nn.HeadOutput(self.layer(pooled), pooled)
+
+
+def all_last(source_features, source_labels, target_features):
+    return source_labels.max().expand(len(target_features))
+
+
+def register_own_parts():
+    tcpl_plugin.register_head("plain", Plain)
+    tcpl_plugin.register_labeler("all-last", all_last)

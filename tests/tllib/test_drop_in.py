@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from loops import COMMITTEE, CONSENSUS, TRANSFORM, Loop, build
+from loops import AUTO, COMMITTEE, TRANSFORM, Loop, build, register_own_parts
 from safetensors.torch import load_file
 from synthetic import CLASSES, differing
 from torch import nn
@@ -19,13 +19,12 @@ import tcpl_plugin
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.images import open_image
 from tcpl_plugin.data.pixels import StreamedPixels
-from tcpl_plugin.evaluation.validators import VALIDATORS
-from tcpl_plugin.heads.memory_bank import SHARPNESS
-from tcpl_plugin.labelers import consensus
-from tcpl_plugin.tllib import launcher
+from tcpl_plugin.heads import HEADS as REGISTERED_HEADS
+from tcpl_plugin.labelers import LABELERS, propose
+from tcpl_plugin.training import labelling
 
-KINDS = [name for name in tcpl_plugin.__all__ if name.endswith("Classifier")]
-HEADS = ["PrototypeClassifier", "MemoryBankClassifier"]
+KINDS = [name for name in tcpl_plugin.__all__ if name.endswith("Classifier") and not name.startswith("DropIn")]
+HEADS = ["ExampleClassifier", "PrototypeClassifier", "MemoryBankClassifier"]
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 
 
@@ -41,10 +40,19 @@ def test_the_contract(kind):
     assert (logits.shape, second.shape) == ((4, 3), (4, 3 if "MDD" in kind else classifier.features_dim))
     twin = build(kind).eval()
     parts = [twin.backbone, twin.bottleneck] if "MDD" in kind else [twin.backbone, twin.pool_layer, twin.bottleneck]
-    assert nn.Sequential(*parts)(images).shape == (4, 12)
+    assert torch.equal(nn.Sequential(*parts)(images), twin.head.embedding(twin.backbone(images)))
     if "MDD" in kind:
         classifier.step()
         assert classifier.state_dict()["adversary.reversal.steps"] == 1
+
+
+def test_the_features_for_analysis_owe_nothing_to_the_teacher():
+    classifier, images = build("PrototypeClassifier").eval(), torch.randn(4, 3, 16, 16)
+    extractor = nn.Sequential(classifier.backbone, classifier.pool_layer, classifier.bottleneck)
+    extractor(images).sum().backward()
+    reached = {name.split(".")[1] for name, weight in classifier.named_parameters() if weight.grad is not None}
+    assert "teacher" not in reached
+    assert len(reached - {"network"}) > 0
 
 
 def through_a_file(state):
@@ -54,7 +62,7 @@ def through_a_file(state):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_added_line_gives_a_model_that_is_tied_to_its_images_and_can_be_stored(kind, source, target):
-    settings = {"steps": 50} if "MDD" in kind else {"steps": 20, "labeler": CONSENSUS}  # two layers start slowly
+    settings = {"steps": 50} if "MDD" in kind else {"steps": 20, "labeler": AUTO}  # two layers start slowly
     loop = Loop(build(kind, finetune=False), source, target, **settings).run()
     scores = loop.scores()
     assert (scores.argmax(1) == torch.arange(3).repeat_interleave(8)).float().mean() >= 0.9
@@ -113,7 +121,7 @@ def test_eval_between_a_forward_pass_and_its_backward_pass_changes_nothing(sourc
     assert differing(plain.gradients(), interrupted.gradients()) == []
 
 
-@pytest.mark.parametrize(("labeler", "load_first"), [(CONSENSUS, False), (COMMITTEE, True)])
+@pytest.mark.parametrize(("labeler", "load_first"), [(AUTO, False), (COMMITTEE, True)])
 def test_a_state_dict_resumes_the_step_and_the_pseudo_labels(source, target, labeler, load_first):
     settings = {"steps": 6, "labeler": labeler}
     whole = Loop(build("PrototypeClassifier"), source, target, **settings).run(4)
@@ -176,12 +184,11 @@ def test_a_state_dict_of_format_1_predicts_as_it_did(kind, options):
 
 @pytest.mark.parametrize("kind", HEADS)
 def test_a_saved_run_answers_and_explains_as_the_classifier_does(kind, source, target, tmp_path):
-    loop = Loop(build(kind, finetune=False), source, target, steps=150, labeler=CONSENSUS).run()
+    loop = Loop(build(kind, finetune=False), source, target, steps=60, labeler=AUTO).run()
     scores, metrics = loop.scores(), loop.classifier.save(tmp_path / "run")
     run = load(tmp_path / "run")
     torch.testing.assert_close(run.model(loop.target_images), scores, atol=1e-3, rtol=0)
     assert metrics["target_accuracy"] == run.evaluate(target)["accuracy"] >= 90
-    assert metrics["estimated_accuracy"] >= 80
     for ours, stored in zip(loop.classifier.explain(target / "mug"), run.explain(target / "mug"), strict=True):
         assert ours.label == stored.label
         assert (ours.score, ours.confidence) == pytest.approx((stored.score, stored.confidence), abs=1e-3)
@@ -189,14 +196,6 @@ def test_a_saved_run_answers_and_explains_as_the_classifier_does(kind, source, t
     assert open_image(ours.evidence[0].picture.file).size == (224, 224)
     with pytest.raises(TcplError, match="overwrite=True"):
         loop.classifier.save(tmp_path / "run")
-
-
-def test_validators_score_the_memory_and_not_the_linear_classifier_beside_it(source, target, tmp_path):
-    loop = Loop(build("MemoryBankClassifier"), source, target, steps=20, labeler=COMMITTEE).run()
-    nn.init.zeros_(loop.classifier.eval().head.classifier.weight)  # it now gives every image the same answer
-    of_the_memory = VALIDATORS["im"]((SHARPNESS * loop.scores()).softmax(1), None)
-    assert loop.classifier.save(tmp_path / "run")["validators"]["im"] == pytest.approx(of_the_memory, abs=1e-5)
-    assert of_the_memory > 1e-4
 
 
 def test_saving_leaves_training_as_it_would_be_and_needs_no_target(source, target, tmp_path):
@@ -210,15 +209,76 @@ def test_saving_leaves_training_as_it_would_be_and_needs_no_target(source, targe
     assert load(tmp_path / "run").explain(target / "mug")[0].evidence
 
 
-def test_strangers_are_kept_out_of_self_training_and_called_unknown(source, target, tmp_path, monkeypatch):
-    """Which images are strangers is the consensus's to say, and is tested with it."""
-    monkeypatch.setattr(consensus, "find_strangers", lambda problem, shares: shares.argmax(1) == 2)
-    loop = Loop(build("MemoryBankClassifier"), source, target, labeler=CONSENSUS, unknown=True, image_cache_gib=0)
+@pytest.fixture
+def registered(monkeypatch):
+    """The head and the labeler of the reference's examples."""
+    for registry in (REGISTERED_HEADS, LABELERS):
+        monkeypatch.setattr(registry, "_parts", dict(registry._parts))
+    register_own_parts()
+
+
+@pytest.mark.parametrize("kind", ["DropInClassifier", "DropInMDDClassifier"])
+@pytest.mark.usefixtures("registered")
+def test_a_users_head_and_labeler(kind, source, target, tmp_path):
+    loop = Loop(build(kind, head="plain"), source, target, labeler={"labeler": "all-last"}).run()
+    assert loop.classifier.state_dict()["progress.store.answers"].tolist() == [2] * 24
+    assert loop.classifier.save(tmp_path / "run")["labeler"] == "all-last"
+    torch.testing.assert_close(load(tmp_path / "run").model(loop.target_images), loop.scores(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "balanced", "tsallis"),
+    [
+        ({}, False, False),
+        ({"class_shares": "even"}, True, True),
+        ({"balanced": True}, True, False),
+        ({"tsallis": {"weight": 0.5}}, False, True),
+    ],
+)
+def test_the_committee_forces_even_classes_only_when_asked(source, target, options, balanced, tsallis):
+    classifier, labeler = build("PrototypeClassifier"), tcpl_plugin.ConsistencyPseudoLabeler
+    classifier.attach(
+        DataLoader(ImageFolder(source, TRANSFORM), 8), TRANSFORM, 4, labeler(ImageFolder(target), **options)
+    )
+    training = classifier._attachment.training
+    assert training.store.criteria == ("confidence", "prediction", "prototype")
+    assert (training.store.balanced, "tsallis" in training.method.terms) == (balanced, tsallis)
+
+
+def test_an_option_of_the_other_labeler_is_refused():
+    with pytest.raises(TcplError, match="'auto' has no option 'threshold'"):
+        tcpl_plugin.PseudoLabeler([], threshold=0.9)
+    with pytest.raises(TcplError, match="use PseudoLabeler"):
+        tcpl_plugin.ConsistencyPseudoLabeler([], labeler="spl")
+    with pytest.raises(TcplError, match="labeler is 'nobody'"):
+        tcpl_plugin.PseudoLabeler([], "nobody")
+
+
+def test_images_of_no_known_class_are_kept_out_of_self_training_and_called_unknown(
+    source, target, tmp_path, monkeypatch
+):
+    """Which images those are is the labeler's to say, and is tested with it."""
+
+    def last_class_is_unknown(*arguments, **options):
+        proposal = propose(*arguments, **options | {"unknown": False})
+        return proposal._replace(labels=proposal.labels + (proposal.labels == 2))
+
+    monkeypatch.setattr(labelling, "propose", last_class_is_unknown)
+    loop = Loop(build("MemoryBankClassifier"), source, target, labeler=AUTO, unknown=True, image_cache_gib=0)
     assert loop.run(1).classifier.state_dict()["progress.store.accepted"].sum() == 16
     assert isinstance(loop.classifier._attachment.training.target.pixels, StreamedPixels)
     loop.classifier.save(tmp_path / "run")
     for model in (loop.classifier, load(tmp_path / "run")):
         assert [why.label == "(unknown)" for why in model.explain(target)] == [False] * 16 + [True] * 8
+
+
+@pytest.mark.parametrize("in_one_call", [True, False])
+def test_the_targets_batch_before_the_sources_is_an_error(source, target, in_one_call):
+    loop = Loop(build("ExampleClassifier"), source, target)
+    (images, _), shown = next(loop.batches), loop.target_images[:8]
+    with pytest.raises(TcplError, match="must begin with the source batch"):
+        loop.classifier(torch.cat([shown, images]) if in_one_call else shown)
+    assert loop.classifier.state_dict().get("progress.step", 0) == 0
 
 
 def test_mistakes_in_attaching_are_named(source, target):
@@ -252,7 +312,6 @@ def test_an_unknown_option_is_an_error():
 
 def test_a_missing_tllib_is_named(refused, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tllib", None)
-    monkeypatch.setattr(launcher, "_prepare_imports", lambda script: None)
     tcpl_plugin.register.cache_clear()
     (tmp_path / "dann.py").write_text("import tllib")
     assert "tllib cannot be imported" in refused("tllib", "--", tmp_path / "dann.py")

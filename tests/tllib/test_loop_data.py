@@ -5,17 +5,18 @@ import pytest
 import timm
 import torch
 import torchvision
-from loops import COMMITTEE, TRANSFORM, Loop, build
+from loops import AUTO, COMMITTEE, TRANSFORM, Loop, build
 from synthetic import CLASSES, write_domain
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.images import Preprocessing, open_image
 from tcpl_plugin.tllib.datasets import LoopDataset
-from tcpl_plugin.tllib.transforms import InputTransform
+from tcpl_plugin.tllib.transforms import preprocessing_of
 
 NORMALISE = TRANSFORM.transforms[1:]
 SHORT_SIDE = T.Compose([T.Resize(20), T.CenterCrop(16), *NORMALISE])
@@ -58,7 +59,7 @@ AUGMENTED = T.Compose([T.RandomCrop(20), T.RandomHorizontalFlip(), TRANSFORM])
 KINDS_OF_DATA = {
     "subsets": (lambda f: Subset(ConcatDataset([ImageFolder(f, AUGMENTED)] * 2), range(47, 23, -1)), TRANSFORM),
     "arrays": (lambda folder: Arrays(folder, FROM_ARRAYS), FROM_ARRAYS),
-    "inputs": (tensors, None),
+    "inputs from 0 to 1": (lambda folder: tensors(folder, T.ToTensor()), None),
     "inputs of a known transform": (tensors, TRANSFORM),
     "hidden augmentation": (Secretive, TRANSFORM),
     "short side": (lambda folder: ImageFolder(folder, SHORT_SIDE), SHORT_SIDE),
@@ -87,51 +88,65 @@ def test_a_target_transform_is_followed(kind, source, target):
         assert {term.origin.parent.name for term in why.evidence} == {why.label}
 
 
-@pytest.mark.parametrize("transform", [SHORT_SIDE, GREY, lambda image: TRANSFORM(image).flip(0)])
+@pytest.mark.parametrize("transform", [SHORT_SIDE, GREY, lambda image: SHORT_SIDE(image).flip(0)])
 def test_any_deterministic_transform_is_followed_exactly(tmp_path, transform):
     source, target = (write_domain(tmp_path / str(seed), seed=seed, size=(48, 24)) for seed in (0, 1))
-    loop = Loop(
-        build("PrototypeClassifier"), source, target, 2, transform, COMMITTEE if transform is SHORT_SIDE else None
-    ).run()
+    loop = Loop(build("PrototypeClassifier"), source, target, 2, transform, COMMITTEE).run()
     scores, explanations = loop.scores(), loop.classifier.explain(target)
     assert [why.score for why in explanations] == pytest.approx(scores.amax(1).tolist(), abs=1e-4)
     head, dataset = loop.classifier.head, ImageFolder(source, transform)
     for label, images in enumerate(head.origin_images):
         maps = loop.classifier.backbone(torch.stack([dataset[image][0] for image in images]))
         assert head.matches(maps).cosine[:, label].diagonal().tolist() == pytest.approx([1] * 3, abs=1e-4)
-    # 48×24 becomes 40×20, of which the central 16×16 is seen.
-    left, top = (0.3, 0.1) if transform is SHORT_SIDE else (0, 0)
-    assert explanations[0].seen == pytest.approx((left, top, 1 - left, 1 - top), abs=0.02)
     boxes = np.array([term.box for why in explanations for term in why.evidence])
-    assert 48 * left - 1.5 <= boxes[:, 0].min() < boxes[:, 2].max() <= 48 * (1 - left) + 1.5
+    if transform is SHORT_SIDE:  # 48×24 becomes 40×20, of which the central 16×16 is seen
+        assert explanations[0].seen == pytest.approx((0.3, 0.1, 0.7, 0.9), abs=0.02)
+        assert 48 * 0.3 - 1.5 <= boxes[:, 0].min() < boxes[:, 2].max() <= 48 * 0.7 + 1.5
+    else:  # the pictures are the inputs
+        assert open_image(explanations[0].path).size == (16, 16)
+        assert boxes.max() <= 16
 
 
-def test_what_a_run_can_hold_of_a_transform(source):
-    def described(*steps):
-        found = InputTransform(T.Compose([*steps, T.ToTensor(), T.Normalize(mean, std)]), dataset)
-        return found.preprocessing, found.is_stored_exactly
+def test_a_transform_that_gives_one_oblong_channel_self_trains(source, target):
+    backbone, transform = nn.Conv2d(1, 8, 4, 4), T.Compose([T.Grayscale(), T.Resize((16, 24)), T.ToTensor()])
+    backbone.out_features = 8
+    loop = Loop(build("ExampleClassifier", backbone=backbone), source, target, 2, transform, AUTO).run()
+    assert loop.scores().isfinite().all()
+    with pytest.raises(TcplError, match="a square of three channels"):
+        loop.classifier.explain(target)
 
-    dataset, mean, std = LoopDataset(ImageFolder(source), "source"), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-    bicubic = T.Resize((256, 256), T.InterpolationMode.BICUBIC)
-    assert described(bicubic, T.CenterCrop(224)) == (Preprocessing(256, 224, mean, std, "bicubic"), True)
-    assert described(T.Resize(256), T.CenterCrop(224)) == (Preprocessing(256, 224, mean, std), False)
-    assert described() == (Preprocessing(24, 24, mean, std), True)
-    assert described(T.Resize((16, 32))) == described(T.Grayscale(3)) == (None, False)
+
+def test_what_a_run_can_hold_of_a_transform(tmp_path):
+    def read(transform):
+        return preprocessing_of(transform, [dataset])
+
+    def composed(*steps):
+        return read(T.Compose([*steps, T.ToTensor(), T.Normalize(mean, std)]))
+
+    dataset = LoopDataset(ImageFolder(write_domain(tmp_path, seed=0, size=(48, 24))), "source")
+    mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    bicubic, short_side = T.InterpolationMode.BICUBIC, Preprocessing(256, 224, mean, std, crop_mode="center")
+    assert composed(T.Resize((256, 256), bicubic), T.CenterCrop(224)) == Preprocessing(256, 224, mean, std, "bicubic")
+    assert composed(T.Resize(256), T.CenterCrop(224), lambda image: image.convert("RGB")) == short_side
+    assert read(timm.data.create_transform()) == short_side
+    assert read(torchvision.models.ResNet18_Weights.IMAGENET1K_V1.transforms()) == short_side
+    steps = [v2.ToImage(), v2.Resize(256), v2.CenterCrop(224), v2.ToDtype(torch.float32, True), v2.Normalize(mean, std)]
+    assert read(v2.Compose(steps)) == short_side
+    assert composed(T.Resize((16, 32))) is composed(T.Resize((16, 16)), T.Grayscale(3)) is None
     with pytest.raises(TcplError, match="another result each time"):
-        described(T.RandomHorizontalFlip())
+        composed(T.Resize((16, 16)), T.RandomHorizontalFlip())
 
 
-def test_a_run_that_would_answer_otherwise_is_not_saved_in_silence(source, target, tmp_path, caplog):
-    Loop(build("MemoryBankClassifier"), source, target, transform=SHORT_SIDE).run(1).classifier.save(tmp_path / "near")
-    assert "resized to 20×20" in caplog.text
-    for options, transform, message in [
-        ({}, GREY, "does something else"),
-        ({"pool_layer": nn.AdaptiveMaxPool2d(1)}, TRANSFORM, "cannot hold this pool_layer"),
-    ]:
-        loop = Loop(build("MemoryBankClassifier", **options), source, target, transform=transform).run(1)
-        with pytest.raises(TcplError, match=message):
-            loop.classifier.save(tmp_path / "near", overwrite=True)
-    assert load(tmp_path / "near").classes == CLASSES
+def test_a_run_that_would_answer_otherwise_is_not_saved(source, target, tmp_path):
+    loop = Loop(build("MemoryBankClassifier"), tensors(source), tensors(target), transform=None).run(1)
+    with pytest.raises(TcplError, match="Give `save` a preprocessing="):
+        loop.classifier.save(tmp_path / "run")
+    loop.classifier.save(tmp_path / "run", preprocessing=Preprocessing(16, 16, [0.5] * 3, [0.5] * 3))
+    scores = loop.scores()
+    loop = Loop(build("MemoryBankClassifier", pool_layer=nn.AdaptiveMaxPool2d(1)), source, target).run(1)
+    with pytest.raises(TcplError, match="cannot hold this pool_layer"):
+        loop.classifier.save(tmp_path / "run", overwrite=True)
+    torch.testing.assert_close(load(tmp_path / "run").model(loop.target_images), scores, atol=1e-3, rtol=0)
 
 
 def headless(network):

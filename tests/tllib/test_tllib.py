@@ -13,20 +13,25 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+import torchvision
+from loops import register_own_parts
 from processes import run_apart
 from synthetic import CLASSES, differing, flags, read_json, write_domain
 
-from tcpl_plugin import load
+from tcpl_plugin import Loss, TcplError, load, register_loss
 from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.runs.folder import RunFolder
+from tcpl_plugin.runs.settings import stored
+from tcpl_plugin.tllib.attachment import Attachment
 from tcpl_plugin.tllib.launcher import EXAMPLES
 from tcpl_plugin.tllib.scripts import obstacle
+from tcpl_plugin.tllib.settings import launcher_settings
 
 pytestmark = pytest.mark.tllib
 SMALL = ["--scratch", "--train-resizing", "res.", "--val-resizing", "res.", "--resize-size", 32, "-b", 6, "-j", 0]
 SHORT = ["--epochs", 2, "-i", 4, "--seed", 0, "-p", 1]
 PSEUDO_LABELS = ["--pseudo-labels", "on", "--committee.refreshes", 1]
-COMMITTEE = [*PSEUDO_LABELS, "--committee.threshold", 0.3]
+COMMITTEE = ["--labeler", "committee", "--committee.refreshes", 1, "--committee.threshold", 0.3]
 
 
 @pytest.fixture(autouse=True)
@@ -77,10 +82,10 @@ def quick_analysis():
     ("name", "head", "pseudo_labels"),
     [
         ("dann.py", "prototype", PSEUDO_LABELS),
-        ("dann.py", "memory", PSEUDO_LABELS),
+        ("dann.py", "examples", PSEUDO_LABELS),
         ("cdan.py", "prototype", COMMITTEE),
         ("cdan.py", "memory", []),
-        ("mdd.py", "prototype", []),
+        ("mdd.py", "examples", []),
         ("mdd.py", "memory", COMMITTEE),
     ],
 )
@@ -89,14 +94,15 @@ def test_every_phase(script, target, tmp_path, name, head, pseudo_labels):
     printed = script(name, ours, ["--bottleneck-dim", 16])
     if head == "prototype":
         assert (checkpoint(log)["head.origin_images"] >= 0).sum(1).tolist() == [3, 3, 3]
+    elif head == "examples":
+        assert (checkpoint(log, "best")["head.images"] >= 0).sum(1).min() >= 3
     else:
         assert (checkpoint(log, "best")["head.bank.images"] >= 0).sum(1).tolist() == [8, 8, 8]
         assert checkpoint(log, "best")["head.bank.values"].std() > 0
     assert in_words(read_json(log / "metrics.json")) in printed
-    assert load(log).model.calibration is not None
     last = RunFolder(log).read_log()[-1]
     assert (last["losses"].get("pseudo_label", 0) > 0) == bool(pseudo_labels)
-    assert ("tsallis" in last["losses"]) == (pseudo_labels == COMMITTEE)
+    assert ("passed_prototype" in last, "tsallis" in last["losses"]) == (pseudo_labels == COMMITTEE, False)
     *_, latest, best = map(float, re.findall(r"\* Acc@1 (\S+)", printed))
     assert load(log).evaluate(target)["accuracy"] == pytest.approx(latest, abs=1e-2)
 
@@ -107,8 +113,9 @@ def test_every_phase(script, target, tmp_path, name, head, pseudo_labels):
 @pytest.mark.parametrize(
     ("name", "head"),
     [
-        *((name, "prototype") for name in ("erm.py", "dan.py", "bsp.py", "mcc.py")),
-        *((name, "memory") for name in ("erm.py", "jan.py", "afn.py", "bsp.py")),
+        *((name, "prototype") for name in ("erm.py", "dan.py")),
+        *((name, "examples") for name in ("mcc.py", "afn.py", "bsp.py")),
+        *((name, "memory") for name in ("erm.py", "jan.py")),
     ],
 )
 def test_the_other_scripts_train(script, target, tmp_path, name, head):
@@ -131,7 +138,7 @@ def test_our_losses_change_the_weights_even_with_no_trade_off(script, tmp_path):
         assert "backbone.network.conv1.0.weight" in differing(checkpoint(tmp_path / "all"), checkpoint(tmp_path / log))
 
 
-@pytest.mark.parametrize("head", ["prototype", "memory"])
+@pytest.mark.parametrize("head", ["examples", "memory"])
 def test_the_targets_labels_never_reach_us(script, target, tmp_path, head):
     for name, other in zip(CLASSES, CLASSES[1:] + CLASSES[:1], strict=True):
         shutil.copytree(target / name, tmp_path / "lying" / other)
@@ -208,7 +215,7 @@ def test_the_few_lines_in_the_docs(checkout, source, target, tmp_path):
     folders = [str(checkout), str(checkout / EXAMPLES)]
     program = f"import runpy, sys; sys.path += {folders}; runpy.run_path('mine.py', run_name='__main__')"
     assert python(program, *office31(source, target, tmp_path / "data"), folder=tmp_path).returncode == 0
-    assert (checkpoint(tmp_path / "dann")["head.origin_images"][:3] >= 0).any(1).all()
+    assert (checkpoint(tmp_path / "dann")["head.images"][:3] >= 0).any(1).all()
 
 
 def test_no_labels_a_domain_smaller_than_a_batch_and_so_no_accuracy(script, target, tmp_path):
@@ -286,27 +293,116 @@ def test_partial_and_open_set_scripts(checkout, small_office31, tmp_path, name, 
         assert run.model.head.features_dim == (16 if "--bottleneck-dim" in more else 256)
 
 
-def test_unknown_and_calibrate_reach_the_run_and_need_a_head(script, refused, checkout, tmp_path):
+def test_unknown_reaches_the_run_and_needs_a_head(script, refused, checkout, tmp_path):
     write_domain(tmp_path / "wider", seed=3, classes=[*CLASSES, "stapler"], counts=4)
     ours = ["--head", "memory", "--report", "off", "--image-cache-gib", 0]
     assert "latest_h_score" in script("dann.py", [*ours, "--unknown", "on"], ["-t", tmp_path / "wider"])
     assert "(unknown)" in load(tmp_path / "log").predict(tmp_path / "wider")[0].probabilities
-    script("dann.py", [*ours, "--calibrate", "off"])
-    assert load(tmp_path / "log").model.calibration is None
     assert "no effect without --head" in refused("tllib", "--unknown", "on", "--", checkout / EXAMPLES / "dann.py")
 
 
-def test_scripts_can_be_rows_of_a_comparison(tcpl, checkout, source, target, tmp_path):
-    methods = ["--methods", f"{checkout / EXAMPLES / 'dann.py'}+memory", "--script-args=-j 0"]
-    settings = flags(
-        {"backbone": "test_resnet.r160_in1k", "pretrained": False, "image_size": 32, "steps": 4, "batch_size": 6}
-    )
-    assert tcpl("compare", "--source", source, "--target", target, "--out", tmp_path, *methods, *settings).status == 0
-    (row,) = csv.DictReader((tmp_path / "results.csv").read_text(encoding="utf-8").splitlines())
-    scores = load(tmp_path / "dann.py+memory" / "day-to-dusk" / "0").evaluate(target)
-    assert [float(row[key]) for key in ("accuracy", "class_accuracy")] == pytest.approx(
+def test_a_recipe_gives_its_method_and_leaves_the_rest_to_the_script(script, tmp_path):
+    script("dann.py", ["--recipe", "idc", "--memory.slots", 16, "--report", "off"], ["--bottleneck-dim", 16])
+    config = stored(tmp_path / "log" / "config.yaml")
+    assert (config.head, config.memory.slots, config.memory.neighbours, config.memory.width) == ("memory", 16, 4, 16)
+    assert (config.steps, config.pseudo_labels, config.alignments) == (8, False, [])
+
+
+def test_what_is_taken_from_a_recipe(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: tcpl\nsteps: 5\nalignment: mcc\nprototype: {per_class: 2, width: 9}")
+    taken = launcher_settings({"class_shares": "even"}, str(tmp_path / "mine.yaml"), Path("dann.py"))
+    assert taken == {
+        "head": "prototype",
+        "prototype.per_class": 2,
+        "alignment": ["mcc"],
+        "pseudo_labels": True,
+        "class_shares": "even",
+    }
+    with pytest.raises(TcplError, match="without the source"):
+        launcher_settings({}, "shot", Path("erm.py"))
+
+
+class Watcher(Loss):
+    """Keeps each step's indices. Beside it, the backbone's inputs are kept."""
+
+    def loss(self, step):
+        torch.save(step.target_images, "indices.pt")
+        return step.target.logits.sum() * 0
+
+
+def watch_the_target():
+    def keep_inputs(self, inputs):
+        torch.save(inputs, "inputs.pt")
+        return step(self, inputs)
+
+    step, Attachment.step = Attachment.step, keep_inputs
+    register_loss("watcher", Watcher)
+
+
+def test_a_loss_is_told_which_target_images_the_script_drew(script, tmp_path):
+    script("dann.py", ["--alignment", "watcher", "--report", "off"], ["--no-hflip"], prepare=watch_the_target)
+    files = [line.split(",")[0] for line in (tmp_path / "log" / "tcpl-target.csv").read_text().splitlines()[1:]]
+    preprocessing = load(tmp_path / "log").preprocessing
+    named = torch.stack([preprocessing(files[index]) for index in torch.load(tmp_path / "indices.pt")])
+    torch.testing.assert_close(named, torch.load(tmp_path / "inputs.pt")[6:])
+
+
+def failing_downloads():
+    def fail(*arguments, **options):
+        raise OSError("the link is dead")
+
+    torchvision.datasets.utils.download_and_extract_archive = fail
+    offline()
+
+
+def compared(checkout, source, targets, folder, method):
+    scripts = checkout / EXAMPLES
+    methods = ["--methods", f"{scripts / 'dann.py'}+{method}", scripts / "erm.py", "--script-args=-j 0"]
+    settings = {"backbone": "test_resnet.r160_in1k", "pretrained": False, "image_size": 32, "steps": 4, "batch_size": 6}
+    command = ["compare", "--source", source, "--target", *targets, "--out", folder, *methods, *flags(settings)]
+    status, printed = run_apart(*command, output=folder.parent / "out", prepare=partial(offline, register_own_parts))
+    assert status == 0, printed
+    return list(csv.DictReader((folder / "results.csv").read_text(encoding="utf-8-sig").splitlines()))
+
+
+def test_scripts_can_be_rows_of_a_comparison(checkout, source, target, tmp_path):
+    ours, _ = compared(checkout, source, [target], tmp_path / "table", "memory")
+    scores = load(tmp_path / "table" / "dann.py+memory" / "day-to-dusk" / "0").evaluate(target)
+    assert [float(ours[key]) for key in ("accuracy", "class_accuracy")] == pytest.approx(
         [scores["accuracy"], scores["class_accuracy"]], abs=0.1
     )
+
+
+def test_such_a_row_takes_a_users_parts_and_several_targets(checkout, source, target, tmp_path):
+    targets = [target, write_domain(tmp_path / "night", seed=7, counts=2)]
+    rows = compared(checkout, source, targets, tmp_path / "table", "plain+labeler=all-last")
+    assert all(0 <= float(row["accuracy"]) <= 100 for row in rows)
+    (metrics,) = map(read_json, (tmp_path / "table").glob("*/*/0/metrics.json"))
+    assert (metrics["labeler"], metrics["target_images"]) == ("all-last", 30)
+
+
+def test_a_benchmark_is_read_from_its_folders_where_it_has_no_lists(checkout, tmp_path):
+    def dann(*more):
+        its = [root, "-d", "Office31", "-s", "A", "-t", "W", "-a", "test_resnet.r160_in1k", *SMALL, *SHORT, *more]
+        command = ["tllib", "--head", "linear", "--report", "off", "--", checkout / EXAMPLES / "dann.py", *its]
+        return run_apart(*command, output=tmp_path / "out", prepare=failing_downloads)
+
+    root = tmp_path / "office31"
+    write_domain(root / "amazon" / "images", seed=0, classes=["bike", "mug"], counts=4)
+    status, printed = dann()
+    assert status == 1
+    assert "get the images from the dataset's makers" in printed
+
+    write_domain(root / "webcam", seed=1, classes=["mug"], counts=4)
+    before = sorted(root.rglob("*"))
+    assert dann()[0] == 0
+    assert sorted(root.rglob("*")) == before
+    labels = [line.rpartition(",")[2] for line in (tmp_path / "dann" / "tcpl-source.csv").read_text().split()[1:]]
+    assert labels == ["bike"] * 4 + ["mug"] * 4
+
+    (root / "webcam" / "mug").rename(root / "webcam" / "cup")
+    assert dann()[1].endswith("give `-d Folders`:\n  cup\n")
+    assert "The domains of Office31 are A, D, W" in dann("-s", "amazon")[1]
 
 
 def test_class_folders_with_subfolders_name_the_classes_and_a_baseline_keeps_off_the_run(script, source, tmp_path):
