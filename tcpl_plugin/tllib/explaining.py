@@ -10,7 +10,7 @@ from tcpl_plugin.data.domains import Domain, Images, read_domain
 from tcpl_plugin.data.images import Preprocessing, open_image, thumbnail
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.scaling import NO_SCALE
-from tcpl_plugin.data.views import ImageViews, Views, batches
+from tcpl_plugin.data.views import ImageViews, Views
 from tcpl_plugin.heads.evidence import with_evidence
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.evidence_store import EvidenceStore
@@ -21,7 +21,6 @@ from tcpl_plugin.tllib.datasets import Pictures
 from tcpl_plugin.tllib.loop_data import LoopData
 from tcpl_plugin.tllib.saving import card_of
 from tcpl_plugin.tllib.transforms import TransformedViews, as_item_of, model_input
-from tcpl_plugin.training.passes import evaluating
 from tcpl_plugin.utils.errors import TcplError
 
 
@@ -59,14 +58,7 @@ class LoopExplainer:
 
     def explain(self, images: Images) -> list[Explanation]:
         domain, views = self._views(read_domain(images, known_scales=[(self.data.target or self.data.source).scale]))
-        explanations = []
-        with evaluating(self.classifier):
-            for indices in batches("explaining", views):
-                paths = [domain.paths[n] for n in indices.tolist()]
-                explanations += self._explainer.explain(
-                    paths, self.classifier.encode(views.clean(indices)), domain.scale
-                )
-        return explanations
+        return self._explainer.explain(domain, (self.classifier, views))
 
     def _views(self, domain: Domain) -> tuple[Domain, Views]:
         data, augment = self.data, self.config.augment

@@ -142,6 +142,7 @@ class TransformedViews:
     def _augmented(self, view: Callable[..., Tensor], indices: Tensor, generator: Generator) -> Tensor:
         pixels = self.levels.picture(self.clean(indices))
         _, channels, height, width = pixels.shape
-        views = view(255 * pixels.expand(-1, 3, -1, -1), max(height, width), self.augment, generator)
+        rgb = (255 * pixels).round().byte().expand(-1, 3, -1, -1).contiguous()
+        views = view(rgb, max(height, width), self.augment, generator).float()
         views = views.mean(1, keepdim=True) if channels == 1 else views
         return self.levels.inputs(F.interpolate(views, (height, width), mode="bilinear") / 255)

@@ -62,7 +62,7 @@ def through_a_file(state):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_added_line_gives_a_model_that_is_tied_to_its_images_and_can_be_stored(kind, source, target):
-    settings = {"steps": 50} if "MDD" in kind else {"steps": 20, "labeler": AUTO}  # two layers start slowly
+    settings = {"steps": 50, "labeler": None if "MDD" in kind else AUTO}
     loop = Loop(build(kind, finetune=False), source, target, **settings).run()
     scores = loop.scores()
     assert (scores.argmax(1) == torch.arange(3).repeat_interleave(8)).float().mean() >= 0.9
