@@ -17,7 +17,8 @@ from tcpl_plugin.data.labels import Row, classes_of
 from tcpl_plugin.data.lists import OTHER_FORMATS, read_list
 from tcpl_plugin.data.locating import locate
 from tcpl_plugin.data.metadata import METADATA_FILES, check_no_other_classes, has_class_column, metadata_rows
-from tcpl_plugin.data.scaling import NO_SCALE, SIXTEEN_BITS, Levels, Range, Scale, fit_scale, joined_scale, ranges_of
+from tcpl_plugin.data.pixel_ranges import domain_scale
+from tcpl_plugin.data.scaling import NO_SCALE, Levels, Range, Scale
 from tcpl_plugin.utils.errors import TcplError, bulleted
 
 logger = logging.getLogger(__name__)
@@ -130,8 +131,7 @@ def read_domain(
     for part in parts:
         deep = {path: levels[key] for path, key in zip(part.paths, part.digests, strict=True) if key in levels}
         groups[part.origin if len(part) > 1 else domain.origin] |= deep
-    scales = {origin: _scale(origin, deep, pixel_range, known_scales, may_measure) for origin, deep in groups.items()}
-    return replace(domain, scale=joined_scale({path: scales[key] for key, deep in groups.items() for path in deep}))
+    return replace(domain, scale=domain_scale(groups, pixel_range, known_scales, may_measure))
 
 
 def _from_disk(origin: Path, root: Path | None, columns: Columns, is_source: bool) -> tuple[Domain, Inspection]:
@@ -270,23 +270,3 @@ def _warn_of_copies(domain: Domain) -> None:
             copies[digest][name] = path
     if twice := [" and ".join(map(str, paths.values())) for paths in copies.values() if len(paths) > 1]:
         logger.warning("These files are one image in different classes. Keep one of each:%s", bulleted(twice))
-
-
-def _scale(
-    origin: Path, deep: dict[Path, Levels], given: Range | None, known: Sequence[Scale], may_measure: bool
-) -> Scale:
-    scale, advice = fit_scale(list(deep.values()), given, known), "To choose, give --pixel-range=LOW,HIGH"
-    for kind in sorted({found.kind for found in deep.values()}):
-        if (limits := getattr(scale, kind)) in [given, *(expected := ranges_of(known, kind))]:
-            continue
-        if expected and not may_measure:
-            raise TcplError(
-                f"The pixel values in {origin} do not fit the run's range of {expected[0][0]:g} to {expected[0][1]:g}. "
-                f"If they are from another camera, give --pixel-range={limits[0]:g},{limits[1]:g}. To clip them, give "
-                "the run's range."
-            )
-        if expected or limits != (SIXTEEN_BITS if kind == "integers" else (0, 1)):
-            logger.warning("In %s, pixel values of %g to %g are taken for black to white. %s.", origin, *limits, advice)
-    if lost := [f"{path} {fault}" for path, found in deep.items() if (fault := scale.fault(found))]:
-        logger.warning("The scale of %s does not suit these images. %s:%s", origin, advice, bulleted(lost))
-    return scale

@@ -1,8 +1,6 @@
 """From pixel values that are deeper than 8 bits to a picture, by one scale for all the images of a domain."""
 
-import math
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -20,14 +18,10 @@ _DEPTHS: list[Range] = [(0, 2**bits - 1) for bits in (*range(8, 15), 16)]
 USUAL_RANGES: dict[Kind, list[Range]] = {"integers": _DEPTHS, "floats": [(0, 1), (-1, 1), *_DEPTHS]}
 OVERSHOOT = 0.05
 """The share of a range by which values may pass its ends and still count as within it."""
-KEPT_SHARE = 2 / 3
-"""A range suits an image if it holds this much of its span. One with a bit too few holds half."""
 FEWEST_LEVELS = 16
 """Of 256. Values that reach fewer do not fill a range."""
 FARTHEST_SPANS = 8
 """A value that lies this many times an image's span beyond its other values marks missing data."""
-ODD_IMAGES, ODD_REACH = 0.1, 2
-"""Up to this share of the images, such as flashes, do not set a range if they pass the rest by this many spans."""
 PIXELS_AT_A_TIME = 2**20
 
 
@@ -41,10 +35,6 @@ class Levels(NamedTuple):
     def within(self, limits: Range) -> bool:
         slack = OVERSHOOT * (limits[1] - limits[0])
         return limits[0] - slack <= self.low and self.high <= limits[1] + slack
-
-    def mostly_within(self, limits: Range) -> bool:
-        inside = min(self.high, limits[1]) - max(self.low, limits[0])
-        return self.within(limits) or inside > KEPT_SHARE * (self.high - self.low)
 
 
 @dataclass(frozen=True)
@@ -122,50 +112,7 @@ def _trimmed_ends(ordered: np.ndarray) -> Range:
     return float(ordered[outliers]), float(ordered[-1 - outliers])
 
 
-def joined_scale(by_path: Mapping[Path, Scale]) -> Scale:
-    first, *others = dict.fromkeys(by_path.values()) or [NO_SCALE]
-    return JoinedScale(first.integers, first.floats, first.given, tuple(others), by_path) if others else first
-
-
-def fit_scale(images: Sequence[Levels], given: Range | None = None, known: Sequence[Scale] = ()) -> Scale:
-    """The scale of one domain.
-
-    Args:
-        images: the levels of its deep images.
-        given: the user's range, which is taken as it is.
-        known: a run's scales, in the order of preference. The first that suits a typical image is taken. If none
-            does, the range is measured.
-    """
-    ranges, is_given = dict[Kind, Range](), False
-    for kind in {levels.kind for levels in images}:
-        finite = [levels for levels in images if levels.kind == kind and not np.isnan(levels.low)]
-        _, lows, highs = zip(*finite or [Levels(kind, 0, 1)], strict=True)
-        typical = Levels(kind, statistics.median_high(lows), statistics.median_low(highs))
-        measured = _fitted(Levels(kind, *_without_odd_images(sorted(lows), sorted(highs))))
-        suited = (
-            (limits, scale.given)
-            for scale in known
-            for limits in sorted(ranges_of([scale], kind), key=lambda ends: (ends != measured, ends[1] - ends[0]))
-            if scale.given or typical.mostly_within(limits)
-        )
-        ranges[kind], chosen = (given, True) if given else next(suited, (measured, False))
-        is_given |= chosen
-    return Scale(ranges.get("integers"), ranges.get("floats"), is_given) if ranges else NO_SCALE
-
-
-def ranges_of(scales: Sequence[Scale], kind: Kind) -> list[Range]:
-    return [limits for scale in scales for part in (scale, *scale.others) if (limits := getattr(part, kind))]
-
-
-def _without_odd_images(lows: list[float], highs: list[float]) -> Range:
-    """The ends of a domain's values, from its images' ends in ascending order."""
-    spare = math.ceil(ODD_IMAGES * len(lows)) if len(lows) > 3 else 0
-    low, high = lows[spare], highs[-1 - spare]
-    reach = ODD_REACH * (high - low) if high > low else math.inf
-    return min(end for end in lows if end >= low - reach), max(end for end in highs if end <= high + reach)
-
-
-def _fitted(levels: Levels) -> Range:
+def fitted_range(levels: Levels) -> Range:
     """The narrowest usual range that holds the values, if they fill enough of it; otherwise their own."""
     span = levels.high - levels.low
     for black, white in USUAL_RANGES[levels.kind]:
@@ -190,7 +137,8 @@ def to_picture(values: np.ndarray, scale: Scale = NO_SCALE) -> Image.Image:
         return Image.fromarray(values)
     kind, picture = _kind(values), np.empty(values.shape, np.uint8)
     if (limits := getattr(scale, kind)) is None:
-        limits = getattr(fit_scale(list(filter(None, [levels_of(values)]))), kind)
+        levels = levels_of(values)
+        limits = fitted_range(levels) if levels and not np.isnan(levels.low) else (0, 1)
     for rows in strips(values.shape[1], values.shape[0]):
         picture[rows] = _to_bytes(values[rows], limits)
         if values.shape[2:] == (4,):

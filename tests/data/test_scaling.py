@@ -152,6 +152,13 @@ def test_a_saturated_frame_does_not_darken_the_others(tmp_path, caplog, flashes)
     assert "flash0.png is clipped" in caplog.text
 
 
+def test_two_cameras_in_one_folder_get_a_message(tmp_path):
+    for high in (4000, 4001, 65000, 65001):
+        save(tmp_path / f"{high}.png", (RAMP * high).astype("u2"))
+    with pytest.raises(TcplError, match="give a folder or a list for each"):
+        read_domain(tmp_path)
+
+
 def test_each_source_has_its_own_range(train, tmp_path):
     plain = [write_domain(tmp_path / str(seed), seed=seed, counts=1) for seed in (0, 1)]
     deep = [deepened(plain[0], tmp_path / "a", 65535), deepened(plain[1], tmp_path / "b", 4095)]
