@@ -8,10 +8,11 @@ import torch
 from torch import Generator, Tensor
 
 from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.transfer import send
 
 
 class StoredView(Protocol):
-    """One view of each image, on the host."""
+    """One view of each image, in main memory."""
 
     def __len__(self) -> int: ...
 
@@ -67,8 +68,8 @@ class CachedViews:
 
     def _features(self, parts: Sequence[tuple[StoredView, Tensor]], order: Tensor | None = None) -> Features:
         def joined(rows: list[Tensor]) -> Tensor:
-            rows = [part.to(self.device, non_blocking=True) for part in rows]
-            return rows[0] if order is None else torch.cat(rows)[order.to(self.device, non_blocking=True)]
+            rows = [send(part, self.device) for part in rows]
+            return rows[0] if order is None else torch.cat(rows)[send(order, self.device)]
 
         maps = joined([view.maps(indices) for view, indices in parts])
         return Features(maps.float().permute(0, 3, 1, 2), joined([view.pooled(indices) for view, indices in parts]))

@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 
 from tcpl_plugin.data.views import Views
 from tcpl_plugin.utils.features import Encoded, Features, concatenated
+from tcpl_plugin.utils.transfer import send
 
 
 class JoinedViews:
@@ -51,6 +52,6 @@ class JoinedViews:
         )
 
         def reordered(rows: Tensor) -> Tensor:
-            return rows[order.to(rows.device, non_blocking=True)]
+            return rows[send(order, rows.device)]
 
         return Features(*map(reordered, inputs)) if isinstance(inputs, Features) else reordered(inputs)

@@ -80,8 +80,6 @@ class JoinedScale(Scale):
 
 
 NO_SCALE = Scale()
-# All that release 0.1 knew, and so what a run that stores no scale was trained with.
-FIXED_SCALES = (Scale(SIXTEEN_BITS, (0, 1)), Scale(floats=(0, 255)))
 
 
 def _kind(values: np.ndarray) -> Kind:

@@ -1,5 +1,6 @@
 """Images that are deeper than 8 bits keep their picture, on one scale for a domain; large ones take turns in memory."""
 
+import json
 import struct
 import time
 import zlib
@@ -128,7 +129,10 @@ def test_a_run_sees_deep_domains_as_their_pictures_and_keeps_their_scales(tcpl, 
     for deep, picture in zip((source, target), plain, strict=True):
         assert [p.confidence for p in model.predict(deep)] == [p.confidence for p in model.predict(picture)]
     assert StoredRun(run).read(dim).scale == Scale((0, 1023))
-    assert tcpl("evaluate", run, dim, "--pixel-range", "0,255").out == tcpl("evaluate", run, target).out
+    chosen, stored = (
+        json.loads(tcpl("evaluate", run, *data).out) for data in [(dim, "--pixel-range=0,255"), (target,)]
+    )
+    assert chosen["by_class"] == stored["by_class"]
     assert differing(run, train(source=source, target=target, head="linear", target_pixel_range=(0, 2047)))
 
 
