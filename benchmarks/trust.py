@@ -27,7 +27,7 @@ from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.accuracy import rejection_curve
 from tcpl_plugin.evaluation.confidence import empty_pictures, fit_confidence
 from tcpl_plugin.evaluation.rejection import threshold_for
-from tcpl_plugin.evaluation.shift import fit_centres, has_shifted
+from tcpl_plugin.evaluation.shift import fit_reference, has_shifted
 from tcpl_plugin.evaluation.verdict import measure_gain
 from tcpl_plugin.heads.linear import LinearHead
 from tcpl_plugin.labelers import Proposal, propose
@@ -113,11 +113,11 @@ def shift() -> None:
         for _ in range(100):
             order = torch.from_numpy(generator.permutation(len(labels)))
             batch, rest = task.target[order[:100]], order[100:]
-            centres = fit_centres(task.target[rest], labels[rest])
+            reference = fit_reference(task.target[rest], labels[rest])
             others = [pool[generator.permutation(len(pool))[:100]] for pool in (blurred, third)]
             with_blanks = torch.cat([batch[:80], blanks[generator.integers(len(blanks), size=20)]])
             one_class = batch[task.truth[order[:100]] == task.truth[order[0]]]
-            rows.append([has_shifted(pooled, *centres) for pooled in (batch, *others, with_blanks, one_class)])
+            rows.append([has_shifted(pooled, reference) for pooled in (batch, *others, with_blanks, one_class)])
         print(f"{name:8}", percent(rows))
 
 

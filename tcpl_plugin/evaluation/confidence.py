@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.sampling import UNSET, generator_for
-from tcpl_plugin.evaluation.shift import fit_centres
+from tcpl_plugin.evaluation.shift import fit_reference
 from tcpl_plugin.labelers import Proposal
 from tcpl_plugin.labelers.graph import Embedding
 from tcpl_plugin.training.classifier import Classifier
@@ -63,8 +63,7 @@ def fit_confidence(
     typical = min(
         torch.cat([distance_to(blanks, rows) for rows in part.split(256)]).median() for part in of_class or [target]
     )
-    centres, images = fit_centres(target, labels)
-    tensors = {"blanks": blanks, "typical_distance": typical + 1e-9, "centres": centres, "images": torch.tensor(images)}
+    tensors = {"blanks": blanks, "typical_distance": typical + 1e-9, **fit_reference(target, labels)._asdict()}
     if by_neighbours:
         # Half is the label itself, since some labelers' probabilities are nearly flat.
         soft = (F.one_hot(labels, count + 1) + F.pad(F.normalize(soft, p=1, dim=1), (0, 1))) / 2

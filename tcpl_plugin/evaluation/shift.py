@@ -4,6 +4,9 @@ Each image is taken relative to the centre of the target's nearest group, so tha
 change. If the batch is like the target, these residuals have a mean of zero.
 """
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,38 +17,62 @@ MOST_IMAGES, FEWEST_IMAGES = 2048, 10
 LEVEL = 0.005
 LEAST_SHIFT = 0.005
 """The squared mean residual that is too small to mention however large the batch, as a share of their variance."""
-LLOYD_ROUNDS = 3
+LLOYD_ROUNDS, FOLDS = 3, 5
 
 
-def fit_centres(pooled: Tensor, labels: Tensor) -> tuple[Tensor, int]:
-    """The centres (G, D) of a k-means that starts from the classes, and how many different images it had."""
-    rows = _spread(len(pooled))
-    unit, groups = F.normalize(pooled[rows], dim=1), labels[rows]
-    for _ in range(LLOYD_ROUNDS):
-        centres = torch.stack([unit[groups == group].mean(0) for group in groups.unique()])
-        distances, groups = torch.cdist(unit, centres).min(1)
-    return centres, _count_different(unit, float(distances.square().mean()))
+class Reference(NamedTuple):
+    """What a batch is compared with."""
+
+    centres: Tensor
+    """(G, D). Of a k-means of the target's unit features that starts from the classes."""
+    images: Tensor
+    """(). How many different images they were fitted to."""
+    variance: Tensor
+    """(). Of the residual of an image that the centres were not fitted to, summed over the D dimensions."""
+    freedom: Tensor
+    """(). How many dimensions that variance is spread over, in effect (Satterthwaite)."""
 
 
-def has_shifted(pooled: Tensor, centres: Tensor, images: int) -> bool:
-    """A two-sample test of the mean, with Satterthwaite's degrees of freedom. Too small a batch never differs."""
+def fit_reference(pooled: Tensor, labels: Tensor) -> Reference:
+    """From the target's features (T, D) and classes (T,), in an order that has nothing to do with either."""
+    unit, labels = F.normalize(pooled[:MOST_IMAGES], dim=1), labels[:MOST_IMAGES]
+    rows = _different(unit, float(_residuals(unit, _centres(unit, labels)).square().sum(1).mean()))
+    unit, labels, folds = unit[rows], labels[rows], torch.arange(len(rows)) % FOLDS
+    variance, freedom = torch.tensor(torch.inf), torch.tensor(1.0)
+    if len(rows) >= FEWEST_IMAGES:
+        held_out = (folds == fold for fold in range(FOLDS))
+        residuals = torch.cat([_residuals(unit[out], _centres(unit[~out], labels[~out])) for out in held_out])
+        moments = residuals.T @ residuals / len(residuals)
+        variance, freedom = moments.trace(), (moments.trace() ** 2 / moments.square().sum()).nan_to_num(1)
+    return Reference(_centres(unit, labels), torch.tensor(len(rows)), variance, freedom)
+
+
+def has_shifted(pooled: Tensor, reference: Reference) -> bool:
+    """A two-sample test of the mean residual. A batch or a target of very few images never differs."""
     from scipy.special import chdtri
 
     if len(pooled) < FEWEST_IMAGES:
         return False
-    # Copies are kept, since a run of blank frames is a change, but they count once as evidence.
-    unit = F.normalize(pooled[_spread(len(pooled))], dim=1)
-    residuals = unit - centres[torch.cdist(unit, centres).argmin(1)]
-    covariance = residuals.T.cov()
-    variance = float(covariance.trace())
-    freedom = max(1.0, variance**2 / max(float(covariance.square().sum()), torch.finfo().tiny))
-    chance = chdtri(freedom, LEVEL) / freedom * (1 / _count_different(unit, variance) + 1 / images)
-    return bool(residuals.mean(0).square().sum() > (LEAST_SHIFT + chance) * variance)
+    images, variance, freedom = map(float, reference[1:])
+    spread = torch.linspace(0, len(pooled) - 1, min(len(pooled), MOST_IMAGES), dtype=torch.float64).round().long()
+    unit = F.normalize(pooled[spread], dim=1)
+    # Copies stay in the mean, since a run of blank frames is a change, but a burst is no more evidence than one frame.
+    count = max(FEWEST_IMAGES, len(_different(unit, variance)))
+    by_chance = chdtri(freedom, LEVEL) / freedom * (1 / count + 1 / images)
+    return bool(_residuals(unit, reference.centres).mean(0).square().sum() > (LEAST_SHIFT + by_chance) * variance)
 
 
-def _spread(count: int) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, MOST_IMAGES), dtype=torch.float64).round().long()
+def _centres(unit: Tensor, groups: Tensor) -> Tensor:
+    for _ in range(LLOYD_ROUNDS):
+        centres = torch.stack([unit[groups == group].mean(0) for group in groups.unique()])
+        groups = torch.cdist(unit, centres).argmin(1)
+    return centres
 
 
-def _count_different(unit: Tensor, variance: float) -> int:
-    return int(copy_groups(unit, variance).max()) + 1
+def _residuals(unit: Tensor, centres: Tensor) -> Tensor:
+    return unit - centres[torch.cdist(unit, centres).argmin(1)]
+
+
+def _different(unit: Tensor, variance: float) -> Tensor:
+    """The first row of each group of near-copies."""
+    return torch.from_numpy(np.unique(copy_groups(unit, variance), return_index=True)[1])

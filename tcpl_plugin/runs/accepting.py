@@ -12,7 +12,7 @@ from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.draws import read_draw
 from tcpl_plugin.evaluation.predictions import Predictions, predict
 from tcpl_plugin.evaluation.rejection import RISK, looks_random, threshold_for
-from tcpl_plugin.evaluation.shift import has_shifted
+from tcpl_plugin.evaluation.shift import Reference, has_shifted
 from tcpl_plugin.runs.checking import recognised
 from tcpl_plugin.runs.lineage import DIGEST_LENGTH
 from tcpl_plugin.runs.reader import StoredRun
@@ -26,9 +26,10 @@ HOW_TO_DRAW = "Draw one with `tcpl suggest RUN --random --count 100 --out check.
 def differs_from_target(run: StoredRun, predictions: Predictions) -> bool:
     """False for a run that keeps nothing of its target."""
     kept = run.classifier.confidence
-    if kept is None or kept.centres is None:
+    if kept is None or kept.variance is None:
         return False
-    return has_shifted(torch.from_numpy(predictions.pooled), kept.centres.cpu(), int(kept.images))
+    reference = Reference(*(kept.get_buffer(name).cpu() for name in Reference._fields))
+    return has_shifted(torch.from_numpy(predictions.pooled), reference)
 
 
 def read_sample(run: StoredRun, labels: Images) -> tuple[Domain, np.ndarray]:

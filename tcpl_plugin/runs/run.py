@@ -145,6 +145,7 @@ def load(
     skip_bad: bool = False,
     path_column: str | None = None,
     label_column: str | None = None,
+    class_level: int | None = None,
     pixel_range: tuple[float, float] | None = None,
     backbone: nn.Module | None = None,
 ) -> Run:
@@ -157,6 +158,7 @@ def load(
         skip_bad: Leave out images that cannot be read, with a warning.
         path_column: A table's column of image paths.
         label_column: A table's column of classes.
+        class_level: The level of sub-folders that holds the classes, where several could.
         pixel_range: Black and white in deep images. By default, as in the run's target.
         backbone: For a run that was trained on a module of your own, one like it. Its weights do not matter.
 
@@ -164,8 +166,8 @@ def load(
         run = tcpl_plugin.load("run")
         scores = run.model(run.transform("mug.jpg")[None])
     """
-    reading = {"path_column": path_column, "label_column": label_column, "pixel_range": pixel_range}
-    return Run(StoredRun(run, device, data_root, skip_bad, backbone, **reading))
+    reading = {"path_column": path_column, "label_column": label_column, "class_level": class_level}
+    return Run(StoredRun(run, device, data_root, skip_bad, backbone, pixel_range=pixel_range, **reading))
 
 
 def write_predictions(predictions: list[Prediction], file: Path, output: Output) -> None:

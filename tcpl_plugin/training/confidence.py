@@ -27,11 +27,14 @@ class Confidence(nn.Module):
         sharpness: (). Turns cosines with the keys into the logits of their weights.
         blanks: (A, D). Unit features of blank and noise images.
         typical_distance: (). From a real image to the nearest of the `blanks`.
-        centres: (G, D). The mean unit feature of each group of the target, for `evaluation.shift`.
-        images: (). How many different images the `centres` were fitted to.
+        centres: With `images`, `variance` and `freedom`, an `evaluation.shift.Reference`.
     """
 
-    NAMES = ("mean", "axes", "keys", "probabilities", "sharpness", "blanks", "typical_distance", "centres", "images")
+    NAMES = (
+        *("mean", "axes", "keys", "probabilities", "sharpness"),
+        *("blanks", "typical_distance"),
+        *("centres", "images", "variance", "freedom"),
+    )
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()

@@ -1,8 +1,7 @@
-"""Accuracy, rejection, selection and the validators, against values worked out by hand."""
+"""Accuracy, rejection and selection, against values worked out by hand."""
 
 import csv
 import json
-import math
 import shutil
 
 import numpy as np
@@ -18,7 +17,6 @@ from tcpl_plugin import load
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.evaluation import selection
 from tcpl_plugin.evaluation.accuracy import accuracies, fit_calibration, rejection_curve
-from tcpl_plugin.evaluation.validators import VALIDATORS
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.runs.select import MEASURES
@@ -130,23 +128,6 @@ def test_idc_importance_is_value_times_similarity(tcpl, train, tmp_path):
     values = bank.values[bank.images >= 0][bank.images[bank.images >= 0].argsort()]
     assert values.std() > 0
     torch.testing.assert_close(importance("idc"), values * importance("adapted"))
-
-
-@pytest.mark.parametrize("name", ["im", "bnm", "class_ami"])
-def test_a_collapsed_model_is_judged_below_one_that_tells_the_classes_apart(name):
-    apart = torch.eye(4).repeat(3, 1)
-    collapsed = apart[:1].repeat(12, 1)
-    assert VALIDATORS[name](collapsed, collapsed) < VALIDATORS[name](apart, apart) - 0.4
-
-
-def test_the_validators():
-    sure, flat = torch.eye(4).repeat(3, 1), torch.full((12, 4), 0.25)
-    assert {name: validator(sure, sure) for name, validator in VALIDATORS.items()} == pytest.approx(
-        {"im": math.log(4), "bnm": 1, "snd": math.log(2), "class_ami": 1}, abs=1e-4
-    )
-    assert {name: validator(flat, sure) for name, validator in VALIDATORS.items()} == pytest.approx(
-        {"im": 0, "bnm": 0.25, "snd": math.log(11), "class_ami": 0}, abs=1e-4
-    )
 
 
 def test_select_keeps_class_names_that_no_folder_gives(tcpl, trained, source, tmp_path):

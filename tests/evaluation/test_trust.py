@@ -17,7 +17,7 @@ from tcpl_plugin.evaluation.confidence import fit_confidence
 from tcpl_plugin.evaluation.draws import CHOSEN, RANDOM, cells, changed_pool, read_draw
 from tcpl_plugin.evaluation.health import examine
 from tcpl_plugin.evaluation.rejection import threshold_for
-from tcpl_plugin.evaluation.shift import fit_centres, has_shifted
+from tcpl_plugin.evaluation.shift import fit_reference, has_shifted
 from tcpl_plugin.evaluation.verdict import in_words, measure_gain, measure_gain_on_sample
 from tcpl_plugin.heads.base import Head, HeadOutput
 from tcpl_plugin.labelers import Proposal
@@ -147,11 +147,11 @@ def clusters(count, seed, classes=3):
 
 
 def test_only_a_changed_batch_is_warned_of():
-    centres, batch = fit_centres(*clusters(300, 0)), clusters(100, 1)[0]
+    reference, batch = fit_reference(*clusters(300, 0)), clusters(100, 1)[0]
     alike = [batch, batch[::3], batch[:25].repeat(4, 1), batch[:1] + 9]
-    assert [has_shifted(pooled, *centres) for pooled in alike] == [False] * 4
+    assert [has_shifted(pooled, reference) for pooled in alike] == [False] * 4
     changed = [batch + torch.eye(32)[9], torch.cat([batch[:80], torch.ones(20, 32)]), torch.ones(50, 32)]
-    assert [has_shifted(pooled, *centres) for pooled in changed] == [True] * 3
+    assert [has_shifted(pooled, reference) for pooled in changed] == [True] * 3
 
 
 class Fixed(Head):

@@ -129,10 +129,9 @@ def test_a_promise_needs_enough_random_labels(tcpl, refused, run, large, source,
 def test_predict_warns_only_of_changed_images(tcpl, run, tmp_path):
     folder = write_domain(tmp_path / "new", seed=3, ground=80, counts=30)
     assert tcpl("predict", run, folder, "--out", tmp_path / "p.csv").err == ""
-    for number in range(25):
-        Image.new("RGB", (24, 24)).save(folder / f"{number}.png")
+    write_domain(folder / "other colours", seed=4, ground=80, classes=list("abcdefg"))
     (line,) = tcpl("predict", run, folder, "--out", tmp_path / "p.csv").err.splitlines()
-    assert "These 115 images differ" in line
+    assert "These 146 images differ" in line
 
 
 @pytest.mark.parametrize("head", ["examples", "prototype", "memory", "linear"])
