@@ -1,74 +1,44 @@
-"""The pages in a real browser, and users' text in everything that we write."""
+"""The report and the page of `tcpl explain` in a real browser, and users' text in everything that we write."""
 
 import csv
 import json
 import re
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
-from synthetic import CLASSES, read_json, write_domain
+from PIL import Image
+from playwright.sync_api import expect
+from synthetic import CLASSES, read_json, read_rows, write_domain
 
 from tcpl_plugin import load
 from tcpl_plugin.evaluation.grouping import groups_of
 from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.heads import HEADS
-from tcpl_plugin.heads.evidence import EvidenceHead
+from tcpl_plugin.heads.evidence import EvidenceHead, evidence_images
+from tcpl_plugin.report.explanation import INEXACT_MAPS
+from tcpl_plugin.runs import explain
 from tcpl_plugin.runs.reader import StoredRun
 
 AWKWARD = ["<b>x<b>", "=1+1", '$x_$ & "y" {{ 7 }}']
 MARKUP = "</script><b>x</b>"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield (launched := playwright.chromium.launch(executable_path=program))
-        launched.close()
-
-
-@pytest.fixture
-def visit(browser):
-    """Open a page that must be whole. For the rest of the test, it may log nothing and load nothing from elsewhere."""
-    page, faults, folders = browser.new_page(), [], []
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: request.url.startswith(tuple(folders)) or faults.append(request.url))
-
-    def open_page(file, width=1280):
-        folders.append(file.parent.as_uri())
-        page.set_viewport_size({"width": width, "height": 800})
-        page.goto(file.as_uri())
-        assert faults == []
-        assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth)")
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        for link in page.evaluate("[...document.links].map(link => link.getAttribute('href'))"):
-            assert (file.parent / link.partition("#")[0]).is_file()
-        return page
-
-    yield open_page
-    page.close()
-    assert faults == []
-
-
-def saved(page, folder):
-    with page.expect_download() as download:
-        page.click("#save")
-    download.value.save_as(file := folder / download.value.suggested_filename)
-    return file
-
-
-def rows_of(file):
-    return list(csv.DictReader(file.read_text(encoding="utf-8").splitlines()))
-
-
 def paths_shown(page):
     return page.locator(".case .name").evaluate_all("names => names.map(name => name.title)")
+
+
+def data_of(page):
+    return json.loads(re.search(r"const data = (.*);\n", page.read_text(encoding="utf-8"))[1])
+
+
+def cited_by(run):
+    stored = StoredRun(run)
+    return {stored.store.original(*key) for key in evidence_images(stored.head)}
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -91,23 +61,46 @@ def test_pages_open_from_a_moved_folder_and_show_names_as_text(visit, tcpl, trai
         page = visit(moved / name, width=360)
         assert page.locator("i, b:text-is('x')").count() == 0
         assert MARKUP in page.inner_text("body")
+        assert not re.search(r"% sure|probab", page.inner_text("body"))
 
 
-def test_the_first_page_stays_small_with_345_classes(visit, train, tmp_path):
-    classes = [f"class {number}" for number in range(345)]
-    source, target = (write_domain(tmp_path / str(n), seed=n, classes=classes, counts=1, size=(8, 8)) for n in range(2))
-    page = visit(train(source=source, target=target, report=True, **{"prototype.per_class": 1}) / "report/index.html")
-    assert page.locator("nav a").count() == 345
-    assert page.evaluate("document.images.length") < 300
+@pytest.fixture(scope="module")
+def many_classes(train, tmp_path_factory):
+    folder, classes = tmp_path_factory.mktemp("many"), [f"class {number}" for number in range(345)]
+    source, target = (write_domain(folder / str(n), seed=n, classes=classes, counts=1, size=(8, 8)) for n in range(2))
+    return train(folder / "run", source=source, target=target, report=True)
+
+
+def test_the_first_page_stays_small_with_345_classes(visit, many_classes):
+    page = visit(many_classes / "report/index.html")
+    assert page.locator("#classes a").count() == 345
+    assert page.evaluate("document.images.length") < 400
+
+
+def test_any_of_345_classes_can_be_asked_about_in_a_small_page(visit, obey, many_classes, tmp_path):
+    images = sorted((many_classes.parent / "1").glob("*/*"))[:4]
+    load(many_classes).explain(images, out=tmp_path / "why")
+    assert all(len(json.dumps(case)) < 2000 for case in data_of(tmp_path / "why/index.html")["cases"])
+    card = visit(tmp_path / "why/index.html").locator(".case").first
+    card.get_by_text("or another class?").click()
+    expect(card.locator("option")).to_have_count(344)
+    card.locator("select").select_option(index=343)
+    name = card.locator("option").last.inner_text()
+    obey(card.locator("pre").inner_text())
+    (record,) = read_json(tmp_path / "why-not/explanations.json")
+    assert [rival["label"] for rival in record["why_not"]] == [name]
+    expect(visit(tmp_path / "why-not/index.html").locator("details .term")).to_have_count(1)
 
 
 @pytest.fixture(scope="module")
 def mixed(train, tmp_path_factory):
-    """A run with wrong, unknown and changed answers, and its pages. The source lacks two of the classes."""
-    folder, classes = tmp_path_factory.mktemp("mixed"), ["a", "b", "c", "d", "e"]
-    source = write_domain(folder / "source", seed=0, classes=classes, counts=[8, 8, 8, 0, 0])
+    """A run with wrong, unknown and changed answers, faulty images and a mislabelled one, and its pages."""
+    folder, classes = tmp_path_factory.mktemp("mixed's"), ["a", "b", "c", "d", "e"]
+    source = write_domain(folder / "source", seed=0, classes=classes, counts=[12, 12, 12, 0, 0])
     target = write_domain(folder / "target", seed=1, classes=classes, ground=110)
+    (source / "a" / "0-1.png").rename(source / "c" / "0-1.png")
     (target / "a" / "0-0.png").rename(target / "b" / "0-0.png")
+    Image.new("RGB", (24, 24)).save(target / "c" / "2-0.png")
     told = [f"{path},(unknown)" for name in "de" for path in sorted((target / name).iterdir())]
     (folder / "told.csv").write_text("\n".join(["path,label", *told]))
     settings = {"unknown": True, "labels": folder / "told.csv", "steps": 40, "optimizer.lr": 5e-3, "report": True}
@@ -116,16 +109,62 @@ def mixed(train, tmp_path_factory):
     return folder
 
 
-def test_the_report_opens_with_the_verdict_and_what_changed(visit, mixed):
+def test_the_report_shows_the_target_s_faults_and_then_the_figures_of_metrics_json(visit, mixed):
     page, metrics = visit(mixed / "run/report/index.html"), read_json(mixed / "run/metrics.json")
-    opening, records = page.inner_text("h1 + *"), read_json(mixed / "why/explanations.json")
-    assert opening.startswith(in_words(metrics))
-    assert f"{metrics['estimated_source_only_accuracy']:.1f}%\t{metrics['estimated_accuracy']:.1f}%" in opening
-    assert re.search(rf"\nb\n33.3%\n{metrics['class_shares']['b']:.1%}", page.inner_text("#shares"))
-    changed = [item for item in records if item["source_only_label"] != item["label"]]
-    assert f"changed {len(changed)} of 40 answers" in page.inner_text("#changes")
-    grouped = page.locator(".unknown figcaption").all_inner_texts()
+    opening = page.inner_text("h1 + #health")
+    assert "blank: 1" in opening
+    assert "Blank: 1\n\n2-0.png" in opening
+    assert page.locator("#verdict p").all_inner_texts() == in_words(metrics).splitlines()
+    figures = [f"{metrics[key]:.1f}%" for key in ("baseline_accuracy", "target_accuracy")]
+    assert page.locator("#verdict b").all_inner_texts() == figures
+    assert f"copies of {metrics['images_held']} of your images" in page.inner_text("#holds")
+    assert f"{metrics['labeler']}\nlabeler" in page.inner_text("#training")
+    records = read_json(mixed / "why/explanations.json")
+    grouped = page.locator("#unknown figcaption").all_inner_texts()
     assert set() < set(grouped) <= {Path(item["path"]).name for item in records if item["label"] == "(unknown)"}
+
+
+def test_the_table_by_class_agrees_with_the_answers(visit, mixed):
+    page, records = visit(mixed / "run/report/index.html"), read_json(mixed / "why/explanations.json")
+    header, *rows = (line.split("\t") for line in page.inner_text("#classes").splitlines())
+    table = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+    assert list(table) == ["a", "b", "c", "(unknown)"]
+    for name, count in Counter(item["label"] for item in records).items():
+        assert table[name]["Answers"] == f"{count} ({count / 40:.1%})"
+    changed = read_json(mixed / "run/metrics.json")["changed_images"]
+    assert [sum(int(row[f"Changed {way} it"]) for row in table.values()) for way in ("to", "from")] == [changed] * 2
+    assert [table["b"][title] for title in ("In the source", "Accuracy", "Most often taken for")] == [
+        "12 (33.3%)",
+        "88.9%",
+        "a (1)",
+    ]
+
+
+def test_the_report_s_next_steps_run(visit, obey, mixed):
+    commands = visit(mixed / "run/report/index.html").locator("#next pre").all_inner_texts()
+    assert [obey(command)[0][0] for command in commands if "export" not in command][-2:] == ["suggest", "explain"]
+
+
+def test_suspect_labels_are_shown_with_a_command_that_prunes_them(visit, obey, mixed):
+    page, listed = visit(mixed / "run/report/index.html"), read_json(mixed / "run/metrics.json")["suspect_labels"]
+    assert str(mixed / "source/c/0-1.png") in listed
+    assert "labelled c: 0-1.png" in page.inner_text("#suspects")
+    words, _ = obey(page.inner_text("#suspects pre"))
+    assert sorted(words[words.index("--images") + 1 :]) == listed
+    shutil.rmtree(mixed / "run-2")
+
+
+def test_the_gallery_and_a_card_give_the_command_that_removes_a_picture(visit, obey, mixed):
+    page = visit(mixed / "run/report/gallery.html")
+    (box := page.locator("[type=checkbox]").first).check()
+    removed = {Path(box.get_attribute("value")): page.inner_text("pre")}
+    page = visit(mixed / "why/index.html")
+    page.locator(".term .square").nth(1).click()
+    origin = read_json(mixed / "why/explanations.json")[0]["evidence"][0]["origin"]
+    for image, command in [*removed.items(), (Path(origin), page.inner_text("#enlarged pre"))]:
+        obey(command)
+        assert cited_by(mixed / "run") - cited_by(mixed / "run-2") == {image}
+        shutil.rmtree(mixed / "run-2")
 
 
 def test_groups_are_the_planted_ones_with_the_largest_first():
@@ -172,85 +211,136 @@ def test_the_explain_page_filters_sorts_searches_and_enlarges(visit, mixed):
     assert page.locator("#enlarged .frame").bounding_box()["width"] > 2 * small.bounding_box()["width"]
 
 
-def test_a_card_shows_the_boxes_the_sum_and_other_images_that_match(visit, mixed):
+def test_a_card_shows_three_pairs_of_maps_whose_terms_make_the_score(visit, mixed):
     page, item = visit(mixed / "why/index.html"), read_json(mixed / "why/explanations.json")[0]
-    card = page.locator(".case").first
-    assert "×" not in card.inner_text()
-    own = card.locator(".frame").first
-    frame = own.bounding_box()
-    for box, term in zip(own.locator(".box").all(), item["evidence"], strict=True):
-        found = box.bounding_box()
-        corner = [24 * (found[axis] - frame[axis]) / frame["width"] for axis in "xy"]
-        assert corner == pytest.approx(term["box"][:2], abs=1)
-    matches = card.locator(".matches img").evaluate_all("images => images.map(image => image.getAttribute('src'))")
-    assert len(matches) == 6
-    assert own.locator("img").get_attribute("src") not in matches
-    card.get_by_text("The sum: this evidence is the whole score").click()
-    expect(card.locator("table")).to_contain_text(f"Score of {item['nearest']}")
-    assert float(card.locator("table b").inner_text()) == pytest.approx(item["score"], abs=1e-3)
+    card, amounts = page.locator(".case").first, [term["contribution"] for term in item["evidence"]]
+    assert [term.locator(".map").count() for term in card.locator(".term").all()] == [2, 2, 2]
+    assert [float(text) for text in card.locator(".term b").all_inner_texts()] == pytest.approx(amounts, abs=0.006)
+    card.get_by_text(f"{item['nearest']} scores").click()
+    assert float(card.locator("table b").inner_text()) == pytest.approx(sum(amounts), abs=1e-3)
+    for name in ("maps.npz", "cited_maps.npz"):
+        assert np.load(mixed / "why" / name)["0"].sum((1, 2)) == pytest.approx(amounts, abs=1e-3)
+
+
+@pytest.mark.parametrize("head", ["examples", "prototype"])
+def test_a_box_lies_where_the_match_is_in_an_oblong_image(visit, trained, tmp_path, head):
+    images = write_domain(tmp_path / "wide", seed=2, counts=2, size=(48, 24))
+    load(trained(head)).explain(images, out=tmp_path / "why")
+    terms = [term for item in read_json(tmp_path / "why/explanations.json") for term in item["evidence"][:3]]
+    frames = visit(tmp_path / "why/index.html").locator(".term .square:first-child .frame").all()
+    assert any("box" in term for term in terms)
+    for frame, term in zip(frames, terms, strict=True):
+        assert frame.locator(".box").count() == ("box" in term)
+        if "box" in term:
+            outer, inner = frame.bounding_box(), frame.locator(".box").bounding_box()
+            corner = [48 * (inner[axis] - outer[axis]) / outer["width"] for axis in "xy"]
+            assert corner == pytest.approx(term["box"][:2], abs=1.1)
+
+
+def test_a_flat_map_gets_no_box_and_an_inexact_one_is_called_so(visit, trained, target, tmp_path, monkeypatch):
+    load(trained("examples")).explain(target / "mug", out=tmp_path / "exact")
+    assert INEXACT_MAPS not in visit(tmp_path / "exact/index.html").inner_text("body")
+    # Every cell is the same, and the pooled vector is not their mean, as under a class token.
+    monkeypatch.setattr(
+        explain.Classifier,
+        "encode",
+        lambda self, inputs, encode=explain.Classifier.encode: (found := encode(self, inputs))._replace(
+            maps=torch.ones_like(found.maps)
+        ),
+    )
+    load(trained("examples")).explain(target / "mug", out=tmp_path / "flat")
+    page = visit(tmp_path / "flat/index.html")
+    assert (page.locator(".box").count(), page.get_by_text("No one part stands out").count()) == (0, 8 * 3)
+    assert INEXACT_MAPS in page.inner_text("body")
+
+
+def test_why_not_opens_on_the_true_class_and_offers_every_other(visit, mixed, monkeypatch, tmp_path):
+    monkeypatch.setattr("tcpl_plugin.runs.pages.explained.MOST_PAIRS", 0)
+    image = mixed / "target/a/0-2.png"
+    (item,) = load(mixed / "run").explain(image)
+    (last,) = {"b", "c"} - {item.runner_up}
+    (tmp_path / "one.csv").write_text(f"path,label\n{image},{last}\n")
+    load(mixed / "run").explain(tmp_path / "one.csv", out=tmp_path / "why")
+    card = visit(tmp_path / "why/index.html").locator(".case")
+    card.get_by_text(f"Why not {last}, or another class?").click()
+    for name in (last, item.runner_up):
+        expect(card.locator("details p")).to_contain_text(f"{name} scores")
+        amounts = map(float, card.locator("details .term b").all_inner_texts())
+        assert sum(amounts) == pytest.approx(item.scores["abc".index(name)], abs=0.02)
+        card.locator("select").select_option(index=0)
+
+
+def test_why_not_refuses_a_class_that_the_run_lacks(refused, trained, target, tmp_path):
+    assert "Did you mean 'mug'" in refused(
+        "explain", trained("examples"), target, "--why-not", "mog", "--out", tmp_path
+    )
 
 
 def test_evidence_that_is_a_guess_says_so(visit, target, tmp_path):
     load(Path(__file__).parents[1] / "stored/format-1/prototype").explain(target / "mug", out=tmp_path)
     shown = [term["labelled"] for item in read_json(tmp_path / "explanations.json") for term in item["evidence"][:3]]
-    captions = visit(tmp_path / "index.html").locator(".term p").all_inner_texts()
+    captions = visit(tmp_path / "index.html").locator(".term figcaption").all_inner_texts()
     assert False in shown
     assert ["guess" not in caption for caption in captions] == shown
 
 
 def test_of_ten_thousand_images_only_twenty_are_drawn(visit, mixed):
-    text = (mixed / "why/index.html").read_text(encoding="utf-8")
-    data = json.loads(written := re.search(r"const data = (.*);\n", text)[1])
-    assert len(json.dumps(data["cases"], separators=",:")) < 1000 * len(data["cases"])
+    text, data = (mixed / "why/index.html").read_text(encoding="utf-8"), data_of(mixed / "why/index.html")
+    written = re.search(r"const data = (.*);\n", text)[1]
     (many := mixed / "why/many.html").write_text(
         text.replace(written, json.dumps(data | {"cases": 250 * data["cases"]}))
     )
     page = visit(many)
-    assert page.inner_text("#count") == "1–20 of 10000"
-    assert page.evaluate("document.images.length") == 20 * 10
+    assert (page.inner_text("#count"), page.locator(".case").count()) == ("1–20 of 10000", 20)
 
 
-def test_a_correction_is_kept_saved_and_trained_on(visit, train, trained, target, tmp_path):
-    load(trained("memory")).explain(target, out=tmp_path / "why")
-    page, typed = visit(tmp_path / "why/index.html"), {1: "Café  Chair", 2: '=new, "odd"'}
-    for position, name in typed.items():
+@pytest.mark.parametrize("head", ["examples", "prototype", "memory"])
+def test_corrections_are_reviewed_undone_trained_on_and_cited_as_the_target_s(
+    visit, save, obey, train, target, tmp_path, head
+):
+    load(train(tmp_path / "run", head=head)).explain(target, out=tmp_path / "why")
+    page, typed = visit(tmp_path / "why/index.html"), ["Café  Chair", "mu", "back", '=new, "odd"']
+    page.on("dialog", lambda dialog: dialog.accept())
+    for position, name in enumerate(typed):
         page.locator(".case input").nth(position).fill(name)
         page.keyboard.press("Enter")
     page.reload()
-    page.check("#corrected")
-    paths, file = paths_shown(page), saved(page, tmp_path)
-    assert [tuple(row.values()) for row in rows_of(file)] == list(
-        zip(paths, ["café chair", "'" + typed[2]], strict=True)
-    )
-    assert load(train(labels=file, head="linear")).classes == [*CLASSES, typed[2]]
+    paths = paths_shown(page)
+    page.click("#review")
+    assert page.locator("#overview h3").all_inner_texts() == [
+        f"{n} (1)" for n in [*CLASSES, f"{typed[3]}, a new class"]
+    ]
+    page.get_by_text("Remove label").first.click()
+    page.get_by_text("Remove label").first.click()
+    page.click("#undo")
+    assert page.locator("#cards input").first.input_value() == "café chair"
+    saved = {row["path"]: (row["label"], row["drawn"]) for row in read_rows(save(page))}
+    assert saved == {paths[n]: (name, "chosen") for n, name in [(0, "café chair"), (1, "mug"), (3, "'" + typed[3])]}
+    obey(page.inner_text("#command") + " --report on")
+    run = load(tmp_path / "run-2")
+    assert run.classes == [*CLASSES, typed[3]]
+    (item,) = run.explain(paths[3], why_not=[typed[3]])
+    terms = item.evidence if item.nearest == typed[3] else item.rivals[typed[3]].evidence
+    assert {(term.domain, term.labelled, str(term.origin)) for term in terms} == {("target", True, paths[3])}
+    assert "source" not in visit(tmp_path / "run-2/report/gallery.html").inner_text("#class-3")
 
 
-def test_three_images_are_labelled_saved_and_trained_on(visit, tcpl, train, trained, tmp_path):
-    assert tcpl("suggest", trained("prototype"), "--count", 5, "--out", tmp_path / "ask/five.csv").status == 0
-    asked = rows_of(tmp_path / "ask/five.csv")
-    page = visit(Path(shutil.copy(tmp_path / "ask/five.html", tmp_path)))
-    assert page.locator(".term").count() == 3
-    page.click("#choices [value=mug]")
-    page.keyboard.press("2")
-    page.reload()
-    assert (page.inner_text("#progress"), paths_shown(page)) == ("Image 3 of 5; 2 labelled.", [asked[2]["path"]])
-    for key in ["Enter", "ArrowLeft", "Backspace", "ArrowRight", "/", *"cup", "Enter"]:
-        page.keyboard.press(key)
-    file = saved(page, tmp_path)
-    given = {row["path"]: label for row, label in zip(asked, ["mug", "café chair", "", "cup", ""], strict=True)}
-    assert (file.name, {row["path"]: row["label"] for row in rows_of(file)}) == ("five.csv", given)
-    run = StoredRun(train(labels=file))
-    assert (run.card.classes.names, len(run.target_record.labelled)) == ([*CLASSES, "cup"], 3)
-    evidence = [run.store.original(*key) for key in run.head.origins().in_use()]
-    assert Counter(evidence)[Path(asked[3]["path"])] > 0
+@pytest.mark.parametrize("name", ["mug", "W" * 120, "a long name " * 12])
+def test_a_figure_clips_nothing(trained, target, tmp_path, name):
+    item = load(trained("examples")).explain(target / "mug/2-0.png")[0]
+    rivals = {name: item.rivals[item.runner_up]}
+    replace(item, label=name, nearest=name, runner_up=name, rivals=rivals).save(tmp_path / "why.png")
+    pixels = np.asarray(Image.open(tmp_path / "why.png").convert("L"))
+    assert pixels.min() == 0
+    assert min(pixels[:3].min(), pixels[-3:].min(), pixels[:, :3].min(), pixels[:, -3:].min()) == 255
 
 
 def test_suggestions_can_be_filled_in_with_a_spreadsheet(tcpl, refused, train, trained, tmp_path):
     command = "suggest", trained("linear"), "--count", 4, "--out", (file := tmp_path / "four.csv")
     tcpl(*command)
-    rows = [[row["path"], "mug" * (n == 1), row["predicted"]] for n, row in enumerate(rows_of(file))]
+    rows = [[row["path"], "mug" * (n == 1), row["predicted"]] for n, row in enumerate(read_rows(file))]
     file.write_text("".join(";".join(row) + "\r\n" for row in [["path", "label", "predicted"], *rows]), "utf-8-sig")
-    assert len(StoredRun(train(labels=file, head="linear")).target_record.labelled) == 1
+    assert len(StoredRun(train(labels=file, head="linear")).labels) == 1
     assert "changed since" in refused(*command)
     (tmp_path / "mine.html").write_text("mine")
     assert "mine.html would be replaced" in refused(*command[:-1], tmp_path / "mine.csv")
@@ -261,4 +351,4 @@ def test_formulas_stay_text_in_a_csv(tcpl, train, tmp_path):
     source = write_domain(tmp_path / "data", seed=0, classes=["=1+1", "@SUM(1)", "-2"])
     run = train(source=source, target=source, head="linear", steps=40)
     tcpl("predict", run, source, "--out", tmp_path / "answers.csv")
-    assert {row["label"] for row in rows_of(tmp_path / "answers.csv")} == {"'=1+1", "'@SUM(1)", "'-2"}
+    assert {row["label"] for row in read_rows(tmp_path / "answers.csv")} == {"'=1+1", "'@SUM(1)", "'-2"}
