@@ -154,7 +154,7 @@ def test_an_unsaved_sample_is_offered_back_only_as_its_own_file(visit, save, she
     sheet(range(5, 8))
     page.reload()
     expect(page.get_by_text("Add them here")).to_have_count(0)
-    file = save(page, "text=Save them")
+    file = save(page, "#earlier >> text=Save them")
     assert [(row["label"], row["drawn"]) for row in read_rows(file)] == list(zip([*NAMES[:2], ""], drawn, strict=True))
     page.set_input_files("#file", file)
     expect(page.locator("#message")).to_contain_text("Left out 2 labels")
