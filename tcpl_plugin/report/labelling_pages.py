@@ -54,7 +54,3 @@ class Worksheet:
 def write_labelling(sheet: Worksheet, page: Path, output: Output) -> None:
     site = sheet.site(SingleFileSite, page.parent, output)
     site.page(page.name, "labelling.html", data=sheet.data(site, page.stem) | {"savesSkipped": True})
-
-
-def write_suggestion_page(sheet: Worksheet, page: Path, table: Path, output: Output, for_testing: bool) -> None:
-    write_labelling(sheet, page, output)
