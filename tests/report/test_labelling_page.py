@@ -52,7 +52,7 @@ def out_of(words):
 
 
 def test_three_rounds_under_one_name_end_with_all_sixty_labels(visit, save, obey, tcpl, train, tmp_path):
-    """Before the second round the images move and the first round's file is deleted. A colleague does half the third."""
+    """After the first round the images move and its file is deleted. A colleague does half of the third."""
     target = write_domain(tmp_path / "images", seed=5, ground=110, counts=24)
     run, moved, given = train(tmp_path / "run", target=target), [], {}
     for number in (1, 2, 3):
