@@ -140,3 +140,17 @@ def test_blank_and_noise_images_get_low_confidence(trained, target, head):
     model = load(trained(head))
     empty = model.predict([noise, *(Image.new("RGB", (24, 24), colour) for colour in ("black", "grey", "white"))])
     assert max(item.confidence for item in empty) < 1 / 3 < np.median([one.confidence for one in model.predict(target)])
+
+
+def test_runs_are_ranked_by_labels_alone(tcpl, refused, train, run, large, suggested, tmp_path):
+    untrained, check = (
+        train(target=large, head="linear", steps=1, **{"optimizer.lr": 1e-9}),
+        suggested("c", 30, "--random"),
+    )
+    ended = tcpl("rank", untrained, run, "--labels", check)
+    best, worst = json.loads(ended.out)
+    assert (best, worst["run"], ended.err) == ({"run": str(run), "accuracy": 100, "images": 30}, str(untrained), "")
+    assert "too close to trust" in tcpl("rank", run, run).err
+    unlabelled = shutil.copytree(large / "mug", tmp_path / "new")
+    for data in (unlabelled, suggested("changed", 9, "--changed")):
+        assert "Only labels can tell" in refused("rank", untrained, run, "--target", data)
