@@ -92,7 +92,7 @@ class Explainer:
         key = int(domains[label, unit]), int(images[label, unit])
         file, box = self.store.picture(*key), None if boxes is None else boxes[label, unit]
         size, box = self._size(file), box if spread is None else hottest_boxes(spread[None, None])[0, 0]
-        seen = self.preprocessing.in_whole_image(WHOLE_INPUT, size)
+        seen = self.preprocessing.seen(size)
         picture = Picture(file, seen, self.region(box, size), None if spread is None else spread.numpy())
         domain = DOMAINS[TARGET if key[1] in self.card.labelled_target else key[0]]
         return Citation(domain, self.store.original(*key), picture, key[0] == SOURCE)
@@ -130,7 +130,7 @@ class Explainer:
                     scores=own_scores,
                     rivals={self.names[c]: Rival(float(own_scores[c]), found) for c, found in terms.items()},
                     weakest=[] if weakest is None else self._terms(_row(weakest, row), winner, sizes[row]),
-                    seen=self.preprocessing.in_whole_image(WHOLE_INPUT, sizes[row]),
+                    seen=self.preprocessing.seen(sizes[row]),
                     exact_maps=all(term.picture.map is None for term in evidence) or pools_by_mean(own),
                     scale=images.scale,
                 )

@@ -7,9 +7,15 @@ import numpy as np
 
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.report.run_report import Tile
-from tcpl_plugin.training.task import Task
+from tcpl_plugin.training.task import DIGEST_LENGTH, Task
 
 CHANGES_SHOWN = 16
+
+
+def _changed(task: Task, after: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """As in metrics.json, an image whose label was trained on does not count."""
+    taught = set(task.trained_on)
+    return (before != after) & np.array([digest[:DIGEST_LENGTH] not in taught for digest in task.target.digests])
 
 
 def class_table(task: Task, after: np.ndarray, before: np.ndarray | None) -> tuple[list[str], dict[str, list[str]]]:
@@ -33,8 +39,9 @@ def class_table(task: Task, after: np.ndarray, before: np.ndarray | None) -> tup
         columns["Baseline's answers"] = counted(before)
     columns["Answers"] = counted(after)
     if before is not None:
-        columns["Changed to it"] = [f"{((after == c) & (before != c)).sum():,}" for c in labels]
-        columns["Changed from it"] = [f"{((before == c) & (after != c)).sum():,}" for c in labels]
+        changed = _changed(task, after, before)
+        columns["Changed to it"] = [f"{(after[changed] == c).sum():,}" for c in labels]
+        columns["Changed from it"] = [f"{(before[changed] == c).sum():,}" for c in labels]
     if (truth != UNSET).any():
         columns["Target labels"] = [f"{(truth == c).sum():,}" for c in labels]
         if before is not None:
@@ -46,7 +53,7 @@ def class_table(task: Task, after: np.ndarray, before: np.ndarray | None) -> tup
 def telling_changes(task: Task, after: np.ndarray, before: np.ndarray) -> list[Tile]:
     """One of each kind of change, the commonest kind first, and then a second of each. No label has a say."""
     names, truth, kinds = task.classes.predicted_names, task.target_labels.tolist(), defaultdict(list)
-    for row in np.flatnonzero(before != after).tolist():
+    for row in np.flatnonzero(_changed(task, after, before)).tolist():
         kinds[before[row], after[row]].append(row)
     turns = zip_longest(*sorted(kinds.values(), key=len, reverse=True))
 

@@ -52,18 +52,12 @@ class Outcome:
     metrics: dict[str, Any]
     """As in metrics.json."""
     warnings: list[str]
-    model: Classifier = None  # type: ignore[assignment]
+    model: Classifier
     """The one that takes images."""
 
 
 def write_report(outcome: Outcome, folder: RunFolder) -> None:
     """Write the report of a run whose other files are in `folder`."""
-    if outcome.model is None:
-        from dataclasses import replace
-
-        from tcpl_plugin.runs.reader import StoredRun
-
-        outcome = replace(outcome, model=StoredRun(folder.path, outcome.config.device).classifier)
     task, metrics, after, before = outcome.task, outcome.metrics, outcome.predictions.classes, outcome.baseline
     target, encoded, answers = task.target, (outcome.classifier, outcome.views), torch.from_numpy(after)
     head, store, commands = outcome.model.head, EvidenceStore(folder.evidence), commands_for(folder.path)
