@@ -19,7 +19,7 @@ class LoraOptions(Options):
 
 
 def add_adapters(backbone: Backbone, options: LoraOptions, name: str, image_size: int) -> None:
-    """Give one to each linear layer that reads patches, and freeze all other weights."""
+    """Give an adapter to each linear layer that reads patches, and freeze all other weights."""
     if find_spec("peft") is None:
         raise TcplError("--tune lora needs peft. Install tcpl-plugin with its extra: [lora].")
     if not (layers := _layers_that_read_patches(backbone, image_size)):

@@ -26,7 +26,7 @@ def noise_image(size: int, seed: int = 0) -> Tensor:
 
 @contextmanager
 def in_eval_mode(module: nn.Module) -> Iterator[None]:
-    """And without gradients. Each part then gets its own mode back."""
+    """Run a block in eval mode and without gradients. Each part then gets its own mode back."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
@@ -38,6 +38,7 @@ def in_eval_mode(module: nn.Module) -> Iterator[None]:
 
 
 def trial(network: nn.Module, name: str, images: Tensor) -> Tensor:
+    """The network's output, or an error that names it."""
     try:
         with in_eval_mode(network):
             return network(images)
@@ -71,7 +72,7 @@ def check_maps(network: nn.Module, name: str, size: int, trusted: bool = False) 
 
 
 def _contrast(network: nn.Module, name: str, image: Tensor, maps: Tensor) -> float:
-    """Paint over each quarter of the image, and compare, for each two, the effects at home with those abroad."""
+    """Paint over each quarter of the image, and compare the change in that quarter of the maps with the others."""
     half, effects = image.shape[-1] // 2, []
     for rows, columns in product([slice(half), slice(half, None)], repeat=2):
         painted = image.clone()

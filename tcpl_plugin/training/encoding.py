@@ -68,7 +68,7 @@ def _image_size(config: Config) -> int | None:
 
 
 def text_scorer(config: Config, class_names: Sequence[str]) -> TextScorer | None:
-    """None unless the run starts from the pooled output that a text tower was trained beside."""
+    """From pooled features to their cosines with the class names. None but for a CLIP or SigLIP as published."""
     if not config.text:
         return None
     texts = class_texts(class_names, config.class_names)
@@ -82,6 +82,7 @@ def text_scorer(config: Config, class_names: Sequence[str]) -> TextScorer | None
 def frozen_views(
     config: Config, domain: Domain, backbone: Backbone, preprocessing: Preprocessing, strong_views: int = 0
 ) -> CachedViews:
+    """A domain's features from the cache, which is first filled with any that it lacks."""
     return frozen_domains(config, [(domain, strong_views)], backbone, preprocessing)[0]
 
 

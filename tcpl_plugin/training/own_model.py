@@ -134,4 +134,5 @@ def _as_encoder(model: nn.Module, size: int) -> Backbone:
 
 def _in_words(preprocessing: Preprocessing) -> str:
     mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (preprocessing.mean, preprocessing.std))
-    return f"{preprocessing.size} pixels cut from {preprocessing.resize}, with mean ({mean}) and deviation ({std})"
+    resized = f"{preprocessing.resize} ({preprocessing.crop_mode}, {preprocessing.interpolation})"
+    return f"{preprocessing.size} pixels cut from {resized}, with mean ({mean}) and deviation ({std})"
