@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+__version__ = "0.3.0"
+
 _MODULE_OF = {
     "train": "runs.train",
     "load": "runs.run",

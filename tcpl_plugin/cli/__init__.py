@@ -8,25 +8,25 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
+from tcpl_plugin import __version__
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.files import naming_a_full_disk
 
 # Each has a module of its name here, with `add_arguments` and `run`. Only the chosen one is imported.
 COMMANDS = {
-    "demo": "adapt between two sets of digits, on a CPU and with no download",
+    "demo": "adapt from printed to handwritten digits, on a CPU and with no download",
     "check": "look for faults in a source and a target, and count their classes",
     "train": "adapt a classifier from a labelled source to an unlabelled target",
     "predict": "write each image's class to a CSV file",
-    "evaluate": "print accuracy and the rejection curve as JSON",
+    "evaluate": "print accuracy, and whether adapting helped, from labelled images, as JSON",
     "explain": "write pages that show why each image got its class",
-    "suggest": "list the target images most worth a label, with a page for labelling them",
+    "suggest": "choose target images to label, for training or for checking, with a page to label them on",
     "audit": "print measures of how far the explanations can be trusted, as JSON",
-    "prune": "make a new run without some prototypes or remembered images",
+    "prune": "make a new run that no longer cites some images",
     "select": "list the source images that matter most for the target",
     "compare": "train several methods on the same data, weights and steps, and tabulate them",
-    "rank": "order runs and their snapshots by promise, without labels",
+    "rank": "order runs and their snapshots by labelled images",
     "export": "write the model, with its evidence, as ONNX",
     "cache": "show how much room the cached features take, or remove them",
     "tllib": "run one of tllib's scripts, unmodified, with our heads and pseudo-labeler",
@@ -35,7 +35,7 @@ COMMANDS = {
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tcpl", description="Domain adaptation that shows why it answered.")
-    parser.add_argument("--version", action="version", version=version("tcpl-plugin"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

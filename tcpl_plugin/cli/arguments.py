@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 import yaml
 
 from tcpl_plugin.config.settings import LAYOUT_KEYS, setting_fields
-from tcpl_plugin.evaluation.validators import DEFAULT_VALIDATOR, VALIDATOR_NAMES
 from tcpl_plugin.losses import LOSSES
 
 if TYPE_CHECKING:
@@ -22,10 +21,6 @@ def add_run(parser: ArgumentParser, with_data: bool = True) -> None:
     if with_data:
         parser.add_argument("data", type=Path, metavar="DATA", help="a folder of images, an image list or an image")
     add_machine(parser)
-
-
-def add_validator(parser: ArgumentParser) -> None:
-    parser.add_argument("--validator", choices=VALIDATOR_NAMES, default=DEFAULT_VALIDATOR, help="ranks without labels")
 
 
 def add_machine(parser: ArgumentParser) -> None:

@@ -22,6 +22,8 @@ def identity(config: Config, task: Task) -> dict[str, Any]:
     settings = flattened(config.model_dump(mode="json", exclude=FREE_TO_CHANGE | idle))
     settings["the earlier run"] = config.from_run and _digest(RunFolder(config.from_run).model)
     settings["the weights file"], settings["the class names"] = _digest(config.weights), _digest(config.class_names)
+    for name in ("config.json", "preprocessor_config.json") if config.weights else ():
+        settings[f"the weights' {name}"] = _digest(config.weights and config.weights.with_name(name))
     if config.freeze_backbone and config.backbone in GIVEN and not (config.from_run or config.weights):
         settings["the module"] = fingerprint(GIVEN[config.backbone])[:8]  # no checkpoint holds a frozen backbone
     return settings | task.identity()

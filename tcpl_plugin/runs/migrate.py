@@ -39,6 +39,13 @@ _RENAMED_MODULES = {
     "calibration.chances": "confidence.probabilities",
     **{f"calibration.{name}": f"confidence.{name}" for name in ("mean", "axes", "keys")},
 }
+_DINOV2_NAMES = {
+    ".q_proj.": ".attention.query.",
+    ".k_proj.": ".attention.key.",
+    ".v_proj.": ".attention.value.",
+    ".o_proj.": ".output.dense.",
+    ".down_proj.": ".weights_out.",
+}
 
 
 def migrate(kind: str, stored: Any, file: Path | str, quietly: bool = False) -> Stored:
@@ -102,9 +109,21 @@ def _model(model: Stored, found: int) -> Stored:
     }
     model["scales"] = model.get("scales") or dict.fromkeys(["source", "target"], _SCALE_OF_1)
     tensors = _weights(model["tensors"])
+    if (model.get("blueprint") or {}).get("config", {}).get("model_type", "").startswith("dinov2"):
+        tensors = _published_dinov2(tensors)
     if "confidence.keys" in tensors:
         tensors["confidence.sharpness"] = torch.tensor(20.0)
     return model | {"tensors": tensors}
+
+
+def _published_dinov2(state: Stored) -> Stored:
+    """Runs stored the names that the installed transformers gave these layers, which its other releases do not read."""
+    for old, new in _DINOV2_NAMES.items():
+        state = {key.replace(old, new): value for key, value in state.items()}
+    for key in [key for key in state if ".gate_proj." in key]:
+        halves = state.pop(key), state.pop(key.replace("gate_proj", "up_proj"))
+        state[key.replace("gate_proj", "weights_in")] = torch.cat(halves)
+    return state
 
 
 def _weights(state: Stored) -> Stored:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tcpl_plugin.backbones import Backbone, create_backbone
 from tcpl_plugin.backbones.backbone import alike
+from tcpl_plugin.backbones.hugging_face import portable_state
 from tcpl_plugin.backbones.lora import merged
 from tcpl_plugin.backbones.own import how_to_bring
 from tcpl_plugin.data.classes import Classes
@@ -54,7 +55,7 @@ class ModelCard(BaseModel):
 def save_model(file: Path, classifier: Classifier, card: ModelCard) -> None:
     if isinstance(backbone := classifier.backbone, Backbone) and backbone.is_own:
         card = card.model_copy(update={"sample": backbone.sample(card.preprocessing.size).tolist()})
-    state = classifier.on(merged(backbone)).state_dict()
+    state = portable_state(classifier.on(merged(backbone)))
     # Copied, since safetensors refuses tied weights.
     tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()}
     with RUN_OUTPUT.writing(file) as partial:

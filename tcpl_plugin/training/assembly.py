@@ -1,7 +1,6 @@
 """Our own trainer for a task: the backbone, the views of each domain, and the baseline to be compared with."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,12 +21,12 @@ from tcpl_plugin.training.builder import build_method, build_training, pseudo_la
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_domains, preprocessing_of, starting_backbone, text_scorer
 from tcpl_plugin.training.labelling import LabelerInputs, labelling_of
+from tcpl_plugin.training.own_model import OwnModel, own_model
 from tcpl_plugin.training.passes import collect, evaluating, find_suspects, pooled_features
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.features import Features
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +44,11 @@ class EarlierModel:
     source_features: tuple[Tensor, Tensor] | None
     is_baseline: bool
 
-    def logits(self, encoded: Features) -> Tensor:
+    def logits(self, backbone: nn.Module, views: Views) -> Tensor:
+        """(N, C), with the `backbone` that fits these views."""
         head = self.classifier.head
-        return head.probabilities(head(encoded)).clamp(min=1e-12).log()
+        (found,) = collect("predicting", Classifier(backbone, head), views, lambda x: [head.probabilities(head(x))])
+        return found.clamp(min=1e-12).log()
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,7 @@ class Assembly:
 
 
 def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierModel | None = None) -> Assembly:
-    backbone = starting_backbone(config, device) if earlier is None else _backbone_of(earlier, config)
-    preprocessing = preprocessing_of(config, backbone, earlier.preprocessing if earlier else None)
+    backbone, preprocessing, own = _start(config, task, device, earlier)
     if config.tune == "lora":
         add_adapters(backbone, config.lora, config.backbone, preprocessing.size)
     text = text_scorer(config, task.classes.names)  # before encoding, as it may refuse --class-names
@@ -93,14 +93,20 @@ def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierM
         raise TcplError("That run keeps no labelled images, which these settings need. Give --source or --labels.")
     source, target, test = _views(config, task, backbone, preprocessing)
     inputs = LabelerInputs(len(task.source), task.given, text, has_source=task.has_source)
-    baseline, own_model = Baseline.source_only(config), None
     if earlier is not None:
         _warm_start(head, config.head, earlier)
         inputs.stored_source = None if task.has_source else earlier.source_features
-        if earlier.is_baseline or not (task.has_source or inputs.stored_source):
-            baseline, own_model = Baseline("own-model", "the run that this one went on from"), earlier.logits
-    if own_model is not None:
-        inputs.own_logits = _logits(own_model, classifier, target)
+    baseline, brought = Baseline.source_only(config), []
+    if own is not None:
+        baseline = Baseline("own-model", "your own classifier, as it came")
+        brought = [own.logits(domain) for domain in [task.target, *(task.test or ())[:1]]]
+    elif earlier is not None and (earlier.is_baseline or not (task.has_source or inputs.stored_source)):
+        baseline = Baseline("own-model", "the run that this one went on from")
+        brought = [earlier.logits(classifier.backbone, views) for views in (target, test) if views is not None]
+    if brought:  # a class that only the user's labels have is less likely than any other
+        inputs.own_logits = F.pad(
+            brought[0], (0, head.num_classes - brought[0].shape[1]), value=brought[0].min().item()
+        )
     held_out = F.pad(
         hold_out(task.labels[: len(task.source)], config.holdout), (0, len(task.labels) - len(task.source))
     )
@@ -113,15 +119,25 @@ def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierM
     if task.taught and not labelling_of(training).starts_untrained:  # now, since a backbone learns wrong labels too
         training.suspects = find_suspects(training)
     if test is not None:
-        baseline = replace(baseline, test_answers=_baseline_answers(training, own_model, test))
+        baseline = replace(
+            baseline, test_answers=brought[1].argmax(1) if brought else _source_only_answers(training, test)
+        )
     trainer = Trainer(training, config, config.starts_trained)
     return Assembly(Classifier(backbone, head), preprocessing, trainer, held_out, baseline, test)
 
 
-def _backbone_of(earlier: EarlierModel, config: Config) -> Any:
-    """Seeds torch, so that whatever is built next starts from the new run's seed."""
-    torch.manual_seed(config.seed)
-    return earlier.classifier.backbone.requires_grad_().train()
+def _start(
+    config: Config, task: Task, device: torch.device, earlier: EarlierModel | None
+) -> tuple[Any, Preprocessing, OwnModel | None]:
+    """The backbone, how images reach it, and any classifier that came with it. Whatever is built next is seeded."""
+    if earlier is not None:
+        torch.manual_seed(config.seed)
+        backbone: Any = earlier.classifier.backbone.requires_grad_().train()
+        return backbone, preprocessing_of(config, backbone, earlier.preprocessing), None
+    names = task.classes.names[: int(task.labels[: len(task.source)].max()) + 1]  # --labels may have added more
+    backbone = starting_backbone(config, device, len(names))
+    preprocessing, of_the_source = preprocessing_of(config, backbone), replace(task.classes, names=names)
+    return backbone, preprocessing, own_model(config, replace(task, classes=of_the_source), backbone, preprocessing)
 
 
 def _views(
@@ -143,16 +159,8 @@ def _views(
     return taught[0] if len(taught) == 1 else JoinedViews(taught), target, test
 
 
-def _logits(model: Callable[[Features], Tensor], classifier: Classifier, views: Views) -> Tensor:
-    """(N, C). A class that the model lacks is as unlikely as any."""
-    (logits,) = collect("predicting", classifier, views, lambda encoded: [model(encoded).float()])
-    return F.pad(logits, (0, classifier.head.num_classes - logits.shape[1]), value=float(logits.min()) - 1)
-
-
-def _baseline_answers(training: Training, model: Callable[[Features], Tensor] | None, test: Views) -> Tensor | None:
+def _source_only_answers(training: Training, test: Views) -> Tensor | None:
     """Taken now, while the backbone is as it began. One that begins with random weights has no baseline yet."""
-    if model is not None:
-        return _logits(model, training.classifier, test).argmax(1)
     if (labelling := labelling_of(training)).starts_untrained:
         return None
     return labelling.source_only(training)(pooled_features(training.classifier, test)).argmax(1)

@@ -75,7 +75,7 @@ class Labelling(Callback):
 
     @property
     def starts_untrained(self) -> bool:
-        return not (self.config.starts_trained or self.config.freeze_backbone)
+        return not (self.config.starts_trained or self.config.freeze_backbone or self.inputs.own_logits is not None)
 
     def on_step(self, training: Training) -> None:
         if training.target is None or training.steps_done < self.starts_untrained * UNTRAINED_SHARE * training.steps:
@@ -117,8 +117,10 @@ class Labelling(Callback):
             target = pooled_features(classifier, training.views("target"))
             source, labels = self.source_features(training)
             labelled = pooled_features(classifier, training.source, rows)
-            baseline = None if store.has_proposal else inputs.own_logits
-            if self.starts_untrained:  # it has seen augmented views, which a probe of its features has not
+            baseline = inputs.own_logits
+            # A model from random weights has seen augmented views, which a probe of its features has not. And one that
+            # has learned from a user's model knows what that knew, which the source alone may not teach.
+            if self.starts_untrained if baseline is None else store.has_proposal:
                 baseline = self._present_logits(training)
         if not all(features.norm(dim=-1).isfinite().all() for features in (source, target, labelled)):
             raise diverged("The features stopped being finite")

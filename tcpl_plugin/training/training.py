@@ -15,6 +15,7 @@ from tcpl_plugin.training.method import Batch, Method
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import diverged
 from tcpl_plugin.utils.features import Encoded, concatenated
+from tcpl_plugin.utils.transfer import send
 
 LOG_EVERY = 10
 
@@ -121,7 +122,7 @@ class Training:
                 parts[name] = getattr(views, self.source_view if name == "source" else "weak")(images, generator)
                 known |= {"target_images": images} if labels is None else {"labels": labels, "images": images}
         sizes = {name: len(part if isinstance(part, Tensor) else part.pooled) for name, part in parts.items()}
-        known = {name: values.to(self.device, non_blocking=True) for name, values in known.items()}
+        known = {name: send(values, self.device) for name, values in known.items()}
         return Batch(concatenated(list(parts.values())), sizes, known)
 
     def count_step(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:

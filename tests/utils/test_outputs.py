@@ -11,18 +11,14 @@ import onnx
 import pytest
 import torch
 from matplotlib.figure import Figure
-from synthetic import TINY, contents, flags, read_json, write_domain
+from synthetic import TINY, contents, differing, flags, read_json, write_domain
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.cli import main
 from tcpl_plugin.data import digits, row_store
-from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.evaluation.validators import validate
 from tcpl_plugin.report import charts, comparison
 from tcpl_plugin.runs import demo
-from tcpl_plugin.runs.pages import report_contents
-from tcpl_plugin.runs.reader import StoredRun
-from tcpl_plugin.utils.outputs import RECORD, Output
+from tcpl_plugin.utils.outputs import Output
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 STRANGERS = ["notes.txt", ".lock", "index-2024.html", "gallery-9.html", "999.jpg", "source-999.jpg", "mine/config.yaml"]
@@ -31,7 +27,6 @@ STRANGERS = ["notes.txt", ".lock", "index-2024.html", "gallery-9.html", "999.jpg
 @pytest.fixture(autouse=True)
 def quick_drawing_and_export(monkeypatch):
     """What is in a chart or an ONNX graph has no say in where it is written."""
-    monkeypatch.setattr(report_contents, "_charts", lambda *_: {"Losses": Figure((1, 1))})
     monkeypatch.setattr(comparison, "_plot", lambda _, rows, __: Figure((1, len(rows))))
 
     def program(*_, **__):
@@ -51,7 +46,8 @@ def commands(trained, source, target, monkeypatch):
     few = digits.load_digits()
     few.update(images=few.images[:10], target=few.target[:10])
     monkeypatch.setattr(digits, "load_digits", lambda: few)
-    monkeypatch.setattr(digits, "mnist_data", lambda: (few.images.reshape(10, 64).repeat(13, 1)[:, :784], few.target))
+    monkeypatch.setattr(digits, "TYPEFACES", digits.TYPEFACES[:1])
+    monkeypatch.setattr(digits, "PRINTS_OF_EACH", 1)
     train = demo.train
     monkeypatch.setattr(demo, "train", lambda *data, **settings: train(*data, **TINY | settings))
     data, runs = ["--source", source, "--target", target, *flags(TINY)], [trained("prototype"), trained("memory")]
@@ -77,26 +73,16 @@ def plant(top):
     return planted
 
 
-def as_release_0_1_left_it(folder):
-    for record in folder.rglob(RECORD):
-        record.unlink()
-
-
 WRITERS = ["train", "demo", "prune", "predict", "export", "select", "explain", "compare"]
 
 
-@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "release 0.1"])
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_strangers_files_in_and_around_the_output_stay(tcpl, commands, tmp_path, name, recorded):
+def test_other_peoples_files_in_and_around_the_output_stay(tcpl, commands, tmp_path, name):
     (out := tmp_path / "out").mkdir()
     planted = plant(tmp_path)
     assert tcpl(name, *commands[name](out, 0)).status == 0
-    if not recorded:
-        as_release_0_1_left_it(out)
     planted |= plant(tmp_path)
-    before = contents(out)
-    # A bare list shows nobody's hand, so without a record only the same one can be asked for again.
-    turn = int(recorded or name != "select")
+    before, turn = contents(out), 1
     ended = tcpl(name, *commands[name](out, turn))
     if name in ("train", "demo", "prune"):
         assert "holds a run already" in ended.err
@@ -106,7 +92,7 @@ def test_a_strangers_files_in_and_around_the_output_stay(tcpl, commands, tmp_pat
         ended = tcpl(name, *commands[name](out, turn), "--overwrite")
     if name != "prune":
         assert ended.status == 0, ended.err
-        assert (contents(out) != before) == bool(turn)
+        assert contents(out) != before
     assert {file: file.read_bytes() for file in planted} == planted
 
 
@@ -115,7 +101,7 @@ def test_a_strangers_files_in_and_around_the_output_stay(tcpl, commands, tmp_pat
     [
         *(("train", file) for file in ("config.yaml", "model.safetensors", "log.jsonl", "report/index.html")),
         *(("compare", f"results.{suffix}") for suffix in ("csv", "md", "tex", "png")),
-        ("demo", "data/digits/0/0.png"),
+        ("demo", "data/handwritten/0/0.png"),
         ("prune", "metrics.json"),
         ("predict", "answers.csv"),
         ("export", "model.onnx"),
@@ -176,17 +162,18 @@ def test_an_edited_config_is_the_recipe_of_its_own_folder(tcpl, train):
     assert (config.read_text(), read_json(config.parent / "metrics.json")["steps"]) == (edited, 4)
 
 
-def test_overwriting_a_run_of_format_1_leaves_only_what_is_not_its_own(train, tmp_path):
+def test_a_run_that_was_copied_without_its_manifest_is_overwritten_whole(train, tmp_path):
     run = shutil.copytree(STORED / "prototype", tmp_path / "run")
-    shutil.copy(run / "evidence" / "source-0.jpg", run / "evidence" / "source-2.jpg")
+    (run / "evidence" / "notes.txt").write_text("mine")
     train(run, head="linear", overwrite=True)
-    assert sorted(file.name for file in run.glob("evidence/[!.]*")) == [
-        "paths.json",
-        "source-2.jpg",
-        "source-features.safetensors",
-        "target.json",
-    ]
-    assert (run / "expected.json").exists()
+    assert not list(run.glob("evidence/*.jpg"))
+    assert ((run / "evidence" / "notes.txt").read_text(), (run / "expected.json").exists()) == ("mine", True)
+
+
+def test_an_edited_copy_of_predictions_is_not_replaced(tcpl, refused, commands, tmp_path):
+    tcpl("predict", *commands["predict"](tmp_path / "first", 0))
+    (tmp_path / "answers.csv").write_bytes((tmp_path / "first" / "answers.csv").read_bytes().replace(b",mug", b",jug"))
+    assert "nothing shows that this command wrote it" in refused("predict", *commands["predict"](tmp_path, 0))
 
 
 @pytest.mark.parametrize("fatal", ["replace", "unlink"])
@@ -236,18 +223,14 @@ def test_a_damaged_run_can_be_overwritten(train):
 
 
 def test_a_whole_cache_is_read_without_writing_to_it(train, monkeypatch):
-    first = read_json(train(freeze_backbone=True) / "metrics.json")
-    monkeypatch.setattr(row_store, "FileLock", None)
-    assert read_json(train(freeze_backbone=True) / "metrics.json")["validators"] == first["validators"]
+    first = train(freeze_backbone=True)
+    monkeypatch.setattr(row_store.RowStore, "_insert", None)
+    assert differing(train(freeze_backbone=True), first) == []
 
 
 def test_a_pruned_run_has_no_figure_of_its_parent(tcpl, train, target, tmp_path):
-    parent = train(test=target)
-    tcpl("prune", parent, "--fraction", 0.75, "--out", tmp_path)
-    metrics, pruned = read_json(tmp_path / "metrics.json"), StoredRun(tmp_path, "cpu")
-    assert "test_accuracy" not in metrics
-    assert metrics["validators"] == pytest.approx(validate(*pruned.encoded(read_domain(target).in_content_order())))
-    assert metrics["validators"] != read_json(parent / "metrics.json")["validators"]
+    tcpl("prune", train(test=target, head="prototype"), "--units", "mug:0", "--out", tmp_path)
+    assert "test_accuracy" not in read_json(tmp_path / "metrics.json")
 
 
 def test_an_unregistered_head_is_named(trained, tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from tcpl_plugin.backbones.weights import weights_file
+from tcpl_plugin.backbones.weights import backbone_named_by, weights_file
 from tcpl_plugin.config.public_datasets import PublicDataset
 from tcpl_plugin.config.settings import Config, build_config, flattened, several, with_implied
 from tcpl_plugin.utils.errors import TcplError, suggestion
@@ -38,6 +38,8 @@ def resolve(name: str, *overrides: dict[str, Any]) -> Config:
         layers.append(dataset.settings(name))
     if given.freeze_backbone:
         layers.append(read_yaml(_FOLDER / "_frozen.yaml"))
+    if given.weights is not None and not any("backbone" in layer for layer in overrides):
+        layers.append({"backbone": named} if (named := backbone_named_by(given.weights.expanduser())) else {})
     return _merged(*layers, *overrides, _absolute_paths(given, dataset))
 
 
