@@ -100,10 +100,6 @@ class EvidenceHead(Head):
         """The class's units that would contribute least, for a head whose evidence leaves some units out."""
         return None
 
-    def scores_without(self, encoded: Encoded, classes: Tensor, units: Tensor) -> Tensor:
-        """(B,). Each class's score were the units marked in (B, U) gone, for a head whose evidence has no boxes."""
-        raise NotImplementedError
-
     def matches(self, encoded: Encoded) -> Matches:
         raise NotImplementedError
 

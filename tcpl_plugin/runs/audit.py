@@ -1,119 +1,188 @@
-"""How far a run's explanations can be trusted, measured without part labels."""
+"""How far a run's explanations can be trusted. No measure needs the labels of the images that are explained."""
 
+import copy
+import logging
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tcpl_plugin.config.settings import build_config
 from tcpl_plugin.data.domains import Data, Domain
 from tcpl_plugin.data.sampling import UNSET, generator_for
-from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.data.views import batches
-from tcpl_plugin.evaluation import faithfulness
-from tcpl_plugin.evaluation.audit_verdicts import verdicts
-from tcpl_plugin.evaluation.neighbours import CONSISTENT_SHARE, Neighbours, nearest_images, own_class_share
-from tcpl_plugin.evaluation.predictions import predict
+from tcpl_plugin.evaluation.faithfulness import PERTURBATIONS, SHOWN, Probe, share_nearer
+from tcpl_plugin.heads.evidence import EvidenceHead, Examples
 from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone
+from tcpl_plugin.training.passes import collect
 from tcpl_plugin.utils.devices import without_tf32
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.features import Features
+
+logger = logging.getLogger(__name__)
 
 SAMPLE = 128
+SECOND_BACKBONE = "facebook/dinov2-small"
+FEWEST_PEERS = 8
+"""Of a class's labelled images that a cited one is compared with. In all there are about two for each sampled image."""
 
-
-def audit(run: StoredRun, data: Path, sample: int = SAMPLE, source: Data | None = None) -> dict[str, Any]:
-    """Tests that change images use `sample` of them, and the others all. Shares are between 0 and 1."""
-    in_use = run.units_in_use()
-    if sample < 1:
-        raise TcplError("--sample must be 1 or more.")
-    domain = run.read(data).in_content_order()
-    labels = run.card.classes.labels(domain)
-    neighbours, answers = neighbours_and_predictions(run, domain)
-    has_labels = bool((labels != UNSET).all())
-    judged_by = labels if has_labels else answers
-    testable = _testable(run, judged_by)
-    consistent = own_class_share(neighbours, judged_by) > CONSISTENT_SHARE
-    measures = {
-        "images": len(domain),
-        **_probe(run, domain.paths[:sample], domain.scale, in_use),
-        "class_purity": _purity(run, source, in_use),
-        "cross_domain_consistency": {
-            "share": consistent[testable].float().mean().item(),
-            "judged_by": "labels" if has_labels else "answers",
-            "inconsistent": run.unit_names(testable & ~consistent),
-        },
-        "flagged": run.unit_names(flagged_units(run, neighbours, answers)),
-    }
-    return measures | {"verdicts": verdicts(measures)}
-
-
-def neighbours_and_predictions(run: StoredRun, domain: Domain) -> tuple[Neighbours, Tensor]:
-    classifier, views = run.encoded(domain)
-    return nearest_images(classifier, views), torch.from_numpy(predict(classifier, views).classes)
-
-
-def flagged_units(run: StoredRun, neighbours: Neighbours, answers: Tensor) -> Tensor:
-    """Units whose nearest images the model itself puts in other classes. No label is used, so pruning may use it."""
-    return _testable(run, answers) & (own_class_share(neighbours, answers) <= CONSISTENT_SHARE)
-
-
-def _testable(run: StoredRun, labels: Tensor) -> Tensor:
-    """Nothing can be said of the units of a class that the images lack."""
-    in_use = run.units_in_use()
-    return in_use & torch.isin(torch.arange(len(in_use)), labels)[:, None]
-
-
-def _purity(run: StoredRun, moved_to: Data | None, in_use: Tensor) -> float | None:
-    try:
-        source = run.training_domain("source", moved_to)
-    except TcplError:
-        if moved_to is not None:
-            raise
-        return None
-    return own_class_share(nearest_images(*run.encoded(source)), run.card.classes.labels(source))[in_use].mean().item()
+# Each bar: where its figure lies, what the figure says, and the least or (if negative) the most that is good.
+BARS = {
+    "shown_share": ("the three pictures that are shown carry {:.0%} of the score", 0.95),
+    "labelled_share": ("a person labelled {:.0%} of the pictures that are shown", 1),
+    "nearness.own": ("by the run's backbone, {:.0%} of the class is nearer to the image than a cited picture", -0.05),
+    "nearness.second": ("by the second backbone, {:.0%} of the class is nearer than a cited picture", -0.28),
+    "swap.score_lost": ("random pictures of the same class would lower the score by {:.0%}", 0.05),
+    "stability.worst.same_answer": ("{:.0%} of the answers stay under the worst small change", 0.85),
+    "stability.worst.same_pictures": ("most of the pictures stay for {:.0%} of the images under the worst change", 0.7),
+    "stability.worst.map_correlation": ("the maps correlate at {:.0%} with those under the worst change", 0.8),
+    "deletion.hottest_costs_more": ("greying the hottest fifth costs more than elsewhere for {:.0%} of images", 0.7),
+}
 
 
 @torch.no_grad()
 @without_tf32()
-def _probe(run: StoredRun, paths: list[Path], scale: Scale, in_use: Tensor) -> dict[str, Any]:
-    preprocessing, views, generator = run.card.preprocessing, run.views(paths, scale), generator_for(0, "audit")
-    parts: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
+def audit(
+    run: StoredRun,
+    data: Path,
+    sample: int = SAMPLE,
+    source: Data | None = None,
+    second_backbone: str | None = SECOND_BACKBONE,
+) -> dict[str, Any]:
+    """Measure a run's explanations of a random `sample` of `data`. A measure that does not apply is None.
+
+    Args:
+        run: One whose head keeps evidence.
+        data: Images to explain.
+        sample: How many of them to use.
+        source: The run's source, if it has moved. Nearness needs it, and so does the swap of prototypes.
+        second_backbone: A pretrained model that judges nearness too.
+    """
+    if sample < 1:
+        raise TcplError("--sample must be 1 or more.")
+    head, images = run.head, run.read(data).in_content_order()  # which is a random order
+    images, labelled = images.subset(range(min(sample, len(images)))), _source(run, source)
+    preprocessing, views = run.card.preprocessing, run.views(images.paths, images.scale)
+    generator, found, cited = generator_for(0, "audit"), defaultdict[str, list[Tensor]](list), []
+    swapped = _with_random_pictures(run, labelled)
     for indices in batches("auditing", views):
-        pixels = preprocessing.centre(views.pixels[indices]).cpu()
-        probe = faithfulness.Probe(run.classifier, preprocessing.normalise, pixels, generator)
-        found: dict[tuple[str, ...], Tensor] = dict(zip([("shown",), ("random",)], probe.deletion(), strict=True))
-        found["terms",] = faithfulness.terms_for_most_of_the_score(probe.evidence)
-        found["share",] = faithfulness.shown_share(probe.evidence, probe.score)
-        found["labelled",] = probe.labelled()
-        found["similarities",] = run.head.matches(probe.encoded).similarity
-        for change in faithfulness.PERTURBATIONS:
-            found |= {("stability", change, name): values for name, values in probe.stability(change).items()}
-        if probe.evidence.boxes is not None:
-            found["areas",] = faithfulness.box_area(probe.shown_boxes(probe.evidence))[probe.exists.cpu()]
-            found["overlaps",] = probe.overlaps()
-            found |= {("movement", name): values for name, values in probe.box_movement().items()}
-        for key, values in found.items():
-            parts[key].append(values.cpu())
-    measured = {key: torch.cat(values).float() for key, values in parts.items()}
+        probe = Probe(run.classifier, preprocessing.normalise, preprocessing.centre(views.pixels[indices]).cpu(), generator)
+        groups = {"swap": {} if swapped is None else probe.swap(swapped), "deletion": probe.deletion()}
+        groups |= {f"stability.{change}": probe.stability(change) for change in PERTURBATIONS}
+        measures = {f"{group}.{name}": values for group, named in groups.items() for name, values in named.items()}
+        for name, values in (measures | {"shown_share": probe.shown_share(), "labelled_share": probe.labelled()}).items():
+            found[name].append(values.float().cpu())
+        rows, terms = (probe.units != UNSET).nonzero().T
+        label, unit = probe.classes[rows], probe.units[rows, terms]
+        origins = [part[label, unit].tolist() for part in (head.origins().domains, head.origins().images)]
+        cited += zip(indices[rows.cpu()].tolist(), label.tolist(), zip(*origins, strict=True), strict=True)
+    figures: dict[str, Any] = {"sample": len(images), "different_pictures": len({key for *_, key in cited})}
+    for name, encode in {"own": _own_features(run), "second": _second_features(run, second_backbone, labelled)}.items():
+        figures[f"nearness.{name}"] = labelled and encode and nearness(run, images, cited, labelled, encode)
+    figures |= {name: round(torch.cat(values).mean().item(), 6) for name, values in found.items()}
+    for name in ("same_answer", "same_pictures", "map_correlation"):
+        if f"stability.noise.{name}" in figures:
+            figures[f"stability.worst.{name}"] = min(figures[f"stability.{change}.{name}"] for change in PERTURBATIONS)
+    verdicts = {name: _verdict(figures[name], *bar) for name, bar in BARS.items() if figures.get(name) is not None}
+    return {"swap": None, "deletion": None} | _nested(figures) | {"verdicts": verdicts}
 
-    def means(*prefix: str) -> dict[str, float]:
-        return {key[-1]: values.mean().item() for key, values in measured.items() if key[:-1] == prefix}
 
-    shown, random = measured["shown",].mean(0).tolist(), measured["random",].mean(0).tolist()
-    seen = (preprocessing.size / preprocessing.resize) ** 2
-    stability = {change: means("stability", change) for change in faithfulness.PERTURBATIONS}
-    overlaps = measured.get(("overlaps",), torch.empty(0))
-    return {
-        "sample": len(paths),
-        "shown_share": measured["share",].mean().item(),
-        "labelled_share": measured["labelled",].mean().item(),
-        "deletion": {"shown": shown, "random": random, "ratio": shown[-1] / random[-1] if random[-1] > 0 else None},
-        "stability": stability,
-        "evidence_stability": min(kept.get("same_place", kept["same_evidence"]) for kept in stability.values()),
-        "box_movement": means("movement") or None,
-        "median_box_area": seen * measured["areas",].median().item() if ("areas",) in measured else None,
-        "overlap_of_boxes": overlaps.mean().item() if len(overlaps) else None,
-        "evidence_for_90_percent": measured["terms",].median().item(),
-        "redundancy": faithfulness.redundant_units(measured["similarities",], in_use)[in_use].float().mean().item(),
-    }
+def nearness(
+    run: StoredRun,
+    images: Domain,
+    cited: list[tuple[int, int, tuple[int, int]]],
+    source: Domain,
+    encode: Callable[[Domain], Tensor],
+) -> float | None:
+    """The mean share of a class's source images that are nearer to an image than a picture which it cites.
+
+    `cited` has a row of `images`, a class and a picture's key for each citation. Pictures from outside the source
+    are left out.
+    """
+    row_of = {name: row for row, path in enumerate(source.paths) for name in (source.digests[row], path)}
+    rows = [(image, c, row_of.get(run.store.digest(*key), row_of.get(run.store.original(*key)))) for image, c, key in cited]
+    if not (rows := [row for row in rows if row[2] is not None]):
+        return None
+    (image, label, picture), labels = torch.tensor(rows).T, run.card.classes.labels(source)
+    count = max(FEWEST_PEERS, 2 * len(images) // len(label.unique()))
+    peers = {c: (labels == c).nonzero()[:count, 0] for c in label.unique().tolist()}
+    needed = torch.cat([picture, *peers.values()]).unique()
+    of_images, of_source = encode(images), encode(source.subset(needed.tolist()))
+
+    def shares(c: int) -> Tensor:
+        pictures, others = (of_source[torch.searchsorted(needed, part)] for part in (picture[label == c], peers[c]))
+        return share_nearer(of_images[image[label == c]], pictures, others)
+
+    return torch.cat([shares(c) for c in peers]).mean().item()
+
+
+def _source(run: StoredRun, moved_to: Data | None) -> Domain | None:
+    try:
+        return run.training_domain("source", moved_to)
+    except TcplError as error:
+        if moved_to is not None:
+            raise
+        logger.warning("Nearness is not measured. %s", error)
+        return None
+
+
+def _own_features(run: StoredRun) -> Callable[[Domain], Tensor]:
+    return lambda domain: collect("encoding", *run.encoded(domain), lambda encoded: [encoded.pooled])[0]
+
+
+def _second_features(run: StoredRun, name: str | None, source: Domain | None) -> Callable[[Domain], Tensor] | None:
+    if name is None or source is None:
+        return None
+    if name == run.card.backbone:
+        logger.warning("%s is the run's own backbone. Name another with --second-backbone.", name)
+        return None
+    config = build_config({"backbone": name})
+    try:
+        backbone = starting_backbone(config, run.device)
+    except TcplError as error:
+        if name != SECOND_BACKBONE:
+            raise
+        logger.warning("Nearness by a second backbone is not measured. %s", error)
+        return None
+
+    def encode(domain: Domain) -> Tensor:
+        views = frozen_views(config, domain, backbone, preprocessing_of(config, backbone)).pooled()
+        return Features.of(views.clean(torch.arange(len(domain)))).pooled.cpu()
+
+    return encode
+
+
+def _with_random_pictures(run: StoredRun, source: Domain | None) -> EvidenceHead | None:
+    """A copy of the head whose evidence comes from three random labelled images of each class."""
+    head, in_use = copy.deepcopy(run.head), run.units_in_use()
+    if head.origins().boxes is None:  # it keeps whole images, of which three are left
+        lottery = torch.rand(in_use.shape, generator=generator_for(0, "swap")) + in_use
+        head.remove((lottery.argsort(descending=True).argsort() >= SHOWN).to(run.device))
+        return head
+    if source is None:
+        return None
+    labels = run.card.classes.labels(source)
+    rows = torch.cat([(labels == c).nonzero()[:SHOWN, 0] for c in range(len(in_use))])
+    encoded = collect("encoding", *run.encoded(source.subset(rows.tolist())), lambda features: features)
+    head.project(Examples.of(Features(*(part.to(run.device) for part in encoded)), labels[rows]))
+    return head
+
+
+def _verdict(figure: float, finding: str, bar: float) -> str:
+    is_good, side = (figure >= bar, "at least") if bar > 0 else (figure < -bar, "under")
+    return f"{'Good' if is_good else 'Weak'}: {finding.format(figure)} (the bar is {side} {abs(bar):.0%})."
+
+
+def _nested(figures: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for name, figure in figures.items():
+        *groups, last = name.split(".")
+        branch = tree
+        for group in groups:
+            branch = branch.setdefault(group, {})
+        branch[last] = figure
+    return tree

@@ -1,63 +1,116 @@
 """A run's own copies of the training images that its evidence points to, so that it explains without the data."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
-from tcpl_plugin.data.images import jpeg_bytes, open_image, thumbnail
+from tcpl_plugin.data.images import jpeg_bytes, thumbnail
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.heads import Head
-from tcpl_plugin.heads.evidence import DOMAINS, evidence_images
+from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, evidence_images
 from tcpl_plugin.runs.folder import RUN_OUTPUT
-from tcpl_plugin.utils.errors import TcplError, damaged
+from tcpl_plugin.utils import ranks
+from tcpl_plugin.utils.errors import damaged
+from tcpl_plugin.utils.progress import progress_bar
+
+END_OF_A_JPEG = b"\xff\xd9"
 
 
 class EvidenceStore:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._index_file = folder, folder / "paths.json"
+        self.folder, self._paths_file, self._digests_file = folder, folder / "paths.json", folder / "digests.json"
 
     def write(
-        self, head: Head, images: Sequence[Sequence[tuple[Path, Scale]]], originals: Mapping[Path, Path] | None = None
+        self,
+        head: Head,
+        images: Sequence[Sequence[tuple[Path, Scale]]],
+        originals: Mapping[Path, Path] | None = None,
+        digests: Sequence[str] = (),
     ) -> None:
-        """`images` are each domain's, as the head counts them. Those in `originals` are copies already."""
+        """Copy the images that the head points to.
+
+        Args:
+            head: One that keeps no evidence points to none.
+            images: The labelled images and the target's, as the head counts them.
+            originals: For images that are another run's copies already, where they first lay.
+            digests: Of the labelled images.
+        """
         copies = originals or {}
 
         def shrunk(domain: int, image: int) -> bytes:
             path, scale = images[domain][image]
             return path.read_bytes() if path in copies else jpeg_bytes(thumbnail(path, scale))
 
-        self._fill(head, lambda domain, image: copies.get(path := images[domain][image][0], path), shrunk)
+        def original(domain: int, image: int) -> Path:
+            return copies.get(path := images[domain][image][0], path)
+
+        self._fill(head, shrunk, original, lambda domain, n: digests[n] if digests and domain == SOURCE else None)
 
     def copy_from(self, other: "EvidenceStore", head: Head) -> None:
         """Take over the pictures that the head still points to, and no others."""
-        self._fill(head, other.original, lambda domain, image: other.picture(domain, image).read_bytes())
+        self._fill(head, lambda *key: other.picture(*key).read_bytes(), other.original, other.digest)
 
     def check(self, head: Head) -> None:
+        """Each picture must be there and whole. Decoding thousands would take longer than most commands do."""
         for key in set(evidence_images(head)):
             self.original(*key)
             try:
-                open_image(self.picture(*key))
-            except TcplError as error:
+                with self.picture(*key).open("rb") as file:
+                    file.seek(-len(END_OF_A_JPEG), os.SEEK_END)
+                    if file.read() != END_OF_A_JPEG:
+                        raise damaged(self.picture(*key))
+            except OSError as error:
                 raise damaged(self.picture(*key)) from error
 
     def picture(self, domain: int, image: int) -> Path:
-        return self.folder / f"{DOMAINS[domain]}-{image}.jpg"
+        return self.folder / _name(domain, image)
 
     def original(self, domain: int, image: int) -> Path:
         """Where the image lay when the run was trained."""
-        return Path(self._index[self.picture(domain, image).name])
+        if (path := self._paths.get(_name(domain, image))) is None:
+            raise damaged(self._paths_file)
+        return Path(path)
 
-    def _fill(self, head: Head, original: Callable[[int, int], Path], content: Callable[[int, int], bytes]) -> None:
-        index = {}
-        for key in sorted(set(evidence_images(head))):
-            RUN_OUTPUT.write_bytes(self.picture(*key), content(*key))
-            index[self.picture(*key).name] = str(original(*key))
-        RUN_OUTPUT.write_text(self._index_file, json.dumps(index, indent=0))
+    def digest(self, domain: int, image: int) -> str | None:
+        """Of the original, if the run has it on record."""
+        return self._digests.get(_name(domain, image))
+
+    def _fill(
+        self,
+        head: Head,
+        content: Callable[[int, int], bytes],
+        original: Callable[[int, int], Path],
+        digest: Callable[[int, int], str | None],
+    ) -> None:
+        keys, threads = sorted(set(evidence_images(head))), ThreadPoolExecutor(ranks.cores())
+        try:
+            with progress_bar("copying evidence", len(keys)) as advance:
+                for key, picture in zip(keys, threads.map(lambda key: content(*key), keys), strict=True):
+                    RUN_OUTPUT.write_bytes(self.picture(*key), picture)
+                    advance(1)
+        finally:
+            threads.shutdown(cancel_futures=True)
+        RUN_OUTPUT.write_text(self._digests_file, json.dumps({_name(*key): digest(*key) for key in keys}, indent=0))
+        RUN_OUTPUT.write_text(self._paths_file, json.dumps({_name(*k): str(original(*k)) for k in keys}, indent=0))
 
     @cached_property
-    def _index(self) -> dict[str, str]:
-        try:
-            return json.loads(self._index_file.read_text(encoding="utf-8"))
-        except (OSError, ValueError) as error:
-            raise damaged(self._index_file) from error
+    def _paths(self) -> dict[str, str]:
+        return _read(self._paths_file)
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        return _read(self._digests_file) if self._digests_file.exists() else {}
+
+
+def _name(domain: int, image: int) -> str:
+    return f"{DOMAINS[domain]}-{image}.jpg"
+
+
+def _read(file: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise damaged(file) from error

@@ -1,30 +1,28 @@
-"""A new run without some of its prototypes or remembered images. No label has a say in what goes."""
+"""A new run without some of its evidence. No label has a say in what goes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.faithfulness import contributions
-from tcpl_plugin.evaluation.predictions import predict, score, target_metrics
-from tcpl_plugin.evaluation.validators import validate
-from tcpl_plugin.runs.audit import flagged_units, neighbours_and_predictions
-from tcpl_plugin.runs.evidence_store import EvidenceStore
-from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
-from tcpl_plugin.runs.lineage import read_source_features, write_source_features
-from tcpl_plugin.runs.model_file import save_model
+from tcpl_plugin.evaluation.predictions import predict, target_metrics
+from tcpl_plugin.heads.evidence import evidence_images
+from tcpl_plugin.runs.checking import check
+from tcpl_plugin.runs.folder import RunFolder
+from tcpl_plugin.runs.lineage import DIGEST_LENGTH, TargetRecord, read_source_features
 from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.runs.writer import RunContents, write_run
 from tcpl_plugin.training.passes import collect
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.utils.features import Features
-
-OF_THE_ANSWERS = ("verdict", "estimated_accuracy", "changed_share", "unknown_share")
 
 
 def prune(
@@ -33,91 +31,97 @@ def prune(
     *,
     units: Sequence[str] = (),
     images: Sequence[Path] = (),
-    flagged: bool = False,
     fraction: float = 0,
     target: Path | None = None,
 ) -> dict[str, Any]:
-    """Write the pruned run to `out`, and return what went and what that changed on the target."""
-    head = run.head
-    if not (units or images or flagged or fraction):
-        raise TcplError("Say what to remove, with --units, --images, --flagged or --fraction.")
+    """Write the pruned run to `out`, and return what went and what that changed on the target.
+
+    Args:
+        run: It is left as it is on disk.
+        out: The new run's folder.
+        units: Examples, prototypes or slots, each as `class:number`.
+        images: Training images, each by its path or the end of it. All evidence that comes from them goes.
+        fraction: The share of each class's evidence, the least used on the target, that goes.
+        target: The run's target, if it has moved.
+    """
+    if not (units or images or fraction):
+        raise TcplError("Say what to remove, with --images, --units or --fraction.")
     if not 0 <= fraction < 1:
         raise TcplError("--fraction lies between 0 and 1, such as 0.5.")
-    in_use, doomed = run.units_in_use(), _named(run, units) | _from_images(run, images)
-    if emptied := list(compress(run.card.classes.names, in_use.any(1) & ~(in_use & ~doomed).any(1))):
-        raise TcplError(f"Each class must keep a {head.unit_name}, and these would have none:{bulleted(emptied)}")
-    domain, folder = run.training_domain("target", target), RunFolder(out)
-    # What was measured on the parent says nothing of this run, and only the target is at hand to measure again.
-    metrics = {name: value for name, value in run.folder.read_metrics().items() if not name.startswith("test_")}
-    log = run.folder.read_log()
+    head, in_use, metrics = run.head, run.units_in_use(), run.folder.read_metrics()
     run.store.check(head)
+    originals = {key: run.store.original(*key) for key in evidence_images(head)}
+    paths = _paths_named(images, [*originals.values(), *map(Path, metrics.get("suspect_labels") or ())], run)
+    doomed = _units_named(units, run)
+    doomed[in_use] |= torch.tensor([originals[key] in paths for key in evidence_images(head)])
+    if emptied := list(compress(run.card.classes.names, in_use.any(1) & ~(in_use & ~doomed).any(1))):
+        raise TcplError(f"Each class must keep some evidence, and these would have none:{bulleted(emptied)}")
+    domain, folder = run.training_domain("target", target), RunFolder(out)
     with folder.writing(inputs=[*run.inputs(), domain.origin, *domain.paths]):
-        usefulness, before = _usefulness(run, domain), _results(run, domain)
-        if flagged:
-            best = usefulness.masked_fill(doomed | ~in_use, -torch.inf).argmax(1, keepdim=True)
-            doomed |= flagged_units(run, *neighbours_and_predictions(run, domain)).scatter(1, best, False)
-        ranks = (
-            usefulness.masked_fill(doomed, -torch.inf).masked_fill(~in_use, torch.inf).argsort(stable=True).argsort()
-        )
-        doomed |= ranks < (fraction * in_use.sum(1, keepdim=True)).long()
-        weights = head.unit_weights().detach().cpu().clone()
+        answers_before, _, before = _measured(run, domain)
+        if fraction:
+            use = _use(run, domain).masked_fill(doomed, -torch.inf).masked_fill(~in_use, torch.inf)
+            doomed |= use.argsort(stable=True).argsort() < (fraction * in_use.sum(1, keepdim=True)).long()
         head.remove(doomed.to(run.device))
-        rise = (head.unit_weights().detach().cpu() / weights)[in_use & ~doomed].nan_to_num(1).max().item()
-        after = _results(run, domain)
+        gone = originals.keys() - set(evidence_images(head))
+        answers, record, after = _measured(run, domain)
         change = {
             "removed": run.unit_names(doomed),
-            "answers_changed": int((before[0] != after[0]).sum()),
-            "accuracy_before": before[1]["target_accuracy"],
-            "accuracy_after": after[1]["target_accuracy"],
+            "answers_changed": int((answers != answers_before).sum()),
+            "accuracy_before": before["target_accuracy"],
+            "accuracy_after": after["target_accuracy"],
         }
-        if rise > 1:
-            change["note"] = (
-                f"In each class that lost a {head.unit_name}, the weights of those that remain rise, by up to "
-                f"{rise:.2f} times, so that its score stays comparable with the other classes'."
-            )
-        if change["answers_changed"]:
-            metrics = {name: value for name, value in metrics.items() if name not in OF_THE_ANSWERS}
-        metrics |= after[1] | {"validators": validate(*run.encoded(domain))}
+        # Only the target is at hand to measure again.
+        metrics = {name: value for name, value in metrics.items() if not name.startswith("test_")} | after
+        metrics["images_held"] = len({originals[key] for key in originals.keys() - gone} | _labelled_paths(run))
+        pruned = {*record.pruned, *map(str, paths | {originals[key] for key in gone})}
+        pruned |= {digest[:DIGEST_LENGTH] for key in gone if (digest := run.store.digest(*key))}
+        contents = RunContents(
+            run.config(),
+            run.classifier,
+            run.card,
+            metrics | {"pruned": {"from": str(run.folder.path), **change}},
+            lambda store: store.copy_from(run.store, head),
+            replace(record, pruned=sorted(pruned)),
+            None if images else read_source_features(run.folder.source_features),  # they describe those images too
+            run.labels,
+            run.folder.read_log(),
+        )
         folder.clear()
-        RUN_OUTPUT.write_bytes(folder.config, run.folder.config.read_bytes())
-        EvidenceStore(folder.evidence).copy_from(run.store, head)
-        run.target_record.write(folder.target_record)
-        if not images and (features := read_source_features(run.folder.source_features)):  # they hold those images too
-            write_source_features(folder.source_features, *features)
-        folder.write_log(log)
-        folder.write_metrics(metrics | {"pruned": {"from": str(run.folder.path), **change}})
-        save_model(folder.model, run.classifier, run.card)
+        write_run(folder, contents)
     return change
 
 
-def _named(run: StoredRun, units: Sequence[str]) -> Tensor:
+def _labelled_paths(run: StoredRun) -> set[Path]:
+    return {Path(label.path) for label in run.labels.values()}
+
+
+def _units_named(names: Sequence[str], run: StoredRun) -> Tensor:
     in_use = run.units_in_use()
     position_of = dict(zip(run.unit_names(in_use), in_use.nonzero().tolist(), strict=True))
-    if unknown := [f"'{name}'.{suggestion(name, position_of)}" for name in units if name not in position_of]:
-        raise TcplError(f"The run has no such units. Name each as CLASS:NUMBER:{bulleted(unknown)}")
+    if unknown := [f"'{name}'.{suggestion(name, position_of)}" for name in names if name not in position_of]:
+        raise TcplError(f"The run has no such evidence. Name each piece as CLASS:NUMBER:{bulleted(unknown)}")
     marks = torch.zeros_like(in_use)
-    for name in units:
+    for name in names:
         marks[tuple(position_of[name])] = True
     return marks
 
 
-def _from_images(run: StoredRun, images: Sequence[Path]) -> Tensor:
+def _paths_named(images: Sequence[Path], known: Iterable[Path], run: StoredRun) -> set[Path]:
     """An image is named by where it lies, or by the end of the path that it had in training."""
-    in_use, keys = run.units_in_use(), run.head.origins().in_use()
-    originals = [run.store.original(*key) for key in keys]
-    marks = torch.zeros_like(in_use)
+    known, named = set(known), set[Path]()
     for image in images:
-        absolute = Path(os.path.abspath(image))
-        found = {path for path in originals if path == absolute or path.parts[-len(image.parts) :] == image.parts}
+        found = known & {Path(os.path.abspath(image))}
+        found = found or {path for path in known if path.parts[-len(image.parts) :] == image.parts}
         if len(found) != 1:
             fault = "is not among the run's evidence" if not found else "fits several images; give more of its path"
             raise TcplError(f"{image} {fault}. {run.folder.evidence / 'paths.json'} lists them.")
-        marks[in_use] |= torch.tensor([path in found for path in originals])
-    return marks
+        named |= found
+    return named
 
 
-def _usefulness(run: StoredRun, domain: Domain) -> Tensor:
-    """(C, U): all that each unit contributes to the winning scores on a domain."""
+def _use(run: StoredRun, domain: Domain) -> Tensor:
+    """(C, U). All that each piece of evidence contributes to the winning scores on a domain."""
     head = run.head
 
     def measure(encoded: Features) -> list[Tensor]:
@@ -129,7 +133,16 @@ def _usefulness(run: StoredRun, domain: Domain) -> Tensor:
     return torch.zeros(run.units_in_use().shape).index_put((winners[:, None], units), amounts, accumulate=True)
 
 
-def _results(run: StoredRun, domain: Domain) -> tuple[Any, dict[str, Any]]:
+def _measured(run: StoredRun, domain: Domain) -> tuple[np.ndarray, TargetRecord, dict[str, Any]]:
+    """The answers of the run's head as it stands, the record that holds them, and the metrics that depend on them."""
     predictions, classes = predict(*run.encoded(domain)), run.card.classes
-    truth = classes.labels(domain).masked_fill(torch.tensor(run.target_record.were_labelled(domain.digests)), UNSET)
-    return predictions.classes, target_metrics(score(predictions, truth.numpy(), classes.true_names, None))
+    answers, names = predictions.classes, classes.predicted_names if run.card.unknown else classes.names
+    keys = [digest[:DIGEST_LENGTH] for digest in domain.digests]
+    record = replace(run.target_record, answers=dict(zip(keys, answers.tolist(), strict=True)))
+    checked = check(record, run.card, domain, classes.labels(domain).numpy(), predictions)
+    shares = np.bincount(answers, minlength=len(names)) / len(answers)
+    of_the_answers = {
+        "class_shares": dict(zip(names, shares.tolist(), strict=True)),
+        "unknown_share": float((answers == len(classes.names)).mean()),
+    }
+    return answers, record, target_metrics(checked.scores) | checked.verdict | of_the_answers

@@ -16,7 +16,6 @@ from tcpl_plugin.evaluation.selection import STRATEGIES, mean_similarity
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.encoding import starting_backbone
 from tcpl_plugin.training.passes import collect
-from tcpl_plugin.utils import signatures
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.features import Features
 from tcpl_plugin.utils.outputs import Output
@@ -71,11 +70,9 @@ def select(
     """Write the chosen images as a tllib list or a CSV file, the most important first, and return their count."""
     if not 0 < fraction <= 1:
         raise TcplError("--fraction is a share of the source: above 0 and at most 1, such as 0.1.")
-    if not getattr(run.classifier.head, "learns_values", False) and measure in ("idc", None):
-        if measure is not None:
-            raise TcplError("The idc measure needs a run with --head memory. Use --measure adapted for this one.")
-        logger.warning("This run's head learns no values, so the measure is 'adapted' rather than 'idc'.")
-        measure = "adapted"
+    learns_values = getattr(run.classifier.head, "learns_values", False)
+    if measure == "idc" and not learns_values:
+        raise TcplError("The idc measure needs a run with --head memory. Use --measure imagenet for this one.")
     domain, other, classes = (
         run.training_domain("source", source),
         run.training_domain("target", target),
@@ -85,13 +82,13 @@ def select(
         raise TcplError("--out and --scores name the same file. Give each its own.")
     moved = [source] if isinstance(source, str | Path) else source or []
     inputs = [*map(Path, moved), target, *domain.paths, *other.paths, *run.inputs()]
-    output = Output("select", inputs, signatures.unrecorded(scores, signatures.SCORES) if scores else ())
+    output = Output("select", inputs)
     output.check_place(out)  # whose it is can wait: a list that comes out the same is not written again
     output.check(*filter(None, [scores]))
     labels = classes.labels(domain)
     if labels.min() < 0 or labels.max() >= len(classes.names):
         raise TcplError(f"Some images in {domain.origin} have none of the run's classes. Check --source.")
-    importance = MEASURES[measure or "idc"](run, domain, labels, other)
+    importance = MEASURES[measure or ("idc" if learns_values else "imagenet")](run, domain, labels, other)
     chosen = STRATEGIES[strategy](importance, labels, max(1, round(fraction * len(domain))))
     chosen = chosen[importance[chosen].argsort(descending=True, stable=True)]
     names = [classes.names[label] for label in labels.tolist()]

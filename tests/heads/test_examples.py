@@ -26,14 +26,15 @@ def head(source):
     return head
 
 
-def test_a_score_is_ten_times_the_mean_of_the_three_highest_similarities(head, source):
+def test_a_score_is_ten_times_the_mean_similarity_to_the_three_nearest_by_the_backbone(head, source):
     maps, centre = torch.rand(6, 16, 4, 5), source.mean((0, 2, 3))
     own = F.cosine_similarity(maps.mean((2, 3))[:, None] - centre, source.mean((2, 3)) - centre, dim=2)
     similarity = 0.3 * own + 0.7 * F.cosine_similarity(head.features(maps)[:, None], head.features(source), dim=2)
-    means = [similarity[:, :9].topk(3).values.mean(1), similarity[:, 9:11].mean(1), similarity[:, 11], -torch.ones(6)]
+    nearest = own[:, :9].topk(3).indices
+    means = [similarity.gather(1, nearest).mean(1), similarity[:, 9:11].mean(1), similarity[:, 11], -torch.ones(6)]
     torch.testing.assert_close(head.scores(head(maps)), 10 * torch.stack(means, 1))
     cited = head.origins().images[0, head.evidence(maps, torch.zeros(6, dtype=torch.long)).units]
-    assert torch.equal(cited, similarity[:, :9].topk(3).indices)
+    assert torch.equal(cited, nearest)
 
 
 @pytest.mark.parametrize("pooled", [None, torch.linspace(0, 1, 48).view(3, 16)], ids=["mean", "class token"])
