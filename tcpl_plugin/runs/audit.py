@@ -30,12 +30,12 @@ SECOND_BACKBONE = "facebook/dinov2-small"
 FEWEST_PEERS = 8
 """Of a class's labelled images that a cited one is compared with. In all there are about two for each sampled image."""
 
-# Each bar: where its figure lies, what the figure says, and the least or (if negative) the most that is good.
+# What each figure says, and where it begins to be good. For nearness, less is better.
 BARS = {
     "shown_share": ("the three pictures that are shown carry {:.0%} of the score", 0.95),
     "labelled_share": ("a person labelled {:.0%} of the pictures that are shown", 1),
-    "nearness.own": ("by the run's backbone, {:.0%} of the class is nearer to the image than a cited picture", -0.05),
-    "nearness.second": ("by the second backbone, {:.0%} of the class is nearer than a cited picture", -0.28),
+    "nearness.own": ("by the run's backbone, {:.0%} of the class is nearer to the image than a cited picture", 0.05),
+    "nearness.second": ("by the second backbone, {:.0%} of the class is nearer than a cited picture", 0.28),
     "swap.score_lost": ("random pictures of the same class would lower the score by {:.0%}", 0.05),
     "stability.worst.same_answer": ("{:.0%} of the answers stay under the worst small change", 0.85),
     "stability.worst.same_pictures": ("most of the pictures stay for {:.0%} of the images under the worst change", 0.7),
@@ -70,11 +70,15 @@ def audit(
     generator, found, cited = generator_for(0, "audit"), defaultdict[str, list[Tensor]](list), []
     swapped = _with_random_pictures(run, labelled)
     for indices in batches("auditing", views):
-        probe = Probe(run.classifier, preprocessing.normalise, preprocessing.centre(views.pixels[indices]).cpu(), generator)
+        probe = Probe(
+            run.classifier, preprocessing.normalise, preprocessing.centre(views.pixels[indices]).cpu(), generator
+        )
         groups = {"swap": {} if swapped is None else probe.swap(swapped), "deletion": probe.deletion()}
         groups |= {f"stability.{change}": probe.stability(change) for change in PERTURBATIONS}
         measures = {f"{group}.{name}": values for group, named in groups.items() for name, values in named.items()}
-        for name, values in (measures | {"shown_share": probe.shown_share(), "labelled_share": probe.labelled()}).items():
+        for name, values in (
+            measures | {"shown_share": probe.shown_share(), "labelled_share": probe.labelled()}
+        ).items():
             found[name].append(values.float().cpu())
         rows, terms = (probe.units != UNSET).nonzero().T
         label, unit = probe.classes[rows], probe.units[rows, terms]
@@ -82,16 +86,16 @@ def audit(
         cited += zip(indices[rows.cpu()].tolist(), label.tolist(), zip(*origins, strict=True), strict=True)
     figures: dict[str, Any] = {"sample": len(images), "different_pictures": len({key for *_, key in cited})}
     for name, encode in {"own": _own_features(run), "second": _second_features(run, second_backbone, labelled)}.items():
-        figures[f"nearness.{name}"] = labelled and encode and nearness(run, images, cited, labelled, encode)
+        figures[f"nearness.{name}"] = labelled and encode and _nearness(run, images, cited, labelled, encode)
     figures |= {name: round(torch.cat(values).mean().item(), 6) for name, values in found.items()}
     for name in ("same_answer", "same_pictures", "map_correlation"):
         if f"stability.noise.{name}" in figures:
             figures[f"stability.worst.{name}"] = min(figures[f"stability.{change}.{name}"] for change in PERTURBATIONS)
-    verdicts = {name: _verdict(figures[name], *bar) for name, bar in BARS.items() if figures.get(name) is not None}
+    verdicts = {name: _verdict(name, figures[name]) for name in BARS if figures.get(name) is not None}
     return {"swap": None, "deletion": None} | _nested(figures) | {"verdicts": verdicts}
 
 
-def nearness(
+def _nearness(
     run: StoredRun,
     images: Domain,
     cited: list[tuple[int, int, tuple[int, int]]],
@@ -104,7 +108,9 @@ def nearness(
     are left out.
     """
     row_of = {name: row for row, path in enumerate(source.paths) for name in (source.digests[row], path)}
-    rows = [(image, c, row_of.get(run.store.digest(*key), row_of.get(run.store.original(*key)))) for image, c, key in cited]
+    rows = [
+        (image, c, row_of.get(run.store.digest(*key), row_of.get(run.store.original(*key)))) for image, c, key in cited
+    ]
     if not (rows := [row for row in rows if row[2] is not None]):
         return None
     (image, label, picture), labels = torch.tensor(rows).T, run.card.classes.labels(source)
@@ -172,9 +178,10 @@ def _with_random_pictures(run: StoredRun, source: Domain | None) -> EvidenceHead
     return head
 
 
-def _verdict(figure: float, finding: str, bar: float) -> str:
-    is_good, side = (figure >= bar, "at least") if bar > 0 else (figure < -bar, "under")
-    return f"{'Good' if is_good else 'Weak'}: {finding.format(figure)} (the bar is {side} {abs(bar):.0%})."
+def _verdict(name: str, figure: float) -> str:
+    finding, bar = BARS[name]
+    is_good, side = (figure < bar, "under") if name.startswith("nearness") else (figure >= bar, "at least")
+    return f"{'Good' if is_good else 'Weak'}: {finding.format(figure)} (the bar is {side} {bar:.0%})."
 
 
 def _nested(figures: dict[str, Any]) -> dict[str, Any]:

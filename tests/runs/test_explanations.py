@@ -1,6 +1,8 @@
 """Explanations add up, point at the right place, and can be audited and acted on."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +14,14 @@ from torch import nn
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.classes import Classes
+from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.evaluation import faithfulness
 from tcpl_plugin.evaluation.neighbours import Neighbours, own_class_share
 from tcpl_plugin.heads import HEADS
-from tcpl_plugin.heads.evidence import Evidence, EvidenceHead
+from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
 from tcpl_plugin.runs.audit import audit
 from tcpl_plugin.runs.evidence_store import EvidenceStore
@@ -50,6 +53,9 @@ def test_the_evidence_adds_up_to_the_score_that_predict_used(tcpl, trained, trai
         assert len(item["evidence"]) == count
         assert all(term["labelled"] == (term["domain"] == "source") for term in item["evidence"])
         assert all((tmp_path / term["image"]).is_file() for term in item["evidence"])
+    if head == "examples":
+        for term in load(run).explain(predicted[0].path)[0].evidence:
+            assert (term.map.sum(), term.picture.map.sum()) == pytest.approx([term.contribution] * 2, abs=1e-4)
     if head != "memory":
         assert np.load(tmp_path / "maps.npz")["23"].shape == (count, 4, 4)
 
@@ -62,7 +68,7 @@ def test_the_memory_shows_source_images_of_the_class_and_its_two_weakest(trained
 
 
 def test_a_linear_head_says_that_it_cannot_explain(refused, trained, target, tmp_path):
-    assert "--head prototype" in refused("explain", trained("linear"), target, "--out", tmp_path)
+    assert "--head examples" in refused("explain", trained("linear"), target, "--out", tmp_path)
 
 
 def test_an_explanation_shows_itself_and_saves_as_a_figure(trained, target, tmp_path):
@@ -100,10 +106,10 @@ class Planted:
 
     def term(self):
         classes = Classes(["red", "blue"], {})
-        card = ModelCard(classes=classes, preprocessing=self.preprocessing, backbone="", head="", head_options={})
+        unused = {"backbone": "", "head": "", "head_options": {}, "scales": {}}
+        card = ModelCard(classes=classes, preprocessing=self.preprocessing, **unused)
         explainer = Explainer(self.classifier, card, self.store)
-        maps = self.classifier.encode(self.views.clean(torch.tensor([0])))
-        return explainer.explain([self.path], maps)[0].evidence[0]
+        return explainer.explain(read_domain(self.path), (self.classifier, self.views))[0].evidence[0]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -124,65 +130,75 @@ def test_with_tied_maxima_the_box_lies_on_one_of_them(tmp_path, size):
     assert planted.term().box in planted.boxes
 
 
-def test_deleting_a_planted_patch_costs_the_score_and_deleting_elsewhere_does_not(tmp_path):
-    planted = Planted(tmp_path, 1, (8, 8), [(5, 2)])
-    pixels = planted.preprocessing.centre(planted.views.pixels[torch.zeros(9, dtype=torch.long)])
-    probe = faithfulness.Probe(
-        planted.classifier, planted.preprocessing.normalise, pixels, torch.Generator().manual_seed(0)
-    )
-    shown, random = probe.deletion()
-    assert shown.flatten().tolist() == pytest.approx([2 * (1 - 3**-0.5)] * 9)  # red has turned grey
-    assert random.median() == 0
-    assert probe.box_movement()["box_overlap"].tolist() == [1] * 9
+def probe_of(planted, count):
+    pixels = planted.preprocessing.centre(planted.views.pixels[torch.zeros(count, dtype=torch.long)])
+    generator = torch.Generator().manual_seed(0)
+    return faithfulness.Probe(planted.classifier, planted.preprocessing.normalise, pixels, generator)
 
 
-def test_evidence_that_moves_is_not_stable_though_its_prototype_is_the_same(tmp_path, monkeypatch):
-    planted = Planted(tmp_path, 2, (8, 8), [(5, 2)])
-    pixels = planted.preprocessing.centre(planted.views.pixels[torch.tensor([0])])
-    probe = faithfulness.Probe(planted.classifier, planted.preprocessing.normalise, pixels, torch.Generator())
-    monkeypatch.setitem(faithfulness.PERTURBATIONS, "shift", lambda pixels, _: pixels.roll(8, -1))
-    moved = {name: float(value) for name, value in probe.stability("shift").items()}
-    assert moved == pytest.approx({"same_answer": 1, "same_evidence": 1, "same_place": 0, "box_overlap": 1 / 3})
-    assert probe.stability("noise")["same_place"].all()
+def test_deleting_a_planted_patch_costs_the_score_unless_the_map_points_elsewhere(tmp_path):
+    probe = probe_of(Planted(tmp_path, 2, (8, 8), [(5, 2)]), 9)
+    found = probe.deletion()
+    assert found["hottest"].tolist() == pytest.approx([2 * (1 - 3**-0.5)] * 9, abs=0.01)  # red has turned grey
+    assert found["hottest_costs_more"].sum() >= 7  # the shape may land on the patch again
+    probe.evidence = probe.evidence._replace(maps=probe.evidence.maps.flip(2, 3))
+    assert not probe.deletion()["hottest_costs_more"].any()
 
 
-def test_the_shown_share_counts_what_is_left_out_whatever_its_sign():
-    evidence = Evidence(torch.arange(4).expand(2, 4), torch.tensor([1.0, 4, 3, 2]).expand(2, 4), torch.ones(2, 4))
-    assert faithfulness.shown_share(evidence, torch.tensor([10.0, 5])).tolist() == pytest.approx([9 / 10, 9 / 15])
+def test_a_map_that_moves_is_not_stable_though_its_picture_is_the_same(tmp_path, monkeypatch):
+    probe = probe_of(Planted(tmp_path, 2, (8, 8), [(5, 2)]), 1)
+    monkeypatch.setitem(faithfulness.PERTURBATIONS, "flip", lambda pixels, _: pixels.flip(2, 3))
+    moved = probe.stability("flip")
+    assert moved["same_answer"] & moved["same_pictures"]
+    assert moved["map_correlation"] < 0 < 0.95 < probe.stability("noise")["map_correlation"]
 
 
-def test_purity_redundancy_and_overlap():
+def test_the_share_of_peers_that_are_nearer_than_a_cited_picture():
+    peers = torch.tensor([[1.0, 0], [2, 2], [0, 1], [-1, 0]])
+    assert faithfulness.share_nearer(torch.tensor([[3.0, 0]] * 4), peers, peers).tolist() == [0, 0.25, 0.5, 0.75]
+
+
+def test_a_prototypes_share_of_own_class_neighbours():
     nearest = Neighbours(torch.tensor([[[0], [0]], [[1], [2]], [[2], [1]]]), torch.ones(3, 2, 1), None)
     assert own_class_share(nearest, torch.tensor([0, 1, 0, 0, 1])).flatten().tolist() == pytest.approx([2 / 3, 0])
-    first, other = torch.randn(2, 50)
-    similarities = torch.stack([first, other, 2 * first + 1], 1)[:, None]
-    assert faithfulness.redundant_units(similarities, torch.ones(1, 3)).tolist() == [[False, False, True]]
-    assert faithfulness.box_overlap(torch.tensor([0.0, 0, 2, 2]), torch.tensor([1.0, 1, 3, 3])) == pytest.approx(1 / 7)
 
 
 @pytest.mark.parametrize("head", EXPLAINING)
 def test_audit(tcpl, trained, target, head):
-    found = json.loads(tcpl("audit", trained(head), target).out)
-    assert found["deletion"]["shown"][-1] > found["deletion"]["random"][-1]
-    assert list(found["stability"]) == ["noise", "blur", "colour_shift", "jpeg"]
-    assert found["class_purity"] > 0.8 < found["cross_domain_consistency"]["share"]
-    assert found["evidence_for_90_percent"] == 3
-    assert found["median_box_area"] == (0.25 if head == "prototype" else None)
+    found = json.loads(tcpl("audit", trained(head), target, "--second-backbone", "none").out)
+    assert list(found["stability"]) == ["noise", "blur", "colour_shift", "jpeg", "worst"]
     assert found["shown_share"] == pytest.approx(found["labelled_share"]) == 1
-    assert list(found)[-1] == "verdicts"
-    assert found["verdicts"]["shown_share"].startswith("Good: the pictures that are shown carry 100%")
-    if head == "prototype":
-        assert 0 <= found["overlap_of_boxes"] <= 0.25
-        assert found["verdicts"]["median_box_area"].startswith("Weak: the median box covers 25%")
+    assert found["verdicts"]["shown_share"].startswith("Good: the three pictures that are shown carry 100%")
+    assert found["nearness"]["second"] is None
+    assert found["swap"]["same_answer"] > 0.8
+    assert (found["deletion"] is None) == (head == "memory")
+    if head == "examples":
+        assert found["nearness"]["own"] < 0.25  # the three nearest of eight have an eighth before them
+        assert found["different_pictures"] > 9
 
 
-def test_the_audit_finds_fault_with_guessed_evidence_that_points_at_one_place(trained, target):
+def test_the_audit_finds_fault_with_pictures_that_are_not_the_nearest(trained, target, monkeypatch):
+    run = StoredRun(trained("examples"), "cpu")
+    monkeypatch.setattr("tcpl_plugin.runs.audit.starting_backbone", lambda *_: run.classifier.backbone)
+    monkeypatch.setattr("tcpl_plugin.runs.audit.preprocessing_of", lambda *_: run.card.preprocessing)
+    run.head.own_keys.neg_()
+    found = audit(run, target, second_backbone="resnet18")
+    assert found["nearness"]["own"] == pytest.approx(found["nearness"]["second"], abs=0.03)
+    assert found["nearness"]["own"] > 0.6
+    assert all(found["verdicts"][f"nearness.{judge}"].startswith("Weak") for judge in ("own", "second"))
+
+
+def test_the_audit_finds_fault_with_pictures_that_are_guesses_or_could_be_any(trained, target):
     run = StoredRun(trained("prototype"), "cpu")
-    run.head.origin_domains[:, 0], run.head.options = 1, run.head.options.model_copy(update={"max_overlap": 1})
-    run.head.prototypes.data[:] = run.head.prototypes[:, :1].clone()
-    found = audit(run, target, sample=4)
-    assert (found["labelled_share"], found["overlap_of_boxes"]) == pytest.approx((2 / 3, 1))
-    assert all(found["verdicts"][name].startswith("Weak") for name in ("labelled_share", "overlap_of_boxes"))
+    run.head.origin_domains[:, 0] = 1
+    probe = faithfulness.Probe(run.classifier, torch.Tensor.float, torch.rand(4, 3, 16, 16), torch.Generator())
+    assert probe.labelled().float().mean() == pytest.approx(2 / 3)
+    run = StoredRun(trained("examples"), "cpu")
+    for keys in (run.head.own_keys, run.head.learned_keys):
+        keys[run.head.rows] = keys[run.head.rows[:, :1]]
+    found = audit(run, target, 4, second_backbone=None)
+    assert found["swap"] == pytest.approx({"same_answer": 1, "score_lost": 0}, abs=1e-5)
+    assert found["verdicts"]["swap.score_lost"].startswith("Weak")
 
 
 @pytest.mark.parametrize("head", EXPLAINING)
@@ -190,7 +206,7 @@ def test_pruning_makes_a_new_run_and_leaves_the_old_untouched(tcpl, trained, tar
     before = contents(trained(head))
     (explanation,) = load(trained(head)).explain(target / "mug" / "2-0.png")
     unwanted = explanation.evidence[0]
-    flags = ["--images", unwanted.origin, "--units", "back_pack:0", "--flagged", "--out", tmp_path]
+    flags = ["--images", unwanted.origin, "--units", "back_pack:0", "--out", tmp_path]
     change = json.loads(tcpl("prune", trained(head), *flags).out)
     assert {f"mug:{unwanted.unit}", "back_pack:0"} <= set(change["removed"])
     assert change["accuracy_after"] == load(tmp_path).evaluate(target)["accuracy"]
@@ -201,20 +217,29 @@ def test_pruning_makes_a_new_run_and_leaves_the_old_untouched(tcpl, trained, tar
     assert not (tmp_path / "evidence" / unwanted.picture.file.name).exists()
 
 
-def test_pruning_a_fraction_takes_it_from_each_class(tcpl, trained, tmp_path):
-    said = tcpl("prune", trained("prototype"), "--fraction", 0.5, "--out", tmp_path).out
-    assert "the weights of those that remain rise, by up to 1.50 times" in said
-    assert StoredRun(tmp_path).units_in_use().sum(1).tolist() == [2, 2, 2]
+def test_pruning_a_fraction_takes_the_least_used_of_each_class(tcpl, trained, tmp_path):
+    before = StoredRun(trained("examples")).units_in_use().sum(1)
+    assert json.loads(tcpl("prune", trained("examples"), "--fraction", 0.3, "--out", tmp_path).out)["removed"]
+    assert torch.equal(StoredRun(tmp_path).units_in_use().sum(1), before - (0.3 * before).long())
+    pictures = list((tmp_path / "evidence").glob("*.jpg"))
+    assert read_json(tmp_path / "metrics.json")["images_held"] == len(pictures) < before.sum()
 
 
-def test_a_prototype_of_the_wrong_class_is_flagged(trained, target):
+def test_a_pruned_image_stays_out_of_a_later_run_though_the_source_has_moved(tcpl, trained, train, source, tmp_path):
+    assert tcpl("prune", trained("examples"), "--images", "mug/2-0.png", "--out", tmp_path / "pruned").status == 0
+    later = train(from_run=tmp_path / "pruned", source=shutil.copytree(source, tmp_path / "moved"))
+    held = {Path(path).name for path in read_json(later / "evidence" / "paths.json").values()}
+    assert held == {path.name for path in source.glob("*/*")} - {"2-0.png"}
 
-    run = StoredRun(trained("prototype"), "cpu")
-    run.classifier.head.prototypes[0, 1] = run.classifier.head.prototypes[2, 0]
-    found = audit(run, target, sample=2)
-    assert "back_pack:1" in found["flagged"]
-    assert "back_pack:1" in found["cross_domain_consistency"]["inconsistent"]
-    assert "mug:0" not in found["flagged"]
+
+def test_a_wrong_label_is_listed_never_cited_and_can_be_pruned(tcpl, trained, train, source, tmp_path):
+    mixed = shutil.copytree(source, tmp_path / "mixed")
+    stray = (mixed / "mug" / "2-0.png").rename(mixed / "back_pack" / "stray.png")
+    run = train(source=mixed, weights=trained("examples"), freeze_backbone=True)
+    assert read_json(run / "metrics.json")["suspect_labels"] == [str(stray)]
+    assert set(read_json(run / "evidence" / "paths.json").values()) == set(map(str, mixed.glob("*/*"))) - {str(stray)}
+    assert tcpl("prune", run, "--images", stray, "--out", tmp_path / "pruned").status == 0
+    assert StoredRun(tmp_path / "pruned").target_record.pruned == [str(stray)]
 
 
 def test_explaining_again_replaces_only_its_own_files(trained, target, tmp_path):
