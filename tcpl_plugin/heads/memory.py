@@ -118,10 +118,6 @@ class MemoryHead(LinearHead, EvidenceHead):
         units = slots.masked_fill(empty.gather(1, slots), UNSET)
         return Evidence(units, similarity.gather(1, slots), weight.gather(1, slots))
 
-    def scores_without(self, encoded: Encoded, classes: Tensor, units: Tensor) -> Tensor:
-        remaining = self._within(self.features(encoded), classes).masked_fill(units, -1)
-        return self.bank.scores(self.bank.read(remaining), classes)
-
     def matches(self, encoded: Encoded) -> Matches:
         similarity = self.bank.similarities(self.features(encoded))
         return Matches(similarity, 2 * similarity - 1)
