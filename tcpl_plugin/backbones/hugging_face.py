@@ -35,8 +35,8 @@ def build_hugging_face(request: Request) -> Built:
     network = HuggingFaceNetwork(name, request.image_size, pretrained, request.blueprint)
     classifier, can_pool = None, True
     if checkpoint is not None:
-        _, absent, rest = load_weights(checkpoint, name, network.model, rename=network.from_published)
-        can_pool = has_its_pooling(network.model, absent)
+        loaded = load_weights(checkpoint, name, network.model, rename=network.from_published)
+        can_pool, rest = has_its_pooling(network.model, loaded.absent), loaded.rest
         if not checkpoint.run_card and request.class_count in map(len, matrices(rest).values()):
             classifier = _classifier(name, network, rest, request.class_count)
         if classifier is None:

@@ -50,8 +50,9 @@ def build_own(request: Request, given: nn.Module | None) -> Built:
         return Built(timm_network(blueprint["timm"], request.image_size, {}), blueprint)
     module: Any = copy.deepcopy(_module_named(request.name, request.pretrained, given)).to("cpu", torch.float32)
     if request.checkpoint is not None:
-        _, absent, rest = load_weights(request.checkpoint, request.name, module)
-        request.pass_over(rest)
+        loaded = load_weights(request.checkpoint, request.name, module)
+        absent = loaded.absent
+        request.pass_over(loaded.rest)
     if is_timm(module):
         is_trained = module.num_classes > 0 and has_its_pooling(module, absent)
         classifier = copy.deepcopy(module) if is_trained and request.accepts_classifier(module.num_classes) else None
@@ -59,12 +60,13 @@ def build_own(request: Request, given: nn.Module | None) -> Built:
         return Built(module, blueprint, has_its_pooling(module, absent), classifier)
 
     network, classifier = OwnNetwork(module, request.name, request.image_size), None
-    if request.blueprint is None and (taps := find_classifier(module, network.image_size)):
-        outputs = module.get_submodule(taps["classifier"]).out_features
-        if has_its_pooling(module, absent) and request.accepts_classifier(outputs):
-            classifier = Logits(copy.deepcopy(module), taps)
+    if request.blueprint is None:
+        outputs, taps = find_classifier(module, network.image_size)
+        fits = outputs == request.class_count
+        if (taps or fits) and has_its_pooling(module, absent) and request.accepts_classifier(outputs):
+            classifier = Logits(copy.deepcopy(module), network.image_size)
         # Any other last layer may as well give an embedding, which is then the features.
-        if outputs == request.class_count or type(module).__module__.startswith("torchvision.models"):
+        if taps and (fits or type(module).__module__.startswith("torchvision.models")):
             blueprint["taps"] = taps
     if "taps" in blueprint:
         network = OwnNetwork(module, request.name, request.image_size, blueprint["taps"])
@@ -107,9 +109,9 @@ class OwnNetwork(nn.Module):
         if taps is not None:
             try:
                 self._tapped = Tapped(module, taps)
+                module.get_submodule(taps["classifier"]).requires_grad_(False)
             except AttributeError as error:
                 raise TcplError(f"The run was trained on another '{name}': {error}. {how_to_bring(name)}") from error
-            module.get_submodule(taps["classifier"]).requires_grad_(False)
         self.pretrained_cfg = TORCHVISION | getattr(module, "pretrained_cfg", {})
         self.image_size = from_config(self.pretrained_cfg, image_size).size
         self.num_features = map_shape(self, name, self.image_size)[0]

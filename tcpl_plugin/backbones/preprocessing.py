@@ -3,7 +3,6 @@
 It travels in the keys of timm's `pretrained_cfg`, so that a checkpoint's values can be laid over a model's.
 """
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,8 +17,7 @@ from torch import Tensor
 
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.utils.errors import TcplError, flag
-
-logger = logging.getLogger(__name__)
+from tcpl_plugin.utils.progress import announce
 
 TORCHVISION = {
     "input_size": (3, 224, 224),
@@ -93,7 +91,7 @@ def from_processor(processor: Any, name: str) -> Preprocessing:
         best = min(_readings(processor, plain), key=grey_levels_apart)
         if grey_levels_apart(best) < 1:
             return best
-    logger.info("The image processor of '%s' takes no central square, so whole images are resized to one.", name)
+    announce(f"The image processor of '{name}' takes no central square, so whole images are resized to one.")
     return plain if getattr(processor, "do_resize", False) else replace(plain, interpolation="bilinear")
 
 

@@ -13,8 +13,8 @@ Taps = dict[str, str]
 """The names of layers: the linear `classifier`, and if there is one, that of the `maps` whose mean it reads."""
 
 
-def find_classifier(module: nn.Module, size: int) -> Taps | None:
-    """By trial. None unless the module's output is that of a linear layer, with or without a softmax."""
+def find_classifier(module: nn.Module, size: int) -> tuple[int, Taps]:
+    """By trial: the width of the module's output (0 if it is no vector), and its taps if a linear layer made it."""
     linear: list[tuple[str, Tensor, Tensor]] = []
     maps: list[tuple[str, Tensor]] = []
 
@@ -28,17 +28,15 @@ def find_classifier(module: nn.Module, size: int) -> Taps | None:
         for name, layer in module.named_modules():
             hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         output = module(noise_image(size))
-    if not (linear and isinstance(output, Tensor) and output.ndim == 2):
-        return None
-    name, pooled, logits = linear[-1]
-    if not any(_same(output, form) for form in (logits, logits.softmax(-1), logits.log_softmax(-1))):
-        return None
-    is_their_mean = maps and _same(maps[-1][1].mean((2, 3)), pooled)
-    return {"classifier": name} | ({"maps": maps[-1][0]} if is_their_mean else {})
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and torch.allclose(one, other, rtol=1e-4, atol=1e-6)
+    if not isinstance(output, Tensor) or output.ndim != 2:
+        return 0, {}
+    if not linear or linear[-1][2].shape != output.shape:
+        return output.shape[1], {}
+    name, pooled, _ = linear[-1]
+    taps = {"classifier": name}
+    if maps and (mean := maps[-1][1].mean((2, 3))).shape == pooled.shape and torch.allclose(mean, pooled, 1e-4, 1e-6):
+        taps["maps"] = maps[-1][0]
+    return output.shape[1], taps
 
 
 class Tapped:
@@ -46,31 +44,31 @@ class Tapped:
 
     def __init__(self, module: nn.Module, taps: Taps) -> None:
         self._module, self._seen = module, dict[str, Tensor]()
-        module.get_submodule(taps["classifier"]).register_forward_hook(self._note_classifier)
         if "maps" in taps:
-            module.get_submodule(taps["maps"]).register_forward_hook(self._note_maps)
+            module.get_submodule(taps["maps"]).register_forward_hook(self._note_output)
+        else:
+            module.get_submodule(taps["classifier"]).register_forward_hook(self._note_input)
 
     def __call__(self, images: Tensor) -> Tensor:
-        seen = self.run(images)
-        return seen.get("maps", seen["pooled"])
-
-    def run(self, images: Tensor) -> dict[str, Tensor]:
         self._module(images)
-        return {name: self._seen.pop(name) for name in list(self._seen)}
+        return self._seen.pop("features")
 
-    def _note_classifier(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._seen.update(pooled=inputs[0], logits=output)
+    def _note_input(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        self._seen["features"] = inputs[0]
 
-    def _note_maps(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._seen["maps"] = output
+    def _note_output(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        self._seen["features"] = output
 
 
 class Logits(nn.Module):
-    """The module, less any softmax at its end."""
+    """The module's output, or the logarithm of that if the module ends in a softmax."""
 
-    def __init__(self, module: nn.Module, taps: Taps) -> None:
+    def __init__(self, module: nn.Module, size: int) -> None:
         super().__init__()
-        self.module, self._tapped = module, Tapped(module, taps)
+        with in_eval_mode(module):
+            output = module(noise_image(size))
+        self.module, self._gives_probabilities = module, bool(output.min() >= 0 and (output.sum() - 1).abs() < 1e-5)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._tapped.run(images)["logits"]
+        output = self.module(images.contiguous())
+        return output.clamp(min=torch.finfo(output.dtype).tiny).log() if self._gives_probabilities else output

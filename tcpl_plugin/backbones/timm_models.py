@@ -29,7 +29,9 @@ def build_timm(request: Request) -> Built:
     classifier = None
     if not checkpoint.run_card and request.class_count in map(len, matrices(loaded.rest).values()):
         with torch.random.fork_rng(devices=[]):
-            classifier = _filled(create(classes=request.class_count), loaded)
+            model = create(classes=request.class_count)
+        if _fill(model, loaded, loaded.inside) or _fill(model, loaded, loaded.rest):
+            classifier = model
     if classifier is None:
         request.pass_over(loaded.rest)
     return Built(loaded.network, blueprint, has_its_pooling(loaded.network, loaded.absent), classifier)
@@ -71,13 +73,13 @@ def timm_network(
     return network
 
 
-def _filled(model: Any, loaded: Loaded) -> nn.Module | None:
-    """The model with its classifier, if the checkpoint has every tensor of it and no other layer."""
+def _fill(model: nn.Module, loaded: Loaded, rest: Tensors) -> bool:
+    """Load the whole model, if `rest` has every tensor of its classifier and no other layer."""
     state = {key: tensor for key, tensor in loaded.network.state_dict().items() if key not in loaded.absent}
     wanted = {key: tensor for key, tensor in model.state_dict().items() if key not in state}
     wanted = {key: tensor for key, tensor in wanted.items() if not key.endswith("num_batches_tracked")}
-    layers = {key.removesuffix(".bias") for key in loaded.rest if key.endswith(".bias")} | matrices(loaded.rest).keys()
-    found = {key: tensor for key, tensor in loaded.rest.items() if key.rpartition(".")[0] in layers}
+    layers = {key.removesuffix(".bias") for key in rest if key.endswith(".bias")} | matrices(rest).keys()
+    found = {key: tensor for key, tensor in rest.items() if key.rpartition(".")[0] in layers}
     if len(layers) == 1 and len(ours := matrices(wanted)) == 1:
         # One linear layer is the classifier under any name, such as fc.1 after a dropout, and with or without a bias.
         ((layer, weight),) = ours.items()
@@ -86,6 +88,6 @@ def _filled(model: Any, loaded: Loaded) -> nn.Module | None:
             found.setdefault(f"{layer}.bias", torch.zeros(len(weight)))
     found = {key: tensor for key, tensor in found.items() if not key.endswith("num_batches_tracked")}
     if {key: part.numel() for key, part in found.items()} != {key: part.numel() for key, part in wanted.items()}:
-        return None
+        return False
     model.load_state_dict(state | {key: found[key].reshape(wanted[key].shape) for key in wanted}, strict=False)
-    return model
+    return True

@@ -27,8 +27,14 @@ class Loaded(NamedTuple):
     network: Any
     absent: set[str]
     """The network's tensors that the checkpoint lacks, all of which come after the feature maps."""
-    rest: Tensors
-    """The layers of the checkpoint that the network has no place for, such as a classifier."""
+    inside: Tensors
+    """The tensors under the network's prefix that it has no place for, such as a classifier's."""
+    beside: Tensors
+    """Those of the other parts of the module that held the network."""
+
+    @property
+    def rest(self) -> Tensors:
+        return self.beside | self.inside
 
 
 def backbone_named_by(weights: Path) -> str | None:
@@ -80,8 +86,8 @@ def load_weights(
         )
     where = f"{checkpoint.file}, under '{prefix}'" if prefix else checkpoint.file
     announce(f"Loaded {len(needed)} of {len(needed)} tensors from {where}")
-    rest = {key: found[key] for key in found.keys() - fitting.keys() if key in spare or _OPTIONAL.fullmatch(key)}
-    return Loaded(network, absent & own.keys(), _beside(checkpoint.tensors, prefix, as_saved) | rest)
+    inside = {key: found[key] for key in found.keys() - fitting.keys() if key in spare or _OPTIONAL.fullmatch(key)}
+    return Loaded(network, absent & own.keys(), inside, _beside(checkpoint.tensors, prefix, as_saved))
 
 
 def _prefix(tensors: Tensors, own: Tensors) -> str:

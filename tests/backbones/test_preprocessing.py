@@ -97,3 +97,10 @@ def test_a_box_is_carried_back_to_its_pixels(mode):
 def test_a_thin_strip_is_not_blown_up():
     strip = Image.new("RGB", (2_000_000, 1), "white")
     assert Preprocessing(256, 224, [0] * 3, [1] * 3, crop_mode="center")(strip).min() == 1
+
+
+def test_a_processor_without_a_square_is_said_to_be_replaced(capsys):
+    processor = pytest.importorskip("transformers").DetrImageProcessor(size={"shortest_edge": 40, "longest_edge": 90})
+    ours = from_processor(processor, "detr")
+    assert (ours.resize, ours.size, ours.crop_mode) == (40, 40, "squash")
+    assert "whole images are resized" in capsys.readouterr().err

@@ -99,6 +99,7 @@ FORMS = {
     "bare": lambda s: s,
     "after a dropout": lambda s: {"model": renamed(s, "fc.", "fc.1.")},
     "lightning": lambda s: {"state_dict": renamed(s, "fc.", "classifier.", "net.") | {"loss.weight": torch.ones(3)}},
+    "beside another network": lambda s: {"model": s, "critic": nn.Linear(96, 1).state_dict()},
     "averaged": lambda s: {"state_dict": {key: part + 1 for key, part in s.items()}, "state_dict_ema": s},
 }
 
@@ -138,14 +139,20 @@ def test_torchvision(task, tmp_path, as_checkpoint):
 
 def small_classifier(outputs=3):
     pool = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout()]
-    return nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(), *pool, nn.Linear(16, outputs), nn.LogSoftmax(1))
+    return nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(), *pool, nn.Linear(16, outputs), nn.Softmax(1))
 
 
 def test_a_whole_module_gives_its_maps():
     model, images = small_classifier(), torch.randn(2, 3, 16, 16)
     backbone = create_backbone(own.name_of(model), 16, class_count=3)
     torch.testing.assert_close(backbone(images), model[:2](images))
-    torch.testing.assert_close(backbone.own_classifier.model.eval()(images), model.eval()[:-1](images))
+    torch.testing.assert_close(backbone.own_classifier.model.eval()(images), model.eval()[:-1](images).log_softmax(1))
+
+
+def test_a_classifier_without_a_linear_layer():
+    model, images = nn.Sequential(nn.Conv2d(3, 3, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten()), torch.randn(2, 3, 16, 16)
+    found = create_backbone(own.name_of(model), 16, class_count=3).own_classifier.model
+    torch.testing.assert_close(found(images), model(images))
 
 
 def test_a_timm_module(task):
