@@ -23,7 +23,7 @@ COMMANDS = {
     "explain": "write pages that show why each image got its class",
     "suggest": "choose target images to label, for training or for checking, with a page to label them on",
     "audit": "print measures of how far the explanations can be trusted, as JSON",
-    "prune": "make a new run that no longer cites some images",
+    "prune": "make a new run without some of its evidence",
     "select": "list the source images that matter most for the target",
     "compare": "train several methods on the same data, weights and steps, and tabulate them",
     "rank": "order runs and their snapshots by labelled images",

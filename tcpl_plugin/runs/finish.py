@@ -52,12 +52,13 @@ class Trained:
     def contents(self, metrics: dict[str, Any]) -> RunContents:
         """The model as it stands, with nothing measured."""
         head, task = self.classifier.head, self.task
+        digests = [digest for part in task.taught for digest in part.digests]
         return RunContents(
             self.config,
             self.classifier,
             self.card,
             metrics,
-            lambda store: store.write(head, task.pictures, task.originals),
+            lambda store: store.write(head, task.pictures, task.originals, digests),
         )
 
 

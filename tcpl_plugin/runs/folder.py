@@ -17,7 +17,8 @@ from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
 LOCK_NAME = ".tcpl-lock"
 CONFIG_HEADING = "# The settings of a tcpl run. This file is also a recipe."
 _WRITTEN_LATER = (
-    *("tcpl-*.csv", "labels/labels.json", "evidence/paths.json", "evidence/source-*.jpg", "evidence/target-*.jpg"),
+    *("tcpl-*.csv", "labels/labels.json", "evidence/paths.json", "evidence/digests.json"),
+    *("evidence/source-*.jpg", "evidence/target-*.jpg"),
     *("report/index.html", "report/gallery*.html", f"report/{PAGE_PICTURES}/*g"),
 )
 RUN_OUTPUT = Output("run")

@@ -1,7 +1,7 @@
 """The rule for all writing: a command replaces or removes only what it can show it wrote, and never an input.
 
-Each folder that is written to gets a hidden record, with a line for each write: the file's name, the command, and the
-digests that the file may have. A line is added before the file appears, so a kill at any moment leaves the record true.
+Each folder that is written to gets a hidden manifest, with a line for each write: the file's name, the command, and the
+digests that the file may have. A line is added before the file appears, so a kill at any moment leaves it true.
 """
 
 import hashlib
@@ -61,7 +61,6 @@ class Output:
 
     command: str
     inputs: Collection[Path | None] = ()
-    recognised: Collection[Path] = ()
 
     def check(self, *files: Path) -> None:
         entries = cache(recorded)
@@ -85,13 +84,7 @@ class Output:
     def files_in(self, *folders: Path) -> list[Path]:
         """What this command wrote directly in these folders, whether or not it has been changed since."""
         files = [f / name for f in folders for name, entry in recorded(f).items() if entry.command == self.command]
-        files += [file for file in self.recognised if file.parent in folders]
         return [file for file in dict.fromkeys(files) if file.parent in folders and file.is_file()]
-
-    def adopt(self) -> None:
-        """Put the recognised files on record, since what shows them to be ours may be the first to go."""
-        for file in filter(Path.is_file, self.recognised):
-            self._note(file, _digest(file))
 
     def claim(self, files: Iterable[Path]) -> None:
         """Put files on the manifest as they are now."""
@@ -104,7 +97,6 @@ class Output:
         """Remove this command's files, or none if one must stay. Folders after the first go too, once empty."""
         files = [file for file in self.files_in(*folders) if file not in keep]
         self.check(*files)
-        self.adopt()
         for file in files:
             file.unlink()
         for folder in reversed(folders):
@@ -159,7 +151,7 @@ class Output:
     def _fault(self, file: Path, entry: Entry | None) -> str | None:
         if file.is_symlink():
             return "it is a link"
-        if not file.exists() or file in self.recognised:
+        if not file.exists():
             return None
         if entry is None or entry.command != self.command:
             return "nothing shows that this command wrote it"

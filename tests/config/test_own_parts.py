@@ -72,7 +72,7 @@ def test_a_loss_gets_flags_and_its_run_opens_without_it(tcpl, refused, capsys, s
     for command in (
         ["predict", run, target, "--out", tmp_path / "answers.csv"],
         ["explain", run, target / "mug" / "2-0.png", "--out", tmp_path / "why"],
-        ["audit", run, target, "--sample", 2],
+        ["audit", run, target, "--sample", 2, "--second-backbone", "none"],
         ["select", run, "--fraction", 0.5, "--out", tmp_path / "chosen.csv"],
         ["rank", run, tmp_path / "1"],
         ["prune", run, "--images", source / "mug" / "2-0.png", "--out", tmp_path / "pruned"],
