@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tcpl_plugin.data.images import Box
-from tcpl_plugin.report import shading
+from tcpl_plugin.report import tint
 from tcpl_plugin.report.commands import Commands
 from tcpl_plugin.report.explanation import INEXACT_MAPS, SHOWN, Explanation, Term
-from tcpl_plugin.report.site import SHADE, Site
+from tcpl_plugin.report.site import Site
 
 SCORES_KEPT = 40
 """A card keeps the scores of this many classes, so that a page does not grow with classes × images."""
@@ -50,7 +50,7 @@ class Cards:
             "units": list(self._units.values()),
             "pictures": [self._site.copy(file) for file in self._pictures],
             "shown": SHOWN,
-            "shade": SHADE,
+            "tint": [*tint.COLOUR, tint.OPACITY],
             "hasMaps": any(term.map is not None for item in explained for term in item.evidence),
             "mapsNote": "" if all(item.exact_maps for item in explained) else INEXACT_MAPS,
             "prune": self._commands.prune(),
@@ -113,4 +113,4 @@ def _digits(values: np.ndarray | None) -> list[str] | None:
     """A map's rows, with a digit from 0 to 9 for each cell."""
     if values is None:
         return None
-    return ["".join(map(str, row)) for row in np.rint(9 * shading.brightness(values)).astype(int).tolist()]
+    return ["".join(map(str, row)) for row in np.rint(9 * tint.strength(values)).astype(int).tolist()]

@@ -1,6 +1,7 @@
 """One explanation as a figure (TCPL's figure 4, IDC's figure 5)."""
 
 import textwrap
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,11 +10,11 @@ from matplotlib.patches import Rectangle
 from PIL import Image
 
 from tcpl_plugin.data.images import Box, in_pixels, thumbnail
-from tcpl_plugin.report import shading
+from tcpl_plugin.report import tint
 from tcpl_plugin.report.explanation import INEXACT_MAPS, SHOWN, Explanation
 from tcpl_plugin.report.lettering import lettered
 
-BOX_COLOUR = "#ffb000"
+BOX_COLOUR = "#ffd000"
 PANEL_INCHES = 2.1
 PANEL_PIXELS = 448
 LETTERS_A_PANEL = 24
@@ -32,12 +33,12 @@ def draw_explanation(explanation: Explanation) -> Figure:
     _show(grid[0, 0], image, None, "the image")
     for position, (term, column) in enumerate(zip(terms, grid.T[1:], strict=False)):
         if has_maps:
-            shaded = _shaded(image, term.map, explanation.seen)
-            _show(column[0], shaded, term.region, "this part" if term.region else "no one part")
+            tinted = _tinted(image, term.map, explanation.seen)
+            _show(column[0], tinted, term.region, "this part" if term.region else "no one part")
         kind = f"a labelled {term.domain} image" if term.labelled else "a target image (a guess)"
         caption = f"{term.contribution:+.2f}: looks like\n{kind}" if position < len(main) else "unused:\nleast like it"
         cited = term.picture
-        _show(column[-1], _shaded(thumbnail(cited.file), cited.map, cited.seen), cited.region, caption)
+        _show(column[-1], _tinted(thumbnail(cited.file), cited.map, cited.seen), cited.region, caption)
     lines, lettering = _title(explanation)
     figure.suptitle("\n".join(textwrap.fill(line, LETTERS_A_PANEL * columns) for line in lines), size=11, **lettering)
     if not explanation.exact_maps:
@@ -45,7 +46,7 @@ def draw_explanation(explanation: Explanation) -> Figure:
     return figure
 
 
-def _title(explanation: Explanation) -> tuple[list[str], dict]:
+def _title(explanation: Explanation) -> tuple[list[str], dict[str, Any]]:
     (label, nearest, runner_up), lettering = lettered([explanation.label, explanation.nearest, explanation.runner_up])
     main = [term.contribution for term in explanation.evidence[:SHOWN]]
     addends, rest = [f"{amount:.2f}" for amount in main], explanation.score - sum(main)
@@ -57,15 +58,14 @@ def _title(explanation: Explanation) -> tuple[list[str], dict]:
     return [f"The answer is {label}"] * (label != nearest) + lines, lettering
 
 
-def _shaded(image: Image.Image, values: np.ndarray | None, seen: Box) -> Image.Image:
+def _tinted(image: Image.Image, values: np.ndarray | None, seen: Box) -> Image.Image:
     if values is None:
         return image
     left, top, right, bottom = in_pixels(seen, *image.size)
-    lit = Image.fromarray(np.uint8(255 * shading.brightness(values)))
+    opacity = Image.fromarray((255 * tint.OPACITY * tint.strength(values)).astype(np.uint8))
     mask = Image.new("L", image.size)
-    mask.paste(lit.resize((right - left, bottom - top), Image.Resampling.BILINEAR), (left, top))
-    dark = Image.blend(image, Image.new("RGB", image.size, shading.COLOUR), shading.OPACITY)
-    return Image.composite(image, dark, mask)
+    mask.paste(opacity.resize((right - left, bottom - top), Image.Resampling.BILINEAR), (left, top))
+    return Image.composite(Image.new("RGB", image.size, tint.COLOUR), image, mask)
 
 
 def _show(axes: Axes, image: Image.Image, region: Box | None, title: str) -> None:

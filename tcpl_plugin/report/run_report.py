@@ -76,6 +76,15 @@ class Report:
     figures: dict[str, str]
     charts: dict[str, Figure]
 
+    @property
+    def other_images(self) -> set[Path]:
+        """Those of the user's that the pages copy, and that are not evidence."""
+        galleries = self.gallery.classes.values() if self.gallery else []
+        strips = [*self.faults, *self.unknown_groups, *(strip for strips in galleries for strip in strips)]
+        tiles = [tile for strip in strips for tile in strip.tiles if tile.origin is None]
+        tiles += [*self.changed, *(self.suspects.tiles if self.suspects else [])]
+        return {tile.file for tile in tiles} | {case.path for cases in self.cases.values() for case in cases}
+
 
 def write_pages(
     report: Report, classes: list[str], commands: Commands, scales: dict[Path, Scale], folder: Path, output: Output

@@ -9,14 +9,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tcpl_plugin.data.images import THUMBNAIL_SIDE, Box, in_pixels, jpeg_bytes, thumbnail
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
-from tcpl_plugin.report import shading
 from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LARGE_SIDE = 512
-SHADE = {"colour": " ".join(map(str, shading.COLOUR)), "opacity": shading.OPACITY}
 
 
 def gallery_page(number: int) -> str:
@@ -37,7 +35,7 @@ class Site:
         self._templates = Environment(
             loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
         )
-        self._templates.globals.update(copy=self.copy, gallery_page=gallery_page, shade=SHADE)
+        self._templates.globals.update(copy=self.copy, gallery_page=gallery_page)
         self._templates.filters.update(placement=_placement)
         self._templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 

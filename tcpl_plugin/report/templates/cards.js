@@ -10,11 +10,12 @@ function place([left, top, right, bottom]) {
   return `left:${100 * left}%;top:${100 * top}%;width:${100 * (right - left)}%;height:${100 * (bottom - top)}%`;
 }
 
-// A map darkens the picture where it adds little, so a flat one leaves all that the model sees lit.
-function shade(rows, seen) {
+// Each digit of a map says how strongly its cell is tinted.
+function tint(rows, seen) {
+  const [red, green, blue, opacity] = data.tint;
   const canvas = make("canvas", {width: rows[0].length, height: rows.length}), pen = canvas.getContext("2d");
   rows.forEach((row, y) => [...row].forEach((level, x) => {
-    pen.fillStyle = `rgb(${data.shade.colour} / ${data.shade.opacity * (1 - level / 9)})`;
+    pen.fillStyle = `rgb(${red} ${green} ${blue} / ${opacity * level / 9})`;
     pen.fillRect(x, y, 1, 1);
   }));
   return make("img", {className: "map", src: canvas.toDataURL(), alt: "", style: place(seen)});
@@ -24,7 +25,7 @@ function shade(rows, seen) {
 function picture({picture, seen}, alt, [region, map] = []) {
   const [src, aspect] = data.pictures[picture];
   const frame = make("span", {className: "frame", style: `--aspect:${aspect}`}, make("img", {src, alt}),
-    map && shade(map, seen), region && make("span", {className: "box", style: place(region)}));
+    map && tint(map, seen), region && make("span", {className: "box", style: place(region)}));
   return make("button", {className: "square", title: alt}, frame);
 }
 

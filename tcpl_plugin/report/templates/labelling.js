@@ -20,6 +20,7 @@ function showChoices() {
     buttons.push(button(`Add “${typed()}” as a new class…`, () => confirmNewClass(typed()) && give(typed()), {id: "add"}));
   }
   byId("choices").replaceChildren(...buttons);
+  byId("agree").disabled = Boolean(typed());
   if (!typed()) return;
   const chosen = buttons.at(highlighted % buttons.length);
   chosen.classList.add("highlighted");

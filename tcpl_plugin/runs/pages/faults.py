@@ -14,7 +14,7 @@ from tcpl_plugin.training.task import Task
 
 SHOWN_OF_A_KIND = 8
 COPY_GROUPS_SHOWN = 4
-SUSPECTS_SHOWN = 200
+SUSPECTS_SHOWN = 300
 
 
 def _strip(title: str, target: Domain, rows: Sequence[int], most: int = SHOWN_OF_A_KIND) -> Strip:

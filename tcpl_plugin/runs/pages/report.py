@@ -91,7 +91,11 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
 
 
 def _accuracies(metrics: dict[str, Any]) -> dict[str, str]:
-    keys = {"baseline_accuracy": "the baseline", "target_accuracy": "on the target", "test_accuracy": "on the test"}
+    keys = {
+        "baseline_accuracy": "the baseline's accuracy",
+        "target_accuracy": "this run's, on the target",
+        "test_accuracy": "this run's, on the test images",
+    }
     return {words: f"{metrics[key]:.1f}%" for key, words in keys.items() if metrics.get(key) is not None}
 
 
