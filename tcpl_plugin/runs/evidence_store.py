@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from tcpl_plugin.data.images import jpeg_bytes, thumbnail
@@ -30,24 +30,22 @@ class EvidenceStore:
         originals: Mapping[Path, Path] | None = None,
         digests: Sequence[str] = (),
     ) -> None:
-        """Copy the images that the head points to.
+        """`images` are each domain's, as the head counts them, and `digests` those of the labelled ones.
 
-        Args:
-            head: One that keeps no evidence points to none.
-            images: The labelled images and the target's, as the head counts them.
-            originals: For images that are another run's copies already, where they first lay.
-            digests: Of the labelled images.
+        The images in `originals` are another run's copies already.
         """
         copies = originals or {}
 
-        def shrunk(domain: int, image: int) -> bytes:
-            path, scale = images[domain][image]
-            return path.read_bytes() if path in copies else jpeg_bytes(thumbnail(path, scale))
+        def digest(domain: int, image: int) -> str | None:
+            return digests[image] if digests and domain == SOURCE else None
 
-        def original(domain: int, image: int) -> Path:
-            return copies.get(path := images[domain][image][0], path)
+        def content(domain: int, image: int) -> bytes:
+            (path, scale), key = images[domain][image], digest(domain, image)
+            if path in copies:
+                return path.read_bytes()
+            return (_shrunk if key else _shrunk.__wrapped__)(path, scale, key)
 
-        self._fill(head, shrunk, original, lambda domain, n: digests[n] if digests and domain == SOURCE else None)
+        self._fill(head, content, lambda domain, image: copies.get(path := images[domain][image][0], path), digest)
 
     def copy_from(self, other: "EvidenceStore", head: Head) -> None:
         """Take over the pictures that the head still points to, and no others."""
@@ -103,6 +101,12 @@ class EvidenceStore:
     @cached_property
     def _digests(self) -> dict[str, str]:
         return _read(self._digests_file) if self._digests_file.exists() else {}
+
+
+@lru_cache(maxsize=4096)
+def _shrunk(path: Path, scale: Scale, digest: str | None) -> bytes:
+    """Remembered, since snapshots and comparisons copy the same images again."""
+    return jpeg_bytes(thumbnail(path, scale))
 
 
 def _name(domain: int, image: int) -> str:
