@@ -25,7 +25,11 @@ from tcpl_plugin.training import labelling
 
 KINDS = [name for name in tcpl_plugin.__all__ if name.endswith("Classifier") and not name.startswith("DropIn")]
 HEADS = ["ExampleClassifier", "PrototypeClassifier", "MemoryBankClassifier"]
-FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
+STORED = Path(__file__).parents[1] / "stored"
+STORED_STATES = {
+    "format-1": STORED / "format-1" / "drop-ins.safetensors",
+    "format-2": Path(__file__).with_name("drop-ins-2.safetensors"),
+}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -166,11 +170,12 @@ def test_an_attached_classifier_can_be_copied_and_pickled(kind, source, target):
         "PrototypeMDDClassifier": {"channels": 4, "width": 6},
     }.items(),
 )
-def test_a_state_dict_of_format_1_predicts_as_it_did(kind, options):
-    """Release 0.1.1 trained these for ten steps, and stored its scores on the target beside them."""
-    stored = load_file(FORMAT_1 / "drop-ins.safetensors")
+@pytest.mark.parametrize("version", STORED_STATES)
+def test_a_stored_state_dict_predicts_as_it_did(kind, options, version):
+    """Releases 0.1.1 and 0.2.0 trained these for ten steps, and stored their scores on the target beside them."""
+    stored = load_file(STORED_STATES[version])
     state = {key.partition("/")[2]: value for key, value in stored.items() if key.startswith(kind)}
-    images = torch.stack([image for image, _ in ImageFolder(FORMAT_1 / "target", TRANSFORM)])
+    images = torch.stack([image for image, _ in ImageFolder(STORED / version / "target", TRANSFORM)])
     for _ in range(2):  # and again when this release has stored it
         backbone = nn.Conv2d(3, 5, 4, 4)
         backbone.out_features = 5

@@ -342,7 +342,7 @@ def watch_the_target():
 def test_a_loss_is_told_which_target_images_the_script_drew(script, tmp_path):
     script("dann.py", ["--alignment", "watcher", "--report", "off"], ["--no-hflip"], prepare=watch_the_target)
     files = [line.split(",")[0] for line in (tmp_path / "log" / "tcpl-target.csv").read_text().splitlines()[1:]]
-    preprocessing = load(tmp_path / "log").card.preprocessing
+    preprocessing = load(tmp_path / "log").transform
     named = torch.stack([preprocessing(files[index]) for index in torch.load(tmp_path / "indices.pt")])
     torch.testing.assert_close(named, torch.load(tmp_path / "inputs.pt")[6:])
 
