@@ -31,6 +31,7 @@ def copy_subset(office31: Path, root: Path) -> None:
 
 def outcome(script: Path, head: str, labeler: str, root: Path, folder: Path) -> str:
     ours = ["--head", head, "--labeler", labeler, "--committee.refreshes", 1, "--report", "off"]
+    ours += ["--committee.threshold", 0] * (labeler == "committee")  # or it accepts nothing in so few steps
     its = [root, "-d", "Office31", "-s", "A", "-t", "W", *SMALL.split(), "--seed", 0, "--log", folder / "log"]
     explain = ["explain", folder / "log", root / "webcam" / "mug", "--out", folder / "why"]
     folder.mkdir(parents=True, exist_ok=True)
