@@ -17,7 +17,6 @@ from tcpl_plugin import load
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.evaluation import selection
 from tcpl_plugin.evaluation.accuracy import accuracies, fit_calibration, rejection_curve
-from tcpl_plugin.heads import HEADS
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.runs.select import MEASURES
 
@@ -47,7 +46,7 @@ def test_isotonic_calibration_pools_what_is_out_of_order():
     assert np.interp([0.1, 0.4, 0.6, 0.9], *knots).tolist() == [0, 0.5, 0.5, 1]
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", ["examples", "memory"])
 def test_predict_rejects_by_rate_or_threshold_and_evaluate_agrees(tcpl, trained, target, tmp_path, head):
     target = shutil.copytree(target, tmp_path / "mixed")
     mug, pack = (Image.open(min(target.glob(f"{name}/*"))).convert("RGB") for name in ("mug", "back_pack"))
@@ -56,7 +55,7 @@ def test_predict_rejects_by_rate_or_threshold_and_evaluate_agrees(tcpl, trained,
 
     def predict(*flags):
         assert tcpl("predict", trained(head), target, "--out", tmp_path / "p.csv", *flags).status == 0
-        return list(csv.DictReader((tmp_path / "p.csv").read_text(encoding="utf-8").splitlines()))
+        return list(csv.DictReader((tmp_path / "p.csv").read_text(encoding="utf-8-sig").splitlines()))
 
     rows = predict("--reject-rate", 0.25)
     assert list(rows[0]) == ["path", "label", "confidence", "rejected"]
@@ -121,7 +120,7 @@ def test_idc_importance_is_value_times_similarity(tcpl, train, tmp_path):
     def importance(measure):
         outputs = ["--out", tmp_path / "list.txt", "--scores", tmp_path / "scores.csv"]
         tcpl("select", run, "--fraction", 1, "--measure", measure, *outputs)
-        rows = csv.DictReader((tmp_path / "scores.csv").read_text(encoding="utf-8").splitlines())
+        rows = csv.DictReader((tmp_path / "scores.csv").read_text(encoding="utf-8-sig").splitlines())
         return torch.tensor([float(row["importance"]) for row in rows])
 
     bank = StoredRun(run, "cpu").classifier.head.bank
