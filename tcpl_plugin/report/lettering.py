@@ -35,9 +35,9 @@ def _warn_once(changes: tuple[str, ...]) -> None:
     )
 
 
-def lettered(texts: Sequence[str], stand_ins: Sequence[str] | None = None) -> tuple[list[str], dict[str, Any]]:
-    """The texts as they can be drawn, and the options to draw them with. By default, code points stand in."""
-    stand_ins = stand_ins or [text.encode("ascii", "backslashreplace").decode() for text in texts]
+def lettered(texts: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The texts as they can be drawn, and the options to draw them with. Code points stand in for the rest."""
+    stand_ins = [text.encode("ascii", "backslashreplace").decode() for text in texts]
     shown = [text if all(map(_family_with, text)) else other for text, other in zip(texts, stand_ins, strict=True)]
     if changes := tuple(f"{text}: {other}" for text, other in zip(texts, shown, strict=True) if text != other):
         _warn_once(changes)

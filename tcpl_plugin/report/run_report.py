@@ -31,7 +31,6 @@ class Tile:
 class Strip:
     title: str
     tiles: list[Tile]
-    warning: str = ""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.images import Box, Preprocessing, in_pixels, open_image
+from tcpl_plugin.data.images import Box, in_pixels, open_image
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import Views, batches
 from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
@@ -38,20 +38,11 @@ class Citation(NamedTuple):
 
 
 class Explainer:
-    """Explains a classifier's answers by its head's evidence.
+    """Explains the answers of a classifier that takes images. `store` has the pictures that its head cites."""
 
-    Args:
-        classifier: One that takes images.
-        card: Its classes and its preprocessing.
-        store: The pictures that its head cites.
-        preprocessing: How images reach the classifier, if not as the card says.
-    """
-
-    def __init__(
-        self, classifier: Classifier, card: ModelCard, store: EvidenceStore, preprocessing: Preprocessing | None = None
-    ) -> None:
+    def __init__(self, classifier: Classifier, card: ModelCard, store: EvidenceStore) -> None:
         self.classifier, self.head, self.card, self.store = classifier, with_evidence(classifier.head), card, store
-        self.names, self.preprocessing = card.classes.names, preprocessing or card.preprocessing
+        self.names, self.preprocessing = card.classes.names, card.preprocessing
         self._origins = self.head.origins()
         self._cited_maps = CitedMaps(classifier, self.preprocessing, store)
         self._size = cache(lambda picture: open_image(picture).size)
@@ -63,13 +54,10 @@ class Explainer:
         why_not: Sequence[str] = (),
         rivals: Sequence[Iterable[str | None]] = (),
     ) -> list[Explanation]:
-        """An explanation for each image.
+        """`encoded` holds views of the images that have feature maps, and the classifier that takes them.
 
-        Args:
-            images: What to explain.
-            encoded: Views of the images, with feature maps, and the classifier that takes them.
-            why_not: Classes whose evidence to give for every image, beside the runner-up's.
-            rivals: More such classes for each image. As for the runner-up, their cited pictures get no map.
+        Beside the runner-up's, each explanation has the evidence of the classes in `why_not`, and in its own entry of
+        `rivals`. Only the winner and `why_not` get maps on their cited pictures, each of which must be encoded.
         """
         (classifier, views), asked, explanations = encoded, self.numbers(why_not), []
         number = {name: label for label, name in enumerate(self.names)}

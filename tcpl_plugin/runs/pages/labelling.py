@@ -25,15 +25,8 @@ def write_labelling_page(
 ) -> None:
     """Write the page on which a person labels some of a domain's images. Labels that they have stay off it.
 
-    Args:
-        run: The run that the labels are for.
-        domain: The images that were drawn from.
-        rows: Those to label, in order.
-        page: The file to write.
-        output: The command's.
-        drawn: For each of `rows`, the cell that the saved file keeps in its column `drawn`.
-        blind: The labels are to measure the model, which is therefore not run.
-        target: Where the domain lies, if that is not the run's target.
+    `drawn` holds each row's cell for that column of the saved file. A `blind` page is for measuring the model, which is
+    therefore not run. `target` says where the domain lies, if that is not the run's target.
     """
     images, classes, commands = domain.subset(rows), run.card.classes, commands_for(run.folder.path)
     if blind:

@@ -59,7 +59,7 @@ class Outcome:
 def write_report(outcome: Outcome, folder: RunFolder) -> None:
     """Write the report of a run whose other files are in `folder`."""
     task, metrics, after, before = outcome.task, outcome.metrics, outcome.predictions.classes, outcome.baseline
-    target, encoded, answers = task.target, (outcome.classifier, outcome.views), torch.from_numpy(after)
+    target, is_unknown = task.target, torch.from_numpy(after == len(task.classes.names))
     head, store, commands = outcome.model.head, EvidenceStore(folder.evidence), commands_for(folder.path)
     explainer = Explainer(outcome.model, outcome.card, store) if isinstance(head, EvidenceHead) else None
     cited = None if explainer is None else {store.original(*key) for key in evidence_images(head)}
@@ -78,10 +78,10 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
         rows=rows,
         columns=columns,
         changed=[] if before is None else telling_changes(task, after, before),
-        unknown_groups=faults.unknown_groups(target, features, answers == len(task.classes.names)),
+        unknown_groups=faults.unknown_groups(target, features, is_unknown),
         suspects=faults.suspects_of(task, metrics["suspect_labels"], cited),
         images_held=metrics["images_held"],
-        gallery=None if explainer is None else build_gallery(explainer, target, encoded, answers),
+        gallery=None if explainer is None else build_gallery(explainer, target, (outcome.classifier, outcome.views)),
         cases=_cases(outcome, explainer),
         figures=_figures(outcome),
         charts=_charts(outcome, folder.read_log()),
