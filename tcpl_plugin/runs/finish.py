@@ -110,7 +110,7 @@ def calibrated(
 
 
 def _record(trained: Trained, predictions: Predictions, adapted: bool) -> TargetRecord:
-    task, baseline = trained.task, trained.baseline or Baseline()
+    task, baseline = trained.task, trained.baseline or Baseline.source_only(trained.config)
 
     def by_digest(domain: Domain, answers: Any) -> dict[str, int]:
         return {key[:DIGEST_LENGTH]: answer for key, answer in zip(domain.digests, answers.tolist(), strict=True)}
@@ -122,9 +122,11 @@ def _record(trained: Trained, predictions: Predictions, adapted: bool) -> Target
             before = by_digest(task.test[0], baseline.test_answers) | before
     return TargetRecord(
         baseline_name=baseline.name,
+        baseline_description=baseline.description,
         baseline=before,
         answers=by_digest(task.target, predictions.classes),
-        labelled=sorted({key[:DIGEST_LENGTH] for key in task.trained_on}),
+        source=sorted({key[:DIGEST_LENGTH] for key in [*task.earlier_source, *task.source.digests]}),
+        labelled=list(task.trained_on),
         held_out=[] if task.test is None else [key[:DIGEST_LENGTH] for key in task.test[0].digests],
         pruned=list(task.pruned),
     )

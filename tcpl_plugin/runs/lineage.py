@@ -35,10 +35,13 @@ class TargetRecord:
     """What a run knows of particular images, by the start of their digests."""
 
     baseline_name: str = "source-only"
+    baseline_description: str = ""
     baseline: dict[str, int] = field(default_factory=dict)
     """The baseline's class for each target and test image. Empty if the run is its own baseline."""
     answers: dict[str, int] = field(default_factory=dict)
     """The run's class for each target image."""
+    source: list[str] = field(default_factory=list)
+    """The source's images, and those of the runs that this one goes on from."""
     labelled: list[str] = field(default_factory=list)
     """The images whose labels were trained on, by this run or by one that it goes on from."""
     held_out: list[str] = field(default_factory=list)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import DATA_KEYS, Config, flattened, several
 from tcpl_plugin.data.datasets import pieces
@@ -15,7 +17,7 @@ from tcpl_plugin.labelers import AUTO
 from tcpl_plugin.runs.lineage import read_source_features
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.assembly import EarlierModel
-from tcpl_plugin.training.task import Inheritance
+from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.errors import TcplError
 
 logger = logging.getLogger(__name__)
@@ -26,6 +28,8 @@ OF_THE_TASK = {*DATA_KEYS, *OF_THE_BACKBONE, "unknown", "class_shares"}
 
 
 class Parent:
+    """The run that --from names."""
+
     def __init__(self, path: str | Path, device: str) -> None:
         self.run = StoredRun(path, device)
         self._labels = self._labelled_evidence()
@@ -39,8 +43,10 @@ class Parent:
             )
         kept = flattened(earlier.model_dump(include=OF_THE_TASK if recipe else None))
         changes: dict[str, Any] = {"test": None, "class_shares": "unknown"} if "target" in asked else {}
-        if "source" not in asked and not all(path.exists() for path in earlier.sources):
-            logger.warning("The run's source is no longer at %s, so it goes on without.", earlier.sources[0])
+        missing = [path for path in earlier.sources if not path.exists()]
+        if "source" not in asked and (missing or not earlier.sources):
+            where = f"no longer at {missing[0]}" if missing else "not on record"
+            logger.warning("The run's source is %s, so it goes on without. To use it, give --source.", where)
             changes["source"] = None
         if not (kept | changes | asked)["source"] and "source" not in in_memory:  # only self-training needs none
             changes |= {"alignment": "none", "pseudo_labels": True, "labeler": AUTO, "holdout": 0}
@@ -56,23 +62,28 @@ class Parent:
             return [self.run.folder.path]
         return [place for place in several(config.labels) if place.exists()]
 
-    def inheritance(self) -> Inheritance:
+    def task(self, with_copies: bool) -> Task:
+        """What the run holds of its task. Its source is the run's copies of its evidence, if those are asked for."""
         card, store, record = self.run.card, self.run.store, self.run.target_record
-        store.check(self.run.classifier.head)
         # Labelled target images come back with their labels, and would otherwise count twice.
-        has_labels = self.run.folder.labels.is_file()
-        images = [image for image in self._labels if not (has_labels and image in card.labelled_target)]
-        paths = [store.picture(SOURCE, image) for image in images]
-        source = read_domain(paths) if paths else Domain(self.run.folder.path, [], [])
-        names: list[str | None] = [card.classes.names[self._labels[image]] for image in images]
-        return Inheritance(
+        returning = card.labelled_target if self.run.folder.labels.is_file() else []
+        images = [image for image in self._labels if with_copies and image not in returning]
+        paths, labels = [store.picture(SOURCE, image) for image in images], [self._labels[image] for image in images]
+        source = nothing = Domain(self.run.folder.path, [], [])
+        if paths:
+            store.check(self.run.classifier.head)
+            source = replace(read_domain(paths), names=[card.classes.names[label] for label in labels])
+        return Task(
             card.classes,
-            replace(source, names=names, scale=card.scales["source"]),
-            {path: store.original(SOURCE, image) for path, image in zip(paths, images, strict=True)},
-            [position for position, image in enumerate(images) if image in card.labelled_target],
-            {role: self.run.scales(role) for role in ("source", "target")},
-            record.labelled,
-            record.pruned,
+            replace(source, scale=card.scales["source"]),
+            replace(nothing, scale=card.scales["target"]),
+            torch.tensor(labels, dtype=torch.long),
+            torch.empty(0),
+            originals={path: store.original(SOURCE, image) for path, image in zip(paths, images, strict=True)},
+            labelled_target=[position for position, image in enumerate(images) if image in card.labelled_target],
+            trained_on=record.labelled,
+            earlier_source=record.source,
+            pruned=record.pruned,
         )
 
     def model(self) -> EarlierModel:
@@ -88,4 +99,4 @@ class Parent:
             return {}
         origins = head.origins()
         places = ((origins.images != UNSET) & (origins.domains == SOURCE)).nonzero().tolist()
-        return dict(sorted((int(origins.images[label, unit]), label) for label, unit in places))
+        return dict(sorted((int(origins.images[label, slot]), label) for label, slot in places))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tcpl_plugin.backbones.own import name_of
 from tcpl_plugin.config import recipes
-from tcpl_plugin.config.settings import Config, flattened, several
+from tcpl_plugin.config.settings import Config, flattened, several, with_implied
 from tcpl_plugin.data.datasets import in_memory, is_path, pieces
 from tcpl_plugin.data.domains import Images
 from tcpl_plugin.heads import HEADS
@@ -36,17 +36,23 @@ class Request:
         if "backbone" in given:
             given["backbone"] = name_of(given["backbone"])
         name, own = (None, {}) if recipe is None else read_recipe(recipe)
-        if (earlier := (own | given).get("from_run")) is None:
-            config, parent = recipes.resolve(name or recipes.DEFAULT_RECIPE, own, given), None
-        else:
+        asked, parent = own | given, None
+        heads = {key.partition(".")[0] for key in asked} & set(HEADS)
+        head = heads.pop() if len(heads) == 1 else None
+        if asked.get("from_run") is not None:
             from tcpl_plugin.runs.parent import Parent  # which `check` need not otherwise wait for
 
-            parent = Parent(earlier, (own | given).get("device", "auto"))
+            parent = Parent(asked["from_run"], asked.get("device", "auto"))
             config = parent.config(name, own, given, set(objects))
-        if len(heads := {key.partition(".")[0] for key in own | given} & set(HEADS)) == 1 and config.head not in heads:
-            logger.warning(
-                "The head is %s, so the settings of %s are unused. Add --head %s.", config.head, *[*heads] * 2
+        else:
+            name = name or recipes.DEFAULT_RECIPE
+            config = recipes.resolve(
+                name, {"head": head} if head and name == recipes.DEFAULT_RECIPE else {}, own, given
             )
+        if head not in (None, config.head):
+            logger.warning("The head is %s, so the settings of %s are unused. Add --head %s.", config.head, head, head)
+        if "labeler" in with_implied(given) and not config.pseudo_labels and "pseudo_labels" not in given:
+            logger.warning("The labeler is unused, since this recipe has no pseudo-labels. Add --pseudo-labels on.")
         return cls(config, objects, parent)
 
     def read(self) -> Task:
@@ -58,5 +64,5 @@ class Request:
                 earlier |= StoredLabels(folder).read()
             else:
                 new.append(piece)
-        inherited = self.parent.inheritance() if self.parent else None
-        return read_task(self.config, inherited, earlier, **self.objects | {"labels": new or None})
+        parent = self.parent and self.parent.task(not self.config.sources and "source" not in self.objects)
+        return read_task(self.config, parent, earlier, **self.objects | {"labels": new or None})

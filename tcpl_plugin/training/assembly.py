@@ -96,32 +96,26 @@ def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierM
     if earlier is not None:
         _warm_start(head, config.head, earlier)
         inputs.stored_source = None if task.has_source else earlier.source_features
-    baseline, brought = Baseline.source_only(config), []
+    baseline, logits = Baseline.source_only(config), []
     if own is not None:
         baseline = Baseline("own-model", "your own classifier, as it came")
-        brought = [own.logits(domain) for domain in [task.target, *(task.test or ())[:1]]]
+        logits = [own.logits(domain) for domain in [task.target, *(task.test or ())[:1]]]
     elif earlier is not None and (earlier.is_baseline or not (task.has_source or inputs.stored_source)):
         baseline = Baseline("own-model", "the run that this one went on from")
-        brought = [earlier.logits(classifier.backbone, views) for views in (target, test) if views is not None]
-    if brought:  # a class that only the user's labels have is less likely than any other
-        inputs.own_logits = F.pad(
-            brought[0], (0, head.num_classes - brought[0].shape[1]), value=brought[0].min().item()
-        )
-    held_out = F.pad(
-        hold_out(task.labels[: len(task.source)], config.holdout), (0, len(task.labels) - len(task.source))
-    )
-    fields: dict[str, Any] = {"citable": task.citable, "labelled_target": task.labelled_target}
-    fields["training_indices"] = _training_indices(~held_out, len(task.source))
-    seen = [
-        views.pooled() if config.freeze_backbone and not head.needs_patches else views for views in (source, target)
-    ]
-    training = build_training(config, method, seen[0], task.labels, seen[1], inputs, **fields)
+        logits = [earlier.logits(classifier.backbone, views) for views in (target, test) if views is not None]
+    if logits:  # a class that only the user's labels have is less likely than any other
+        inputs.own_logits = F.pad(logits[0], (0, head.num_classes - logits[0].shape[1]), value=logits[0].min().item())
+    if config.freeze_backbone and not head.needs_patches:
+        source, target = source.pooled(), target.pooled()
+    held_out, citable = hold_out(task.labels[: len(task.source)], config.holdout), task.citable
+    fields: dict[str, Any] = {"citable": citable, "labelled_target": task.labelled_target}
+    fields["training_indices"] = _training_indices(held_out, citable[: len(task.labels)])
+    training = build_training(config, method, source, task.labels, target, inputs, **fields)
     if task.taught and not labelling_of(training).starts_untrained:  # now, since a backbone learns wrong labels too
         training.suspects = find_suspects(training)
     if test is not None:
-        baseline = replace(
-            baseline, test_answers=brought[1].argmax(1) if brought else _source_only_answers(training, test)
-        )
+        answers = logits[1].argmax(1) if logits else _source_only_answers(training, test)
+        baseline = replace(baseline, test_answers=answers)
     trainer = Trainer(training, config, config.starts_trained)
     return Assembly(Classifier(backbone, head), preprocessing, trainer, held_out, baseline, test)
 
@@ -177,9 +171,13 @@ def _warm_start(head: Head, name: str, earlier: EarlierModel) -> None:
             values[shared] = stored[key][shared]
 
 
-def _training_indices(used: Tensor, source_size: int) -> Tensor:
-    """The few labelled images of the target are repeated, or the source would drown them."""
-    source, labelled = used[:source_size].nonzero()[:, 0], torch.arange(source_size, len(used))
+def _training_indices(held_out: Tensor, citable: Tensor) -> Tensor:
+    """The few labelled images of the target are repeated, or the source would drown them.
+
+    A pruned image is not drawn, since a memory keeps what it is shown.
+    """
+    rows, size = citable.nonzero()[:, 0], len(held_out)
+    source, labelled = (citable[:size] & ~held_out).nonzero()[:, 0], rows[rows >= size]
     repeats = max(1, round(LABELS_WEIGH * len(source) / max(1, len(labelled))))
     return torch.cat([source, labelled.repeat(repeats)])
 

@@ -28,7 +28,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Per-batch tuples of tensors, as one host tensor for each position."""
+    """Per-batch tuples of tensors, as one CPU tensor for each position."""
     return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
 
 
@@ -45,7 +45,7 @@ def collect(
 
 
 def pooled_features(classifier: Classifier, views: Views, indices: Tensor | None = None) -> Tensor:
-    """(N, D), on the host. The ranks share the work."""
+    """(N, D), on the CPU. The ranks share the work."""
 
     def pooled(rows: Tensor) -> list[Tensor]:
         return [classifier.encode(views.clean(rows)).pooled]
@@ -97,8 +97,9 @@ def project_head(classifier: Classifier, training: Training) -> None:
         return
     ranks.share_buffers(classifier)
     source, labels, target, pseudo_labels = training.source, training.labels, training.target, training.store.labels
-    accepted = (pseudo_labels != UNSET).nonzero()[:, 0]
-    labelled = torch.arange(len(source)) if training.citable is None else training.citable.nonzero()[:, 0]
+    citable = torch.ones(len(labels) + len(pseudo_labels)).bool() if training.citable is None else training.citable
+    labelled = citable[: len(labels)].nonzero()[:, 0]
+    accepted = (citable[len(labels) :] & (pseudo_labels != UNSET)).nonzero()[:, 0]
     images = torch.cat([labelled, accepted])
     domains = torch.cat([torch.full_like(labelled, SOURCE), torch.full_like(accepted, TARGET)])
     # The papers' heads keep their papers' forms, in which no label is doubted.

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,21 +25,6 @@ logger = logging.getLogger(__name__)
 ROLES = ("source", "target", "test", "labels")
 DIGEST_LENGTH = 16
 """Of the start of a digest, by which a run remembers an image."""
-
-
-@dataclass(frozen=True)
-class Inheritance:
-    """What an earlier run knows of the data."""
-
-    classes: Classes
-    source: Domain
-    """Its copies of the labelled images behind its evidence."""
-    originals: dict[Path, Path]
-    labelled_target: list[int]
-    """Which of those are of the target's domain."""
-    scales: dict[str, Sequence[Scale]]
-    trained_on: Sequence[str]
-    pruned: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -64,8 +50,10 @@ class Task:
     """Which of the labelled images are of the target's domain."""
     trained_on: Sequence[str] = ()
     """Short digests of the images whose labels this run or an earlier one was given."""
+    earlier_source: Sequence[str] = ()
+    """Short digests of the source images of the runs that this one goes on from."""
     pruned: Sequence[str] = ()
-    """Short digests or paths of labelled images that must not become evidence."""
+    """Short digests or paths of images that must not become evidence."""
 
     @property
     def labelled(self) -> Domain | None:
@@ -73,10 +61,10 @@ class Task:
         return None if self.given_images is None else without_unknown(self.given_images)
 
     @property
-    def citable(self) -> Tensor | None:
-        if not (pruned := set(self.pruned)):
-            return None
-        images = [(key, path) for part in self.taught for key, path in zip(part.digests, part.paths, strict=True)]
+    def citable(self) -> Tensor:
+        """Marks the images that were not pruned: the labelled ones, and after them the target's."""
+        parts, pruned = [*self.taught, self.target], set(self.pruned)
+        images = [image for part in parts for image in zip(part.digests, part.paths, strict=True)]
         return torch.tensor([pruned.isdisjoint((key[:DIGEST_LENGTH], str(path))) for key, path in images])
 
     @property
@@ -85,6 +73,7 @@ class Task:
 
     @property
     def taught(self) -> list[Domain]:
+        """The images that `labels` are of."""
         return [domain for domain in (self.source, self.labelled) if domain]
 
     @property
@@ -94,11 +83,7 @@ class Task:
 
     @property
     def files(self) -> list[Path]:
-        return [
-            *(path for part in self.taught for path in part.paths),
-            *self.target.paths,
-            *(self.test[0].paths if self.test else []),
-        ]
+        return [path for part in [*self.taught, self.target, *(self.test or ())[:1]] for path in part.paths]
 
     @property
     def scales(self) -> dict[str, Scale]:
@@ -132,58 +117,46 @@ def read_role(
     # The flags serve both domains, and a target's table often has no labels.
     columns = Columns(config.path_column, config.label_column, is_source, config.class_level)
     pixel_range = config.pixel_range if is_source else config.target_pixel_range or config.pixel_range
-    data, root = getattr(config, role) if data is None else data, config.data_root
-    return read_domain(
-        data,
-        root,
-        config.skip_bad,
-        columns,
-        pixel_range,
-        known_scales,
-        is_source=is_source,
-        name=role,
-        may_measure=may_measure,
-    )
+    data = getattr(config, role) if data is None else data
+    how: dict[str, Any] = {"is_source": is_source, "name": role, "may_measure": may_measure}
+    return read_domain(data, config.data_root, config.skip_bad, columns, pixel_range, known_scales, **how)
 
 
-def read_task(
-    config: Config, inherited: Inheritance | None = None, earlier: Labels | None = None, **objects: Images
-) -> Task:
-    """`earlier` are the labels of stored runs. `objects` take the place of the configuration's data, by their roles."""
+def read_task(config: Config, parent: Task | None = None, earlier: Labels | None = None, **objects: Images) -> Task:
+    """Read and check all the images of a run.
+
+    Args:
+        config: Says where they lie, and how to read them.
+        parent: What the run that --from names holds of its own task. It stands in for a source that is not given.
+        earlier: The labels that stored runs hold.
+        **objects: Images that take the place of the configuration's, by their roles.
+    """
     data = {role: objects.get(role, getattr(config, role)) for role in ROLES}
-    if (data["source"] is None and inherited is None) or data["target"] is None:
+    if (data["source"] is None and parent is None) or data["target"] is None:
         raise TcplError("Give the labelled images with --source and the images to adapt to with --target.")
 
     def read(role: str) -> Domain:
-        scales = inherited.scales[role] if inherited else ()
+        scales = [parent.scales[role], *parent.scales.values()] if parent else []
         return read_role(config, role, data[role], scales, may_measure=True).in_content_order()
 
-    if inherited is not None and data["source"] is None:
-        source, classes = inherited.source, inherited.classes
-        labels = _positions(source.names, classes)
+    if parent is not None and data["source"] is None:
+        task = parent
     else:
         classes = Classes.of_source(source := read("source"))
-        classes = inherited.classes.with_new(classes.names, source.origin) if inherited else classes
-        labels = classes.labels(source)
-    target = _apart_from(source, read("target"), config.skip_bad)
-    task = Task(classes, source, target, labels, torch.full((len(target),), UNSET))
-    if inherited is not None:
-        task = replace(task, trained_on=inherited.trained_on, pruned=inherited.pruned)
-        if data["source"] is None:
-            task = replace(task, originals=inherited.originals, labelled_target=inherited.labelled_target)
-    new = [] if data["labels"] is None else list(pieces(data["labels"]))
+        classes = parent.classes.with_new(classes.names, source.origin) if parent else classes
+        task = Task(classes, source, source, classes.labels(source), torch.empty(0))
+        if parent is not None:
+            task = replace(
+                task, trained_on=parent.trained_on, earlier_source=parent.earlier_source, pruned=parent.pruned
+            )
+    task = replace(task, target=(target := _apart_from(task.source, read("target"), config.skip_bad)))
+    new = [] if data["labels"] is None else pieces(data["labels"])
     task = _with_labels(task, earlier or {}, [read_role(config, "labels", piece, [target.scale]) for piece in new])
     _warn_of_labels(task, config)
-    test = (
-        None
-        if data["test"] is None
-        else read_role(config, "test", data["test"], [target.scale], may_measure=target.scale == NO_SCALE)
-    )
-    return replace(
-        task,
-        target_labels=_unseen(task, target, task.classes.labels(target)),
-        test=None if test is None else (test, _unseen(task, test, task.classes.required_labels(test))),
-    )
+    if data["test"] is not None:
+        test = read_role(config, "test", data["test"], [target.scale], may_measure=target.scale == NO_SCALE)
+        task = replace(task, test=(test, _unseen(task, test, task.classes.required_labels(test))))
+    return replace(task, target_labels=_unseen(task, target, task.classes.labels(target)))
 
 
 def _positions(names: Sequence[str | None], classes: Classes) -> Tensor:

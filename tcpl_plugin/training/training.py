@@ -55,7 +55,7 @@ class Training:
     source_view: str = "weak"
     pseudo_label_view: str = "strong"
     citable: Tensor | None = None
-    """Marks the labelled images that may become evidence, if not all may."""
+    """Marks the images that may become evidence, if not all may: the labelled ones, and after them the target's."""
     suspects: Tensor | None = None
     """Marks the labelled images whose labels looked wrong before training."""
     labelled_target: Sequence[int] = ()
@@ -109,9 +109,9 @@ class Training:
             parts["pseudo_labelled"] = self.store.draw(size, generator_for(self.seed, "pseudo-labelled", turn))
         return parts
 
-    def batch(self, brought: dict[str, Encoded] | None = None, **known: Tensor) -> Batch:
-        """The next step's. Someone else's loop has `brought` some parts, and knows their labels."""
-        turn, parts = ranks.turn(self.steps_done), dict(brought or {})
+    def batch(self, given: dict[str, Encoded] | None = None, **known: Tensor) -> Batch:
+        """The next step's. Someone else's loop has `given` some parts, and knows their labels."""
+        turn, parts = ranks.turn(self.steps_done), dict(given or {})
         generator, drawn = generator_for(self.seed, "views", turn), self.drawn(self.steps_done)
         for name, (images, labels) in ((name, part) for name, part in drawn.items() if name not in parts):
             views = self.views(name)

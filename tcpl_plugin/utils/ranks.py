@@ -41,7 +41,7 @@ def together(device: torch.device) -> Iterator[None]:
     global _rank, _count
     starts_group = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if starts_group:
-        # Host tensors go through gloo on a GPU too, so that agreeing on a flag never waits for the device.
+        # CPU tensors go through gloo on a GPU too, so that agreeing on a flag never waits for the device.
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     if distributed.is_initialized():
         _rank, _count = distributed.get_rank(), distributed.get_world_size()
