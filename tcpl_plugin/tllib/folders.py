@@ -27,29 +27,25 @@ class Folders(Dataset[tuple[Any, int]]):
     """
 
     _classes_under: ClassVar[dict[Path, Classes]] = {}
-    _prepared: ClassVar[dict[Path, tuple[Domain, list[int]]]] = {}
+    _domains: ClassVar[dict[Path, tuple[Domain, list[int]]]] = {}
 
     @classmethod
-    def prepare(cls, root: str, sources: Sequence[str], targets: Sequence[str], config: Config) -> None:
-        """Read the domains as `tcpl train` does: the classes, and one scale, are those of all the sources together."""
-        for role, tasks in {"source": sources, "target": targets}.items():
-            origins = [Path(root, task) for task in tasks]
-            joined = read_role(config, role, origins)
-            if role == "source":
-                cls._classes_under[Path(root).resolve()] = Classes.of_source(joined)
-            for origin, part in zip(origins, joined.parts(), strict=True):
-                cls._prepared[origin] = _labelled(part, cls._classes_under[Path(root).resolve()])
+    def prepare(cls, root: str, role: str, tasks: Sequence[str], config: Config) -> None:
+        """Read the sources or the targets as `tcpl train` does, with one set of classes and one scale for them all."""
+        origins, key = [Path(root, task) for task in tasks], Path(root).resolve()
+        joined = read_role(config, role, origins)
+        if role == "source":
+            cls._classes_under[key] = Classes.of_source(joined)
+        for origin, part in zip(origins, joined.parts(), strict=True):
+            cls._domains[origin] = _labelled(part, cls._classes_under[key])
 
     def __init__(
         self, root: str, task: str, download: bool = False, transform: Callable[[Any], Any] | None = None
     ) -> None:
         origin, key = Path(root, task), Path(root).resolve()
-        if (prepared := self._prepared.get(origin)) is None:
-            domain = read_role(build_config({}), "target" if key in self._classes_under else "source", origin)
-            if key not in self._classes_under:
-                self._classes_under[key] = Classes.of_source(domain)
-            prepared = _labelled(domain, self._classes_under[key])
-        domain, labels = prepared
+        if origin not in self._domains:
+            self.prepare(root, "target" if key in self._classes_under else "source", [task], build_config({}))
+        domain, labels = self._domains[origin]
         self.classes, self.transform, self.scale = self._classes_under[key].names, transform, domain.scale
         self.true_labels, known = labels, range(len(self.classes))
         self.samples = [(p, n if n in known else IGNORED_LABEL) for p, n in zip(domain.paths, labels, strict=True)]

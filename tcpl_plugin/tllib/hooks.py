@@ -19,7 +19,7 @@ from tcpl_plugin.tllib.folders import Folders
 from tcpl_plugin.tllib.log_folder import check_same_head, is_from_a_script, save_as_run
 from tcpl_plugin.tllib.precision import speed_up
 from tcpl_plugin.tllib.registration import TimmBackbone
-from tcpl_plugin.tllib.scripts import CLASSIFIER_NAMES, MDD, OWN_VIEWS, STAND_INS, foreign_classifier, refusal
+from tcpl_plugin.tllib.scripts import CLASSIFIER_NAMES, MDD, obstacle, refusal
 from tcpl_plugin.tllib.settings import script_config, swaps_classifier
 from tcpl_plugin.training.loop import describe
 from tcpl_plugin.utils.errors import TcplError
@@ -77,16 +77,12 @@ class Hooks:
     def install(self, names: dict[str, Any]) -> None:
         utils = names.get("utils")
         if self.swaps_classifier:
-            keys = [key for key in CLASSIFIER_NAMES if key in names]
-            if (module := getattr(names.get(keys[0]), "__module__", None) if keys else None) not in STAND_INS:
-                raise self.refusal(foreign_classifier(module))
-            if not {"main", "ForeverDataIterator"} <= names.keys() or not hasattr(utils, "get_dataset"):
-                raise self.refusal("it lacks main, ForeverDataIterator or utils.get_dataset")
-            names.update({key: self._classifier_maker(names[key]) for key in keys})
+            if reason := obstacle(names):
+                raise self.refusal(reason)
+            names.update({key: self._classifier_maker(names[key]) for key in CLASSIFIER_NAMES if key in names})
             names["ForeverDataIterator"] = self._iterator_maker(names["ForeverDataIterator"])
-            vars(utils)["get_dataset"] = self._dataset_watcher(vars(utils)["get_dataset"], hasattr(utils, "open_set"))
         if hasattr(utils, "get_dataset"):
-            vars(utils)["get_dataset"] = self._folders_preparer(vars(utils)["get_dataset"])
+            vars(utils)["get_dataset"] = self._dataset_watcher(vars(utils)["get_dataset"], hasattr(utils, "open_set"))
         if "main" in names and hasattr(utils, "get_model"):
             vars(utils)["get_model"] = self._backbone_maker(vars(utils)["get_model"])
             names["main"] = self._around_main(names["main"])
@@ -96,9 +92,6 @@ class Hooks:
     def check_acted(self) -> None:
         if self.swaps_classifier and not self._classifiers:
             raise self.refusal("it never built its classifier")
-
-    def _section(self, name: str) -> dict[str, Any]:
-        return {key.partition(".")[2]: value for key, value in self.settings.items() if key.startswith(f"{name}.")}
 
     def _around_main(self, main: Callable[[Namespace], None]) -> Callable[[Namespace], None]:
         def hooked(arguments: Namespace) -> None:
@@ -147,27 +140,21 @@ class Hooks:
 
         return make
 
-    def _folders_preparer(self, get_dataset: Callable[..., Any]) -> Callable[..., Any]:
-        def prepare(*positional: Any, **named: Any) -> Any:
-            given = inspect.signature(get_dataset).bind(*positional, **named).arguments
-            if given.get("dataset_name") == Folders.__name__ and isinstance(given.get("source"), list):
-                Folders.prepare(given["root"], given["source"], given["target"], self.config)
-            elif unused := [key for key in READING_KEYS if key in self.settings]:
-                raise TcplError(f"--{unused[0].replace('_', '-')} has no effect without -d Folders.")
-            return get_dataset(*positional, **named)
-
-        return prepare
-
     def _dataset_watcher(self, get_dataset: Callable[..., Any], is_open_set: bool) -> Callable[..., Any]:
-        @functools.wraps(get_dataset)
         def watch(*positional: Any, **named: Any) -> Any:
             given = inspect.signature(get_dataset).bind(*positional, **named).arguments
-            if given.get("train_target_transform") is not None:
-                raise self.refusal(OWN_VIEWS)
+            if self.swaps_classifier and given.get("train_target_transform") is not None:
+                raise self.refusal("it makes its own views of the target")
+            if given.get("dataset_name") == Folders.__name__ and isinstance(given.get("source"), list):
+                for role in ("source", "target"):
+                    Folders.prepare(given["root"], role, given[role], self.config)
+            elif unused := [key for key in READING_KEYS if key in self.settings]:
+                raise TcplError(f"--{unused[0].replace('_', '-')} has no effect without -d Folders.")
             datasets = get_dataset(*positional, **named)
-            if any(getattr(innermost(domain, 0)[0], "mode", None) == "L" for domain in datasets[:2]):
-                raise TcplError(RGB_ONLY)
-            self._data = ScriptData(datasets[0], datasets[1], given["val_transform"], is_open_set)
+            if self.swaps_classifier:
+                if any(getattr(innermost(domain, 0)[0], "mode", None) == "L" for domain in datasets[:2]):
+                    raise TcplError(RGB_ONLY)
+                self._data = ScriptData(datasets[0], datasets[1], given["val_transform"], is_open_set)
             return datasets
 
         return watch
@@ -199,7 +186,7 @@ class Hooks:
                 raise self.refusal("on this dataset it keeps the backbone's own ImageNet classifier")
             if "dropout_p" in given:
                 given |= options_it_has(name, dropout=given.pop("dropout_p"))
-            options = self._section(name)
+            options = self.config.section(name).model_dump(exclude_unset=True)
             if "width" in options:
                 raise TcplError(f"Set the bottleneck's width with the script's --bottleneck-dim, not --{name}.width.")
             given["num_classes"] -= self._data.is_open_set

@@ -1,26 +1,22 @@
 """Running one of tllib's scripts from its own, unmodified file."""
 
-import argparse
 import ast
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from tcpl_plugin.tllib.hooks import Hooks
 from tcpl_plugin.tllib.registration import register
-from tcpl_plugin.tllib.scripts import obstacle
 from tcpl_plugin.tllib.settings import launcher_settings
-from tcpl_plugin.utils.errors import TcplError, flags_spelt, suggestion
+from tcpl_plugin.utils.errors import TcplError, flags_spelt
 
 EXAMPLES = Path("examples", "domain_adaptation", "image_classification")
 SCRIPT_FLAGS = {"--steps": "--epochs", "--optimizer.lr": "--lr", "--backbone": "-a", "--out": "--log"}
-MOST_CHOICES_LISTED = 50
 
 
 def run_script(
@@ -38,23 +34,24 @@ def run_script(
         raise TcplError(f"The script {script} does not exist. Give its path in your tllib checkout.")
     hooks, script = Hooks(script.name, launcher_settings(settings, recipe, script)), script.resolve()
     try:
-        statements = (tree := ast.parse(script.read_bytes(), str(script))).body
+        statements = ast.parse(script.read_bytes(), str(script)).body
     except SyntaxError as error:
         raise TcplError(f"{script} is not a Python script: {error}") from error
     split = next((index for index, statement in enumerate(statements) if _is_main_block(statement)), None)
     if split is None and hooks.swaps_classifier:
         raise hooks.refusal("it has no `if __name__ == '__main__'` block")
-    if hooks.swaps_classifier and (reason := obstacle(tree)):
-        raise hooks.refusal(reason)
     # Our own module stays sys.modules["__main__"], so that spawned workers do not import the script.
     names: dict[str, Any] = {"__name__": "__main__", "__file__": str(script)}
     with _as_its_own_process(script, arguments):
         register()
-        exec(compile(ast.Module(statements[:split], []), script, "exec"), names)
+        try:
+            exec(compile(ast.Module(statements[:split], []), script, "exec"), names)
+        except ModuleNotFoundError as error:
+            raise TcplError(f"{script.name} imports '{error.name}', which is not installed.") from error
         if split is not None:
             hooks.install(names)
             names |= {} if device is None else {"device": device}
-            with flags_spelt(SCRIPT_FLAGS), _short_choices():
+            with flags_spelt(SCRIPT_FLAGS):
                 exec(compile(ast.Module(statements[split:], []), script, "exec"), names)
     hooks.check_acted()
 
@@ -86,19 +83,6 @@ def _as_its_own_process(script: Path, arguments: Sequence[str]) -> Iterator[None
     finally:
         sys.modules.pop("utils", None)
         sys.modules.update({"utils": our_utils} if our_utils else {})
-
-
-def _short_choices() -> AbstractContextManager[None]:
-    """At a mistyped backbone, argparse would list thousands."""
-    fail = argparse.ArgumentParser.error
-
-    def error(parser: argparse.ArgumentParser, message: str) -> NoReturn:
-        wrong = re.fullmatch(r"(.*invalid choice: '(.*?)').*?\(choose from (.*)\)", message)
-        if wrong and len(choices := wrong[3].replace("'", "").split(", ")) > MOST_CHOICES_LISTED:
-            message = f"{wrong[1]}.{suggestion(wrong[2], choices)} The script's --help lists them all."
-        fail(parser, message)
-
-    return _replaced(argparse.ArgumentParser, error=error)
 
 
 def _is_main_block(statement: ast.stmt) -> bool:

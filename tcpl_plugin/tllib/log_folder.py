@@ -26,6 +26,11 @@ def check_same_head(folder: RunFolder, head: str | None) -> None:
 def save_as_run(folder: RunFolder, classifier: DropInClassifier, arguments: Namespace) -> None:
     if (attachment := classifier._attachment) is None or not attachment.has_started:
         raise TcplError("The script took no training step with our classifier, so there is no run to write.")
+    if attachment.data.preprocessing is None:
+        raise TcplError(
+            "The script's checkpoints are complete, but its log cannot become a run, because its validation transform "
+            "does more than resize, crop the centre and normalise."
+        )
     classifier.eval().load_state_dict(torch.load(folder.path / "checkpoints" / "latest.pth", weights_only=True))
     metrics = save_run(attachment, attachment.data, folder, arguments.arch)
     names = {"target_accuracy": "latest_acc1", "target_h_score": "latest_h_score"}

@@ -1,6 +1,7 @@
 """Which of tllib's scripts can take our classifiers, and why the others cannot."""
 
-import ast
+import inspect
+from typing import Any
 
 from tcpl_plugin.utils.errors import TcplError
 
@@ -18,8 +19,6 @@ OTHER_CLASSIFIERS = {
     "tllib.alignment.adda": "it trains a second copy of its classifier on the target",
     "tllib.alignment.osbp": "its classifier learns a class for the unknown, through a gradient reversal of its own",
 }
-OWN_VIEWS = "it makes its own views of the target"
-DATASET_ARGUMENTS, DATASET_RESULTS = 6, 6
 
 
 def refusal(script_name: str, reason: str) -> TcplError:
@@ -29,30 +28,12 @@ def refusal(script_name: str, reason: str) -> TcplError:
     )
 
 
-def foreign_classifier(module: str | None) -> str:
-    return OTHER_CLASSIFIERS.get(module or "", "it does not build one of tllib's plain ImageClassifiers")
-
-
-def obstacle(script: ast.Module) -> str | None:
-    """What its text shows, before it imports or downloads anything."""
-    nodes = list(ast.walk(script))
-    for node in nodes:
-        if isinstance(node, ast.Assign) and isinstance(call := node.value, ast.Call) and _calls(call, "get_dataset"):
-            if isinstance(results := node.targets[0], ast.Tuple) and len(results.elts) != DATASET_RESULTS:
-                return "it does not read a source and a target as tllib's image classification scripts do"
-            if len(call.args) > DATASET_ARGUMENTS or any(k.arg == "train_target_transform" for k in call.keywords):
-                return OWN_VIEWS
-    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
-    origins = {name.asname or name.name: node.module for node in imports for name in node.names}
-    for module in (origins.get(name) for name in CLASSIFIER_NAMES):
-        if module in OTHER_CLASSIFIERS:
-            return foreign_classifier(module)
-    if not any(isinstance(node, ast.Name) and node.id in CLASSIFIER_NAMES for node in nodes):
-        return foreign_classifier(None)
-    if not any(isinstance(node, ast.Call) and _calls(node, "get_dataset") for node in nodes):
-        return "it does not call utils.get_dataset"
-    return None
-
-
-def _calls(call: ast.Call, name: str) -> bool:
-    return ast.unparse(call.func).rpartition(".")[2] == name
+def obstacle(names: dict[str, Any]) -> str | None:
+    """Why a script that defines these names cannot take our classifiers, if there is a reason."""
+    get_dataset = getattr(names.get("utils"), "get_dataset", None)
+    if get_dataset is None or "train_target_transform" not in inspect.signature(get_dataset).parameters:
+        return "it does not read a source and a target as tllib's image classification scripts do"
+    stock = next((names[key] for key in CLASSIFIER_NAMES if key in names), None)
+    if (module := getattr(stock, "__module__", "")) not in STAND_INS:
+        return OTHER_CLASSIFIERS.get(module, "it does not build one of tllib's plain ImageClassifiers")
+    return None if {"main", "ForeverDataIterator"} <= names.keys() else "it lacks main or ForeverDataIterator"

@@ -1,6 +1,5 @@
 """tllib's own scripts, unmodified, under `tcpl tllib`."""
 
-import ast
 import csv
 import re
 import shutil
@@ -24,7 +23,6 @@ from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.settings import stored
 from tcpl_plugin.tllib.attachment import Attachment
 from tcpl_plugin.tllib.launcher import EXAMPLES
-from tcpl_plugin.tllib.scripts import obstacle
 from tcpl_plugin.tllib.settings import launcher_settings
 
 pytestmark = pytest.mark.tllib
@@ -236,24 +234,14 @@ def test_mixed_precision_changes_the_numbers_and_not_the_keys(script, tmp_path):
     ("name", "reason"),
     {
         "image_classification/mcd.py": "does not build one of tllib's plain",
-        "image_classification/fixmatch.py": "its own views",
+        "image_classification/cc_loss.py": "its own views",
         "image_classification/adda.py": "a second copy",
         "openset_domain_adaptation/osbp.py": "a class for the unknown",
-        "wilds_image_classification/dann.py": "does not read a source and a target",
+        "../domain_generalization/image_classification/erm.py": "does not read a source and a target",
     }.items(),
 )
-def test_a_script_that_cannot_be_hooked_is_refused_with_its_reason(refused, checkout, name, reason):
-    assert reason in refused("tllib", "--head", "prototype", "--", checkout / EXAMPLES.parent / name)
-
-
-def test_only_the_scripts_in_the_docs_get_past_their_text(checkout):
-    scripts = [file for file in checkout.glob("examples/**/*.py") if "__main__" in file.read_text()]
-    taken = {f"{file.parent.name[:7]}/{file.stem}" for file in scripts if not obstacle(ast.parse(file.read_bytes()))}
-    assert taken == {
-        *(f"image_c/{name}" for name in ("dann", "cdan", "mdd", "erm", "dan", "jan", "afn", "bsp", "mcc")),
-        *(f"partial/{name}" for name in ("dann", "pada", "iwan", "erm", "afn")),
-        *(f"openset/{name}" for name in ("dann", "erm")),
-    }
+def test_a_script_that_cannot_be_hooked_is_refused_with_its_reason(script, name, reason):
+    assert reason in script(f"../{name}", ["--head", "prototype"], status=1)
 
 
 @pytest.fixture(scope="module")
@@ -444,16 +432,15 @@ def test_the_digit_network_gives_a_run(script, target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "its", "status", "message"),
+    ("name", "its", "message"),
     [
-        ("dann.py", ["-a", "lenet", "--no-pool", "--resize-size", 28], 1, "use the domains MNISTRGB"),
-        ("dann.py", ["-a", "resnet5O"], 2, "invalid choice: 'resnet5O'. Did you mean 'resnet50"),
-        ("dann.py", ["-a", "ig_resnext101_32x8d", "-t", "nowhere"], 1, "nowhere does not exist"),
-        ("mdd.py", ["--lr", 1000, "--bottleneck-dim", 16], 1, "Train again with a lower --lr,"),
+        ("dann.py", ["-a", "lenet", "--no-pool", "--resize-size", 28], "use the domains MNISTRGB"),
+        ("dann.py", ["-a", "ig_resnext101_32x8d", "-t", "nowhere"], "nowhere does not exist"),
+        ("mdd.py", ["--lr", 1000, "--bottleneck-dim", 16], "Train again with a lower --lr,"),
     ],
-    ids=["one channel", "a mistyped backbone", "a renamed backbone", "divergence"],
+    ids=["one channel", "a renamed backbone", "divergence"],
 )
-def test_a_mistake_gets_a_short_message(script, name, its, status, message):
-    printed = script(name, ["--head", "prototype"], its, status=status)
+def test_a_mistake_gets_a_short_message(script, name, its, message):
+    printed = script(name, ["--head", "prototype"], its, status=1)
     assert message in printed.splitlines()[-1]
     assert len(printed.splitlines()[-1]) < 400
