@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
@@ -34,8 +34,7 @@ def main() -> None:
     for epoch in range(arguments.epochs):
         total = 0.0
         for batch, labels in loader:
-            with torch.autocast("cpu", torch.bfloat16):
-                loss = F.cross_entropy(model(batch.contiguous(memory_format=torch.channels_last)), labels)
+            loss = F.cross_entropy(model(batch.contiguous(memory_format=torch.channels_last)), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
