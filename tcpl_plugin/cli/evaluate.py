@@ -16,5 +16,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     result = Run(open_run(arguments)).evaluate(arguments.data)
     print(json.dumps(result, indent=2))
-    if result["gain"] is not None:
-        print(in_words(result), file=sys.stderr)
+    print(in_words(result), file=sys.stderr)

@@ -25,8 +25,8 @@ class Draw(NamedTuple):
     """Drawn at random from all images. They measure accuracy, and the gain over the baseline."""
     changed: np.ndarray
     """Drawn at random from the answers that this run changed. They measure only the gain."""
-    stated: np.ndarray
-    """Whether the file says anything of how the image was drawn."""
+    plain: np.ndarray
+    """The file does not say how they were drawn. If all of them are labelled, they count as `random` too."""
 
 
 def changed_pool(digests: Iterable[str]) -> str:
@@ -42,18 +42,16 @@ def cells(pool: str, count: int) -> list[str]:
 def read_draw(domain: Domain, changed: Iterable[str] = ()) -> Draw:
     """`changed` holds the digests of the answers that the run changed.
 
-    The rows after the last one with a label were not reached, and are no part of a sample. Data that says nothing
-    is taken as a random sample if all of it is labelled.
+    The rows after the last one with a label were not reached, and are no part of a sample.
     """
     column = domain.drawn or [""] * len(domain)
     found = [_CELL.fullmatch(cell) for cell in column]
     places = np.array([int(match[2]) if match else 0 for match in found])
-    stated = (places > 0) | np.array([cell == CHOSEN for cell in column])
+    plain = (places == 0) & np.array([cell != CHOSEN for cell in column])
     labelled = np.array([name is not None for name in domain.names])
 
     def reached(pool: str) -> np.ndarray:
         members = np.array([bool(match and match[1] == pool) for match in found])
         return members & (places <= places[members & labelled].max(initial=0))
 
-    plain = ~stated & labelled[~stated].all()
-    return Draw(reached(RANDOM) | plain, reached(changed_pool(changed)), stated)
+    return Draw(reached(RANDOM) | (plain & labelled[plain].all()), reached(changed_pool(changed)), plain)

@@ -15,53 +15,45 @@ PRIOR = 0.5
 SIMULATIONS = 20_000
 LABELS_TO_CHECK = 20
 UNMEASURED: dict[str, Any] = {"verdict": "unsure", "gain": None, "gain_interval": None}
-BASELINES = {"source-only": "a classifier trained on the source alone", "own-model": "the model that you brought"}
 
 
-def measure_gain(
-    before: np.ndarray, after: np.ndarray, truth: np.ndarray, sampled: np.ndarray | None = None
-) -> dict[str, Any]:
+def measure_gain(before: np.ndarray, after: np.ndarray, truth: np.ndarray, sampled: np.ndarray) -> dict[str, Any]:
     """How much more accurate one model's answers on N images are than a baseline's, from the labels of some.
 
     Args:
         before: (N,). The baseline's classes.
         after: (N,). The model's.
         truth: (N,). The true classes, or -1.
-        sampled: (N,). Marks the images that were drawn at random to be labelled, from all or from the changed. They
-            stand for the rest. One that was left without a label counts against either claim. With no sample, the
-            interval spans all that the unlabelled images could do.
+        sampled: (N,). Marks the changed answers that were drawn at random to be labelled. They stand for the rest.
+            One that was left without a label counts against either claim. With none, there is a gain only if the
+            unlabelled images could not change its sign.
 
     Returns:
         `verdict`, `gain` and `gain_interval`, in points on all N. The interval holds the gain 9 times in 10 or more.
     """
-    if (truth == UNSET).all():
-        return dict(UNMEASURED)
-    changed = before != after
     settled = int((after == truth).sum() - (before == truth).sum())
-    unsettled = int((changed & (truth == UNSET)).sum())
-    if sampled is None or not sampled.any():
-        return _verdict(np.array([settled, settled - unsettled, settled + unsettled]) / len(truth))
-    counts = _outcomes(*(column[sampled & changed] for column in (before, after, truth)))
-    return _verdict((settled + _net_wins(*counts, unsettled)) / len(truth))
+    unsettled = int(((before != after) & (truth == UNSET)).sum())
+    if (truth[sampled] != UNSET).any():
+        net_wins = settled + _net_wins(before[sampled], after[sampled], truth[sampled], unsettled)
+    elif (truth != UNSET).any() and (not unsettled or abs(settled) > unsettled):
+        net_wins = settled + np.array([0, -unsettled, unsettled])
+    else:
+        return dict(UNMEASURED)
+    return _verdict(net_wins / len(truth))
 
 
 def measure_gain_on_sample(before: np.ndarray, after: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
     """As `measure_gain`, for N images that stand for any number of others like them."""
-    return _verdict(_net_wins(*_outcomes(before, after, truth), None))
+    return _verdict(_net_wins(before, after, truth, None)) if (truth != UNSET).any() else dict(UNMEASURED)
 
 
-def _outcomes(before: np.ndarray, after: np.ndarray, truth: np.ndarray) -> tuple[int, int, int, int]:
-    """How many answers were put right, were spoilt, made no difference, and were changed but have no label."""
-    changed = before != after
-    won, lost, skipped = (int((changed & (column == truth)).sum()) for column in (after, before, UNSET))
-    return won, lost, len(truth) - won - lost - skipped, skipped
-
-
-def _net_wins(won: int, lost: int, tied: int, skipped: int, count: int | None) -> np.ndarray:
+def _net_wins(before: np.ndarray, after: np.ndarray, truth: np.ndarray, count: int | None) -> np.ndarray:
     """Wins less losses among `count` more images, or for None as a share: the estimate and its two limits.
 
     The limits are quantiles of a Dirichlet-multinomial posterior.
     """
+    won, lost, skipped = (int(((before != after) & (column == truth)).sum()) for column in (after, before, UNSET))
+    tied = len(truth) - won - lost - skipped
 
     def lower_limit(wins: int, losses: int) -> float:
         generator = np.random.default_rng(0)
@@ -71,7 +63,7 @@ def _net_wins(won: int, lost: int, tied: int, skipped: int, count: int | None) -
         # The sign is tested at LEVEL, so that the interval leaves out 0 exactly when there is a verdict.
         return one_sided if one_sided > 0 >= two_sided else two_sided
 
-    estimate = (won - lost) / max(1, won + lost + tied) * (1 if count is None else count)
+    estimate = (won - lost) / (won + lost + tied) * (1 if count is None else count)
     low, high = lower_limit(won, lost + skipped), -lower_limit(lost, won + skipped)
     return np.array([estimate, min(low, estimate), max(high, estimate)])
 
@@ -84,35 +76,30 @@ def _verdict(shares: np.ndarray) -> dict[str, Any]:
 
 def in_words(metrics: dict[str, Any], run: Path | str | None = None) -> str:
     """What metrics.json says of adapting, a sentence a line. With the `run`'s folder, also the command to check it."""
-    lines = [_gain_in_words(metrics)] if metrics.get("adapted", True) else ["This run did not adapt."]
-    lines += [
-        f"Accuracy is {metrics[f'{role}_accuracy']:.1f}% on {metrics[f'{role}_images']:,} labelled {role} images that "
-        f"were not trained on (95% interval {interval[0]:.0f} to {interval[1]:.0f})."
-        for role in ("test", "target")
-        if (interval := metrics.get(f"{role}_accuracy_interval"))
-    ]
+    adapted, changed = metrics.get("adapted", True), metrics.get("changed_images")
+    lines = [] if adapted else ["This run did not adapt."]
+    if adapted and changed is not None:
+        lines.append(
+            f"Adapting changed {changed:,} of the target's answers ({metrics['changed_share']:.0%}). "
+            f"The baseline is {metrics.get('baseline_description') or metrics['baseline']}."
+        )
     low, high = metrics.get("gain_interval") or (-100, 100)
-    is_open = metrics.get("verdict") == "unsure" and low < high
-    if run is not None and is_open and metrics.get("adapted", True) and metrics.get("changed_images"):
-        folder, count = shlex.quote(str(run)), min(LABELS_TO_CHECK, metrics["changed_images"])
+    if metrics.get("gain") is not None:
+        opening = {"helped": "It helped", "harmed": "It did harm", "unsure": "It is unsure whether it helped"}
+        limits = f"between {low:+.1f} and {high:+.1f}" if low < high else "exact for this target"
+        lines.append(f"{opening[metrics['verdict']]}: {metrics['gain']:+.1f} points over the baseline, {limits}.")
+    elif adapted and changed != 0:
+        lines.append("No labels show whether it helped, so the verdict is unsure.")
+    lines += [
+        f"Accuracy is {metrics[f'{role}accuracy']:.1f}% on {metrics[f'{role}images']:,} labelled "
+        f"{role.replace('_', ' ')}images (95% interval {interval[0]:.0f} to {interval[1]:.0f})."
+        for role in ("", "test_", "target_")
+        if (interval := metrics.get(f"{role}accuracy_interval"))
+    ]
+    if run is not None and adapted and changed and metrics["verdict"] == "unsure" and low < high:
+        count = min(LABELS_TO_CHECK, changed)
         lines += [
             f"To check, label {count} of the changed answers. This writes a page for that, and says what to run next:",
-            f"  tcpl suggest {folder} --changed --count {count} --out changed.csv",
+            f"  tcpl suggest {shlex.quote(str(run))} --changed --count {count} --out changed.csv",
         ]
     return "\n".join(lines)
-
-
-def _gain_in_words(metrics: dict[str, Any]) -> str:
-    if metrics.get("changed_images") is None:
-        changed = "The run does not record which answers adapting changed."
-    else:
-        changed = (
-            f"Adapting changed {metrics['changed_images']:,} of the target's answers ({metrics['changed_share']:.0%}). "
-            f"The baseline is {metrics.get('baseline_description') or BASELINES[metrics['baseline']]}."
-        )
-    if metrics.get("gain") is None:
-        return changed + "\nWithout labels, it is unsure whether that helped." * (metrics.get("changed_images") != 0)
-    low, high = metrics["gain_interval"]
-    opening = {"helped": "It helped", "harmed": "It did harm", "unsure": "It is unsure whether it helped"}
-    limits = f"between {low:+.1f} and {high:+.1f}" if low < high else "exact for this target"
-    return f"{changed}\n{opening[metrics['verdict']]}: {metrics['gain']:+.1f} points over the baseline, {limits}."

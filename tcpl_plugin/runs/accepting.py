@@ -2,19 +2,17 @@
 
 import logging
 import math
-from pathlib import Path
+from itertools import compress
 
 import numpy as np
 import torch
 
 from tcpl_plugin.data.domains import Domain, Images
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.evaluation.draws import read_draw
 from tcpl_plugin.evaluation.predictions import Predictions, predict
 from tcpl_plugin.evaluation.rejection import RISK, looks_random, threshold_for
 from tcpl_plugin.evaluation.shift import Reference, has_shifted
-from tcpl_plugin.runs.checking import recognised
-from tcpl_plugin.runs.lineage import DIGEST_LENGTH
+from tcpl_plugin.runs.checking import draw_of, keys_of, recognised, trained_on
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError, bulleted
 
@@ -35,8 +33,8 @@ def differs_from_target(run: StoredRun, predictions: Predictions) -> bool:
 def read_sample(run: StoredRun, labels: Images) -> tuple[Domain, np.ndarray]:
     """The images that were drawn and their labels, UNSET where skipped. Any but a random sample is refused."""
     sample = recognised(run, run.read(labels))
-    truth, draw = run.card.classes.required_labels(sample).numpy(), read_draw(sample)
-    if (draw.stated & ~draw.random & (truth != UNSET)).any():
+    truth, draw = run.card.classes.required_labels(sample).numpy(), draw_of(run.target_record, sample)
+    if (~draw.plain & ~draw.random & (truth != UNSET)).any():
         raise TcplError(
             f"{sample.origin} is not a random sample: it holds changed answers, or images that were chosen to teach. "
             + HOW_TO_DRAW
@@ -47,9 +45,7 @@ def read_sample(run: StoredRun, labels: Images) -> tuple[Domain, np.ndarray]:
         )
     rows = list({sample.paths[row]: row for row in np.flatnonzero(draw.random).tolist()}.values())  # each once
     sample = sample.subset(rows)
-    sources = run.config().sources if run.folder.config.exists() else []
-    taught = zip(sample.paths, run.target_record.were_labelled(sample.digests), strict=True)
-    if paths := [str(path) for path, given in taught if given or any(map(Path(path).is_relative_to, sources))]:
+    if paths := [str(path) for path in compress(sample.paths, trained_on(run.target_record, keys_of(sample)))]:
         raise TcplError(
             f"The run was trained on {len(paths)} images of {sample.origin}, so they cannot check it. "
             f"{HOW_TO_DRAW}{bulleted(paths)}"
@@ -62,7 +58,7 @@ def least_confidence(
 ) -> float:
     """The lowest confidence to accept among the `batch`'s `answers`. Infinite, with a warning, if there is none."""
     found = predict(*run.encoded(sample))
-    of_the_target = all(digest[:DIGEST_LENGTH] in run.target_record.answers for digest in sample.digests)
+    of_the_target = set(keys_of(sample)) <= run.target_record.answers.keys()
     outdated = of_the_target and not set(sample.digests) <= set(batch.digests) and differs_from_target(run, answers)
     if outdated or not looks_random([found.confidence, found.classes], [answers.confidence, answers.classes]):
         raise TcplError(

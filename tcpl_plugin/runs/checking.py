@@ -1,5 +1,6 @@
 """What a domain's labels say of a run: its accuracy, and its gain over the baseline. Neither is given if biased."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,49 +20,85 @@ from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.given_labels import digests_in
 from tcpl_plugin.utils.errors import TcplError
 
+BY_CHANCE = 0.001
+"""A file whose images are all changed answers is no random sample, if one would be so less often than this."""
+
 
 class Checked(NamedTuple):
     scores: dict[str, Any] | None
     """As from `score`. None if no label is fit to measure accuracy."""
     verdict: dict[str, Any]
-    """`verdict`, `gain`, `gain_interval`, `baseline`, `baseline_accuracy`, `changed_images` and `changed_share`."""
+    """`verdict`, `gain`, `gain_interval`, and what metrics.json says of the baseline and of the changed answers."""
     notes: list[str]
     """What was left out and why, for the user."""
 
 
-def changed_answers(record: TargetRecord) -> list[str]:
-    """The digests of the target's images whose answers are not the baseline's, without those that were trained on."""
-    return [key for key, answer in _judged(record).items() if answer != record.baseline[key]]
+def keys_of(domain: Domain) -> list[str]:
+    """What a `TargetRecord` knows each image by."""
+    return [digest[:DIGEST_LENGTH] for digest in domain.digests]
+
+
+def trained_on(record: TargetRecord, keys: Collection[str]) -> np.ndarray:
+    """Marks the images whose labels the run was given, in its source or with --labels."""
+    seen = {*record.labelled, *record.source}
+    return np.array([key in seen for key in keys], bool)
+
+
+def changed_answers(record: TargetRecord) -> set[str]:
+    """The target's images whose answers are not the baseline's, without those that were trained on."""
+    return {key for key in _judged(record) if record.answers[key] != record.baseline[key]}
+
+
+def draw_of(record: TargetRecord, domain: Domain) -> Draw:
+    """As the file says. A sheet of changed answers that has lost its column `drawn` is still taken for one."""
+    changed, keys = changed_answers(record), set(keys_of(domain))
+    draw = read_draw(domain, changed)
+    if draw.plain.all() and keys <= changed and (len(changed) / len(record.answers)) ** len(keys) < BY_CHANCE:
+        return Draw(random=~draw.plain, changed=draw.plain, plain=~draw.plain)
+    return draw
 
 
 def check(
     record: TargetRecord, card: ModelCard, domain: Domain, labels: np.ndarray, predictions: Predictions
 ) -> Checked:
     """`labels` are the domain's, as positions in `true_names` or UNSET. Images that were trained on never judge."""
-    changed, taught = changed_answers(record), np.array(record.were_labelled(domain.digests))
-    draw = read_draw(domain, changed)
-    truth = np.where(taught, UNSET, labels)
-    scored = (draw.random | ~draw.stated) & (truth != UNSET)
-    scores = score(predictions, np.where(scored, truth, UNSET), card.classes.true_names, card.calibration)
-    if scores and (skipped := int((draw.random & ~taught & (truth == UNSET)).sum())):
-        right = int((predictions.classes == truth)[scored].sum())
-        scores["accuracy_interval"] = wilson_interval(right, int(scored.sum()), skipped)
-    keys = [digest[:DIGEST_LENGTH] for digest in domain.digests]
+    keys, after, draw = keys_of(domain), predictions.classes, draw_of(record, domain)
+    is_source = set(keys) <= set(record.source)  # whoever asks for that means it
+    taught = trained_on(record, keys) & (not is_source)
+    draw, truth = Draw(*(marks & ~taught for marks in draw)), np.where(taught, UNSET, labels)
+    known, fair = truth != UNSET, draw.random | draw.plain
+    scores = score(predictions, np.where(fair, truth, UNSET), card.classes.true_names, card.calibration)
     before = np.array([record.baseline.get(key, UNSET) for key in keys])
-    is_its_own_baseline = bool(record.answers) and not record.baseline
-    baseline = predictions.classes if is_its_own_baseline else before
-    has_baseline = scores is not None and (baseline[scored] != UNSET).all()
-    judged = _judged(record)
-    verdict = {
-        **_gain(record, keys, before, predictions.classes, truth, draw, ~taught),
+    baseline = after if record.answers and not record.baseline else before  # a source-only run is its own
+    judged, changed = _judged(record), changed_answers(record)
+    verdict = (UNMEASURED if is_source else _gain(record, keys, before, after, truth, draw)) | {
         "baseline": record.baseline_name,
-        "baseline_accuracy": 100 * float((baseline == truth)[scored].mean()) if has_baseline else None,
+        "baseline_description": record.baseline_description,
+        "baseline_accuracy": None,
         "changed_images": len(changed) if judged else None,
         "changed_share": len(changed) / len(judged) if judged else None,
     }
-    notes = _notes(draw, taught & (labels != UNSET), truth)
-    if scores and record.baseline and verdict["gain"] is None:
-        notes.append("There is no verdict: the run has the baseline's answers only for its target and its --test.")
+    if scores:
+        right, skipped = int((after == truth)[fair].sum()), int((fair & ~known).sum())
+        scores["accuracy_interval"] = wilson_interval(right, scores["images"], skipped)
+        if (baseline[fair & known] != UNSET).all():
+            verdict["baseline_accuracy"] = 100 * float((baseline == truth)[fair & known].mean())
+    counts = {
+        "are the source's, so this is the accuracy on training images": known & is_source,
+        "were trained on, and are left out": taught & (labels != UNSET),
+        "are changed answers, which measure the gain but no accuracy. For that, use `tcpl suggest --random`": (
+            draw.changed & known
+        ),
+        "were chosen to teach, or drawn from another run's changed answers, so they give no accuracy and stand for no "
+        "other image. Draw a sample for this run with `tcpl suggest --changed` or `--random`": (
+            known & ~fair & ~draw.changed
+        ),
+        "have no label. They may be the hard ones, so the intervals allow for any": (fair | draw.changed) & ~known,
+        "are not of the run's target or --test, so the baseline's answers are unknown, and there is no verdict": (
+            fair & known & (baseline == UNSET)
+        ),
+    }
+    notes = [f"{marks.sum()} of these images {reason}." for reason, marks in counts.items() if marks.any()]
     return Checked(scores, verdict, notes)
 
 
@@ -78,46 +115,23 @@ def most_precise(*checked: Checked) -> dict[str, Any]:
     return min((one.verdict for one in checked), key=lambda verdict: np.ptp(verdict["gain_interval"] or [-200, 200]))
 
 
-def _judged(record: TargetRecord) -> dict[str, int]:
-    keys = [key for key in record.answers if key in record.baseline]
-    return {
-        key: record.answers[key] for key, taught in zip(keys, record.were_labelled(keys), strict=True) if not taught
-    }
+def _judged(record: TargetRecord) -> set[str]:
+    """The target's images on which the run can be compared with its baseline."""
+    return (record.answers.keys() & record.baseline.keys()) - {*record.labelled, *record.source}
 
 
 def _gain(
-    record: TargetRecord,
-    keys: list[str],
-    before: np.ndarray,
-    after: np.ndarray,
-    truth: np.ndarray,
-    draw: Draw,
-    untaught: np.ndarray,
+    record: TargetRecord, keys: list[str], before: np.ndarray, after: np.ndarray, truth: np.ndarray, draw: Draw
 ) -> dict[str, Any]:
-    """On the whole target if the images are among its own, and otherwise on whatever they are a sample of."""
-    judged, sampled = _judged(record), (draw.random | draw.changed) & untaught
+    """On the whole target from its changed answers, or else on whatever the images are a random sample of."""
+    judged = _judged(record)
     within = np.array([key in judged for key in keys])
-    if (sampled & ~within).any():
-        if (before[sampled] == UNSET).any() or (truth[sampled] == UNSET).all():
+    holds_every_change = within[draw.random].all() and changed_answers(record) <= set(keys)
+    if draw.random.any() and not draw.changed.any() and not holds_every_change:
+        if (before[draw.random] == UNSET).any():
             return dict(UNMEASURED)
-        return measure_gain_on_sample(before[sampled], after[sampled], truth[sampled])
-    rest = judged.keys() - set(keys)
-    others = np.array([(record.baseline[key], judged[key], UNSET, False) for key in rest], int).reshape(-1, 4)
-    before, after, truth, sampled = np.concatenate([np.stack([before, after, truth, sampled], 1)[within], others]).T
+        return measure_gain_on_sample(before[draw.random], after[draw.random], truth[draw.random])
+    here = np.stack([before, after, truth, draw.changed], 1)[within]
+    rest = [(record.baseline[key], record.answers[key], UNSET, False) for key in judged.difference(keys)]
+    before, after, truth, sampled = np.concatenate([here, np.array(rest, int).reshape(-1, 4)]).T
     return measure_gain(before, after, truth, sampled.astype(bool))
-
-
-def _notes(draw: Draw, taught: np.ndarray, truth: np.ndarray) -> list[str]:
-    sampled, known = draw.random | draw.changed, truth != UNSET
-    counts = {
-        "were trained on, and are left out": taught,
-        "are changed answers, which measure the gain but no accuracy. For that, use `tcpl suggest --random`": (
-            draw.changed & known
-        ),
-        "were chosen to teach, or drawn from another run's changed answers, so they give no accuracy and stand for no "
-        "other image. Draw a sample for this run with `tcpl suggest --changed` or `--random`": (
-            draw.stated & ~sampled & known
-        ),
-        "were skipped. They may be the hard ones, so the intervals allow for any label": sampled & ~known & ~taught,
-    }
-    return [f"{marks.sum()} of these images {reason}." for reason, marks in counts.items() if marks.any()]

@@ -68,8 +68,9 @@ def test_a_model_that_is_no_better_is_seldom_called_better():
 
 
 def test_labels_of_unknown_provenance_stand_for_no_other_image():
-    said = measure_gain(BEFORE, AFTER, labelled(20, 0)[0])
-    assert said == {"verdict": "unsure", "gain": 5, "gain_interval": [-15, 25]}
+    few, most = (measure_gain(BEFORE, AFTER, labelled(won, 0)[0], np.zeros(400, bool)) for won in (20, 80))
+    assert few == {"verdict": "unsure", "gain": None, "gain_interval": None}
+    assert most == {"verdict": "helped", "gain": 20, "gain_interval": [15, 25]}
 
 
 def test_skipped_images_count_against_the_claim():
@@ -86,10 +87,10 @@ def test_a_test_set_gives_the_difference_of_the_accuracies():
 
 
 def test_an_unchecked_run_ends_with_the_command_that_checks_it():
-    metrics = {"verdict": "unsure", "gain": None, "baseline": "own-model", "changed_images": 7, "changed_share": 0.07}
+    metrics = {"verdict": "unsure", "baseline_description": "yours", "changed_images": 7, "changed_share": 0.07}
     words = in_words(metrics, "my run")
     assert "changed 7 of" in words
-    assert "the model that you brought" in words
+    assert "The baseline is yours." in words
     assert "tcpl suggest 'my run' --changed --count 7" in words
     assert "tcpl" not in in_words(metrics | {"verdict": "harmed", "gain": -3, "gain_interval": [-5, -1]}, "run")
 
@@ -107,12 +108,12 @@ def test_rows_that_were_not_reached_are_no_part_of_the_sample_in_any_order():
 @pytest.mark.parametrize(
     ("names", "drawn", "expected"),
     [
-        (["a", "b"], [], (True, False, False)),
-        (["a", None], [], (False, False, False)),
-        (["a", "b"], ["by Ann", "2024"], (True, False, False)),
-        (["a", "b"], [CHOSEN] * 2, (False, False, True)),
-        (["a", "b"], cells(changed_pool(["y", "x"]), 2), (False, True, True)),
-        (["a", "b"], cells(changed_pool(["x"]), 2), (False, False, True)),
+        (["a", "b"], [], (True, False, True)),
+        (["a", None], [], (False, False, True)),
+        (["a", "b"], ["by Ann", "2024"], (True, False, True)),
+        (["a", "b"], [CHOSEN] * 2, (False, False, False)),
+        (["a", "b"], cells(changed_pool(["y", "x"]), 2), (False, True, False)),
+        (["a", "b"], cells(changed_pool(["x"]), 2), (False, False, False)),
     ],
 )
 def test_how_a_file_was_drawn(names, drawn, expected):

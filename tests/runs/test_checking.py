@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from synthetic import read_json, read_rows, write_domain
+from synthetic import read_json, read_rows, write_domain, write_labels
 
 from tcpl_plugin import load
 from tcpl_plugin.runs.folder import RunFolder
@@ -69,6 +69,31 @@ def test_changed_answers_give_a_verdict_and_no_accuracy(tcpl, run, suggested):
     assert result["accuracy"] is result["baseline_accuracy"] is None
     assert 25 < result["gain_interval"][0] < 50
     assert "It helped: +50.0 points" in ended.err
+
+
+def test_changed_answers_give_no_accuracy_even_without_their_column(run, suggested, tmp_path):
+    sheet = suggested("changed", 12, "--changed")
+    bare = write_labels(tmp_path / "bare.csv", [(row["path"], row["label"]) for row in read_rows(sheet)])
+    assert load(run).evaluate(bare) == load(run).evaluate(sheet)
+
+
+def test_a_part_of_the_target_speaks_only_for_images_like_its_own(run, large, tmp_path):
+    result = load(run).evaluate(write_labels(tmp_path / "mugs.csv", [(file, "mug") for file in large.glob("mug/*")]))
+    assert result["gain"] == pytest.approx(result["accuracy"] - result["baseline_accuracy"])
+    assert result["gain_interval"][0] < result["gain"]
+
+
+def test_the_unlabelled_rest_of_a_file_may_have_any_label(run, large, tmp_path):
+    rows = [(file, "mug" * (file.parent.name == "mug")) for file in large.glob("*/*")]
+    result = load(run).evaluate(write_labels(tmp_path / "part.csv", rows))
+    assert (result["images"], result["gain"]) == (20, None)
+    assert result["accuracy_interval"][0] < 100 / 3
+
+
+def test_source_images_do_not_judge(run, large, source, caplog):
+    assert load(run).evaluate([large, source]) == load(run).evaluate(large)
+    assert load(run).evaluate(source)["gain"] is None
+    assert "this is the accuracy on training images" in caplog.text
 
 
 def test_a_labelled_target_gives_the_exact_gain(run, large):
