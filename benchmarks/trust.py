@@ -1,6 +1,6 @@
 """How often the verdict, the promised accuracy and the warning of changed images are right, on the bench's features.
 
-    python benchmarks/trust.py DATA --features FOLDER [--parts verdict confidence promise shift validators]
+    python benchmarks/trust.py DATA --features FOLDER [--parts verdict confidence promise shift]
 
 Whatever is slow to compute is kept in FOLDER/trust, or in --keep. Remove that after changing a labeler.
 """
@@ -20,7 +20,6 @@ from bench_tasks import Bench, Task
 from PIL import Image, ImageFilter
 from torch import Tensor
 from torch.nn import functional as F
-from torch.special import entr
 
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.sampling import UNSET
@@ -49,7 +48,7 @@ def verdict() -> None:
     """Twenty labels of the changed answers, 20 draws a run."""
     found, generator = defaultdict(list), np.random.default_rng(0)
     for task, method in product(tasks(), ("auto", "spl", "mcc")):
-        after = (head_outputs(task, method)[0].argmax(1) if method == "mcc" else proposal(task, method).labels).numpy()
+        after = answers_of(task, method).numpy()
         before, truth = task.probe(task.target).argmax(1).numpy(), task.truth.numpy()
         changed, gain = np.flatnonzero(before != after), 100 * ((after == truth).mean() - (before == truth).mean())
         groups = {"all": True, "lost": gain < 0, "lost 5": gain <= -5, "gained 5": gain >= 5}
@@ -88,7 +87,7 @@ def promise() -> None:
     generator = np.random.default_rng(0)
     print("pair, accuracy; then at 0.9 and at 0.95: % accepted, % of draws that miss on all, and on the unlabelled")
     for task in (task for task in tasks() if task.shape == "whole"):
-        answers = proposal(task, "auto").labels
+        answers = proposal(task).labels
         sure, correct, results = confidences(task, answers)[0], (answers == task.truth).numpy(), []
         for least in (0.9, 0.95):
             rows = []
@@ -108,8 +107,8 @@ def shift() -> None:
     for task in {
         task.pair[1]: task for task in tasks() if task.shape == "whole" and task.pair[1] in THIRD_DOMAINS
     }.values():
-        name, labels, rows = task.pair[1], proposal(task, "auto").labels, []
-        third, blurred = domain(THIRD_DOMAINS[name])["pooled"], blurred_images(name, task.rows[:150])
+        name, labels, rows = task.pair[1], proposal(task).labels, []
+        third, blurred = domain(THIRD_DOMAINS[name])["pooled"], blurred_images(name, task.rows[:120])
         for _ in range(100):
             order = torch.from_numpy(generator.permutation(len(labels)))
             batch, rest = task.target[order[:100]], order[100:]
@@ -121,79 +120,35 @@ def shift() -> None:
         print(f"{name:8}", percent(rows))
 
 
-def validators() -> None:
-    """Points gained over a random choice by letting a label-free score choose among heads."""
-    found = defaultdict(list)
-    for task in (task for task in tasks() if task.draw == 0):
-        outputs = [head_outputs(task, method) for method in ("source-only", "auto", "spl", "mcc")]
-        accuracy = np.array([task.accuracy(probabilities.argmax(1)) for probabilities, _ in outputs])
-        # MCC trains for what IM and BNM score, so they are also tried without it.
-        for among, count in {"all four": 4, "without MCC": 3}.items():
-            choices = {name: np.argmax([one[name] for _, one in outputs[:count]]) for name in outputs[0][1]}
-            for name, choice in (choices | {"the default": 1}).items():
-                found[among, name].append((task.shape, accuracy[choice] - accuracy[:count].mean()))
-    for key, rows in sorted(found.items()):
-        by_shape = {shape: round(float(np.mean([g for s, g in rows if s == shape])), 1) for shape, _ in rows}
-        gains = [gain for _, gain in rows]
-        print(*key, f"mean {np.mean(gains):+.1f}, worst {min(gains):+.1f}", by_shape)
+def mcc_answers(task: Task) -> Tensor:
+    """Of a linear head that is trained with MCC."""
+    torch.manual_seed(0)
+    head = LinearHead(task.source.shape[1], task.num_classes)
+    optimizer, mcc = torch.optim.AdamW(head.parameters(), fused=True), Mcc(head.features_dim, task.num_classes)
+    for step in range(STEPS):
+        optimizer.param_groups[0]["lr"] = RATE * (1 + math.cos(math.pi * step / STEPS)) / 2
+        rows, others = (torch.randint(len(part), (BATCH,)) for part in (task.source, task.target))
+        output = head(torch.cat([task.source[rows], task.target[others]])[..., None, None])
+        source, target = output.rows(0, BATCH), output.rows(BATCH, 2 * BATCH)
+        optimizer.zero_grad()
+        (F.cross_entropy(source.logits, task.labels[rows]) + mcc(source, target)).backward()
+        optimizer.step()
+    return head.eval()(task.target[..., None, None]).logits.argmax(1)
 
 
-def label_free_scores(probabilities: Tensor, features: Tensor) -> dict[str, float]:
-    """IM (Shi and Sha, 2012), BNM (Cui et al., 2020), SND (Saito et al., 2021) and ClassAMI (Musgrave et al., 2022)."""
-    from sklearn.cluster import KMeans
-    from sklearn.metrics import adjusted_mutual_info_score
-
-    unit = F.normalize(probabilities, dim=1)
-    clusters = KMeans(min(*probabilities.shape), n_init=1, random_state=0).fit_predict(features.numpy())
-    return {
-        "im": float(entr(probabilities.mean(0)).sum() - entr(probabilities).sum(1).mean()),
-        "bnm": float(torch.linalg.svdvals(probabilities).sum()),
-        "snd": float(entr((unit @ unit.T / 0.05).fill_diagonal_(-1e9).softmax(1)).sum(1).mean()),
-        "class_ami": float(adjusted_mutual_info_score(probabilities.argmax(1).numpy(), clusters)),
-    }
+def answers_of(task: Task, method: str) -> Tensor:
+    return kept(f"mcc {task.name}", lambda: mcc_answers(task)) if method == "mcc" else proposal(task, method).labels
 
 
-def head_outputs(task: Task, method: str) -> tuple[Tensor, dict[str, float]]:
-    """A linear head's probabilities on the target, and their scores, after MCC or a labeler's pseudo-labels."""
-
-    def train() -> tuple[Tensor, dict[str, float]]:
-        torch.manual_seed(0)
-        head = LinearHead(task.source.shape[1], task.num_classes)
-        optimizer, mcc = torch.optim.AdamW(head.parameters(), fused=True), Mcc(head.features_dim, task.num_classes)
-        pseudo_labels = proposal(task, method).labels if method not in ("mcc", "source-only") else None
-        for step in range(STEPS):
-            optimizer.param_groups[0]["lr"] = RATE * (1 + math.cos(math.pi * step / STEPS)) / 2
-            rows, others = (torch.randint(len(part), (BATCH,)) for part in (task.source, task.target))
-            batch = (
-                task.source[rows] if method == "source-only" else torch.cat([task.source[rows], task.target[others]])
-            )
-            output = head(batch[..., None, None])
-            source, target = output.rows(0, BATCH), output.rows(BATCH, 2 * BATCH)
-            loss = F.cross_entropy(source.logits, task.labels[rows])
-            if method == "mcc":
-                loss = loss + mcc(source, target)
-            elif pseudo_labels is not None:
-                loss = loss + F.cross_entropy(target.logits, pseudo_labels[others], ignore_index=UNSET)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-        with torch.no_grad():
-            logits, features, _ = head.eval()(task.target[..., None, None])
-        return logits.softmax(1), label_free_scores(logits.softmax(1), features)
-
-    return kept(f"head {method} {task.name}", train)
-
-
-def proposal(task: Task, labeler: str) -> Proposal:
+def proposal(task: Task, labeler: str = "auto") -> Proposal:
     return kept(
-        f"proposal {labeler} {task.name}",
-        lambda: propose(*task.arrays, labeler=labeler, baseline=task.probe(task.target)),
+        f"{labeler} {task.name}", lambda: propose(*task.arrays, labeler=labeler, baseline=task.probe(task.target))
     )
 
 
 def confidences(task: Task, answers: Tensor) -> tuple[np.ndarray, Tensor]:
     """Of the target's `answers`, as in `Classifier.decide`; and the most that blank and noise images can get."""
-    fitted = fit_confidence((task.source, task.labels), task.target, proposal(task, "auto"), blanks_of_a_run())
+    fitted = fit_confidence((task.source, task.labels), task.target, proposal(task), blanks_of_a_run())
     sure = fitted.neighbours_labels(task.target).gather(1, answers[:, None])[:, 0] * fitted.content(task.target)
     return sure.numpy(), fitted.content(unseen_empty_images())
 
@@ -257,7 +212,7 @@ def percent(rows: list[list[Any]]) -> list[float]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (verdict, confidence, promise, shift, validators)}
+    parts = {part.__name__: part for part in (verdict, confidence, promise, shift)}
     parser = argparse.ArgumentParser(description=__doc__)
     Bench.add_arguments(parser)
     parser.add_argument("--keep", type=Path, help="a folder for what is slow to compute")

@@ -9,7 +9,7 @@ from tcpl_plugin.compare.rank import rank_runs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="folders written by `tcpl train` or `tcpl tllib`")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     parser.add_argument(
         "--labels",
         "--target",
