@@ -24,8 +24,6 @@ _MODULE_OF = {
     "PrototypeMDDClassifier": "tllib.classifiers",
     "MemoryBankClassifier": "tllib.classifiers",
     "MemoryBankMDDClassifier": "tllib.classifiers",
-    "ExampleClassifier": "tllib.classifiers",
-    "ExampleMDDClassifier": "tllib.classifiers",
     "DropInClassifier": "tllib.classifiers",
     "DropInMDDClassifier": "tllib.classifiers",
     "PseudoLabeler": "tllib.pseudo_labelers",

@@ -26,7 +26,7 @@ COMMANDS = {
     "prune": "make a new run without some of its evidence",
     "select": "list the source images that matter most for the target",
     "compare": "train several methods on the same data, weights and steps, and tabulate them",
-    "rank": "order runs and their snapshots by labelled images",
+    "rank": "order runs by their accuracy on labelled images",
     "export": "write the model, with its evidence, as ONNX",
     "cache": "show how much room the cached features take, or remove them",
     "tllib": "run one of tllib's scripts, unmodified, with our heads and pseudo-labeler",
@@ -69,7 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed, unknown = parser.parse_known_args(arguments)
         if unknown:
             raise TcplError(
-                f"`tcpl {arguments[0]}` does not take {' '.join(unknown)}. See `tcpl {arguments[0]} --help`."
+                f"`tcpl {arguments[0]}` does not take {' '.join(unknown)}. See `tcpl {arguments[0]} --help`, and "
+                "CHANGELOG.md for flags that have gone."
             )
         with naming_a_full_disk():
             parsed.run_command(parsed)

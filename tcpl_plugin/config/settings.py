@@ -117,8 +117,6 @@ class Config(TrainingOptions):
     """Models from along the way to keep, each as a run in RUN/snapshots, for `tcpl rank` to choose among."""
     report: bool = True
     """Write report/index.html at the end."""
-    tensorboard: bool = False
-    """Write the log to RUN/tensorboard too."""
     augment: AugmentOptions = AugmentOptions()
     lora: LoraOptions = LoraOptions()
     committee: CommitteeOptions = CommitteeOptions()
@@ -152,11 +150,6 @@ class Config(TrainingOptions):
     def task_name(self) -> str:
         sides = {"source": self.sources or several(self.from_run), "target": several(self.target)}
         return "→".join("+".join(path.stem for path in side) or role for role, side in sides.items())
-
-    @property
-    def unused_parts(self) -> set[str]:
-        """Users' parts that are registered here, and that this run must not need elsewhere."""
-        return {*HEADS, *LOSSES} - {*HEADS.built_in, *LOSSES.built_in, self.head, *self.alignments}
 
     def with_steps(self, source_images: int, target_images: int, processes: int = 1) -> Self:
         """With the count of steps that `epochs` stands for, if that is set."""
@@ -204,25 +197,6 @@ def flattened(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _listed(names: Any) -> list[Any]:
-    return list(names) if isinstance(names, list | tuple) else [names]
-
-
-def unregistered_parts(settings: dict[str, Any]) -> list[str]:
-    named = [settings.get("head"), *_listed(settings.get("alignment"))]
-    return [name for name in named if isinstance(name, str) and name not in ("none", *HEADS, *LOSSES)]
-
-
-def without_unregistered_teachers(settings: dict[str, Any]) -> dict[str, Any]:
-    """A finished run needs none of the losses that trained it, nor its labeler."""
-    if settings.get("labeler", AUTO) not in (AUTO, *LABELERS):
-        settings = settings | {"labeler": AUTO}
-    if not (absent := unregistered_parts({"alignment": settings.get("alignment")})):
-        return settings
-    kept = {key: value for key, value in settings.items() if key.partition(".")[0] not in absent}
-    return kept | {"alignment": [name for name in _listed(settings["alignment"]) if name not in absent]}
-
-
 def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
     """These settings, and those that follow from them, so that a weaker recipe cannot cancel them."""
     implied: dict[str, Any] = {}
@@ -239,11 +213,11 @@ def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
 
 def check_keys(settings: dict[str, Any], where: str) -> None:
     known = [key for key, _ in setting_fields()]
-    for name in unregistered_parts(settings):
-        if any(key.startswith(f"{name}.") for key in settings):
-            raise TcplError(f"'{name}', in {where}, is not registered here. Import the code that registers it first.")
     if unknown := [f"'{key}'.{suggestion(key, known)}" for key in settings if key not in known]:
-        raise TcplError(f"Unknown settings in {where}; `tcpl train --help` lists them all:{bulleted(unknown)}")
+        raise TcplError(
+            f"Unknown settings in {where}:{bulleted(unknown)}\n`tcpl train --help` lists all that there are, and "
+            "CHANGELOG.md those that have gone. A part of your own must be registered first."
+        )
 
 
 def build_config(settings: dict[str, Any]) -> Config:

@@ -29,10 +29,6 @@ class OptimizerOptions(Options):
     """Of the inverse schedule."""
     warmup: float = Field(default=0, ge=0, le=1)
     """Share of the steps over which the learning rate rises in a line to the schedule's."""
-    clip_norm: float = Field(default=0, ge=0)
-    """Scale the gradient of all the weights together down to this norm, where it is larger. 0: never."""
-    layer_decay: float = Field(default=1, gt=0, le=1)
-    """Each layer of the backbone learns at this multiple of the next one's rate."""
 
 
 class TrainingOptions(Options):

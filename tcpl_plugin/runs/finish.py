@@ -1,7 +1,7 @@
 """From a trained model to a finished run: its confidence, its answers on the target, its metrics and its report."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
@@ -17,6 +17,7 @@ from tcpl_plugin.evaluation.confidence import with_confidence
 from tcpl_plugin.evaluation.predictions import Predictions, predict, target_metrics
 from tcpl_plugin.heads.evidence import SOURCE, evidence_images
 from tcpl_plugin.runs.checking import check, most_precise
+from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.lineage import DIGEST_LENGTH, TargetRecord
 from tcpl_plugin.runs.model_file import ModelCard
@@ -49,29 +50,22 @@ class Trained:
     baseline: Baseline | None = None
     test_views: Views | None = None
 
-    def contents(self, metrics: dict[str, Any]) -> RunContents:
-        """The model as it stands, with nothing measured."""
-        head, task = self.classifier.head, self.task
-        digests = [digest for part in task.taught for digest in part.digests]
-        return RunContents(
-            self.config,
-            self.classifier,
-            self.card,
-            metrics,
-            lambda store: store.write(head, task.pictures, task.originals, digests),
-        )
-
 
 @ranks.alone()
 def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict[str, Any]:
     """Write the run and return its metrics. Target labels are first looked at here, once the model is final."""
-    config, task, training = trained.config, trained.task, trained.training
+    config, task, training, card = trained.config, trained.task, trained.training, trained.card
+    digests = [digest for part in task.taught for digest in part.digests]
+
+    def fill(store: EvidenceStore) -> None:
+        store.write(trained.classifier.head, task.pictures, task.originals, digests)
+
     if training.target is None:
-        write_run(folder, replace(trained.contents(metrics | {"target_accuracy": None}), log=training.records))
-        return metrics | {"target_accuracy": None}
-    classifier, source = calibrated(trained.classifier, trained.card.preprocessing, config, training)
-    trained = replace(trained, classifier=classifier, card=trained.card.model_copy(update={"unknown": config.unknown}))
-    on_views, card = classifier.on(training.classifier.backbone), trained.card
+        metrics = metrics | {"target_accuracy": None}
+        write_run(folder, RunContents(config, trained.classifier, card, metrics, fill, log=training.records))
+        return metrics
+    classifier, source = calibrated(trained.classifier, card.preprocessing, config, training)
+    on_views, card = classifier.on(training.classifier.backbone), card.model_copy(update={"unknown": config.unknown})
     predictions, baseline = predict(on_views, training.target), training.store.baseline.numpy()
     adapted = trained.adapts or bool(training.method.needs - {"source"}) or bool(task.labels_given)
     record = _record(trained, predictions, adapted)
@@ -85,7 +79,7 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
     metrics |= most_precise(*checked) | _of_the_method(trained, predictions, adapted) | _of_the_images(trained)
     for warning in warnings:
         logger.warning("%s", warning)
-    write_run(folder, replace(trained.contents(metrics), record=record, source_features=source, log=training.records))
+    write_run(folder, RunContents(config, classifier, card, metrics, fill, record, source, log=training.records))
     if config.report:
         from tcpl_plugin.runs.pages.report import Outcome, write_report  # slow to import
 

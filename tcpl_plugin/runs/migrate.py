@@ -31,7 +31,14 @@ _HEAD_DEFAULTS_OF_1 = {
 _DEFAULTS_OF_1 = _HEAD_DEFAULTS_OF_1 | {"labeler": "committee", "pooled_output": False, "text": False}
 _SCALE_OF_1 = {"integers": [0, 65535], "floats": [0, 1], "others": [{"floats": [0, 255]}]}
 _RENAMED_SETTINGS = {"prototype.guide": "prototype.teacher"}
-_REMOVED_SETTINGS = {"prototype.distillation_weight"}
+_REMOVED_SETTINGS = {
+    "prototype.distillation_weight": 2,
+    "optimizer.clip_norm": 0,
+    "optimizer.layer_decay": 1,
+    "tensorboard": False,
+    "snapshots": 0,
+}
+"""Each with the value that today's code behaves as."""
 _RENAMED_MODULES = {
     "head.guide.": "head.teacher.",
     "alignment.rival.": "alignment.classifier.",
@@ -66,14 +73,17 @@ def migrate(kind: str, stored: Any, file: Path | str, quietly: bool = False) -> 
         raise TcplError(f"{file} has format {found}, and this version reads up to {FORMAT}. Upgrade tcpl-plugin.")
     if found == FORMAT:
         return stored
-    if kind == "recipe" and not quietly and _trains_by_consensus(stored, found):
-        logger.warning("%s adapts by release 0.2's consensus. Today's default labeler takes its place.", file)
+    if kind == "recipe" and not quietly:
+        _announce_changes(stored, found, file)
     return _MIGRATIONS[kind](dict(stored), found) | {"format": FORMAT}
 
 
-def _trains_by_consensus(recipe: Stored, found: int) -> bool:
+def _announce_changes(recipe: Stored, found: int, file: Path | str) -> None:
     settings = _extended(recipe) | with_implied(recipe)
-    return found == 2 and bool(settings.get("pseudo_labels")) and settings.get("labeler", "consensus") == "consensus"
+    if found == 2 and settings.get("pseudo_labels") and settings.get("labeler", "consensus") == "consensus":
+        logger.warning("%s adapts by release 0.2's consensus. Today's default labeler takes its place.", file)
+    if gone := [key for key, value in _REMOVED_SETTINGS.items() if recipe.get(key, value) != value]:
+        logger.warning("%s sets %s, which this release does without. See CHANGELOG.md.", file, " and ".join(gone))
 
 
 def _extended(recipe: Stored) -> Stored:
@@ -153,7 +163,10 @@ def _label_store(state: Stored, prefix: str = "") -> Stored:
 def _checkpoint(checkpoint: Stored, found: int) -> Stored:
     trainer, history = checkpoint["trainer"], checkpoint["history"]
     trainer = trainer | {"method": _weights(trainer["method"]), "store": _label_store(trainer["store"])}
-    return checkpoint | {"trainer": trainer, "history": history | {"identity": _settings(history["identity"])}}
+    if history["identity"].get("optimizer.layer_decay", 1) != 1:  # its groups were other than today's
+        trainer["optimizer"] = {}
+    identity = {"preprocessing": "tllib"} | _settings(history["identity"])
+    return checkpoint | {"trainer": trainer, "history": history | {"identity": identity}}
 
 
 def _drop_in(state: Stored, found: int) -> Stored:

@@ -6,29 +6,22 @@ from typing import Any
 import yaml
 
 from tcpl_plugin.config import recipes
-from tcpl_plugin.config.settings import Config, check_keys, without_unregistered_teachers
+from tcpl_plugin.config.settings import Config, build_config, check_keys
+from tcpl_plugin.heads import HEADS
+from tcpl_plugin.labelers import AUTO, LABELERS
+from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.runs.folder import CONFIG_HEADING, RUN_OUTPUT, RunFolder
 from tcpl_plugin.runs.migrate import migrate
 from tcpl_plugin.utils.errors import TcplError, damaged
 from tcpl_plugin.utils.formats import FORMAT
 
-_IN_EVERY_RUN = {"source", "target", "backbone", "augment.cutout", "committee.views", "mcc.temperature"}
 
-
-def read_recipe(recipe: str | Path, finished: bool = False) -> tuple[str, dict[str, Any]]:
-    """The shipped recipe that a name or a file stands on, and what the file itself says.
-
-    The settings of a `finished` run may name losses and labelers that are not registered here.
-    """
+def read_recipe(recipe: str | Path) -> tuple[str, dict[str, Any]]:
+    """The shipped recipe that a name or a file stands on, and what the file itself says."""
     file = Path(recipe).expanduser()
     if recipe in recipes.recipe_names() or not file.is_file():
         return str(recipe), {}
-    own = migrate("recipe", {"format": FORMAT} | recipes.read_yaml(file), file, quietly=finished)
-    del own["format"]
-    name, folder = str(own.pop("extends", recipes.DEFAULT_RECIPE)), RunFolder(file.parent)
-    own = without_unregistered_teachers(own) if finished else own
-    if file == folder.config and folder.labels.is_file() and isinstance(place := own.get("labels"), str):
-        own["labels"] = place if Path(place).is_file() else folder.path  # the run may have moved
+    name, own = _read(file)
     check_keys(own, str(file))
     return name, own
 
@@ -39,18 +32,38 @@ def resolve(recipe: str | Path, overrides: dict[str, Any]) -> Config:
 
 
 def stored(file: Path) -> Config:
-    """A run's own settings. A file that was cut short may still be a valid recipe, but of another run."""
+    """A run's own settings, without the losses and the labeler that trained it if those are not registered here."""
+    # A file that was cut short may still be a valid recipe, but of another run.
     if not file.is_file() or not file.read_bytes().endswith(b"\n"):
         raise damaged(file)
-    name, own = read_recipe(file, finished=True)
-    if not own.keys() >= _IN_EVERY_RUN:
+    if not (own := _read(file, quietly=True)[1]).keys() >= {"alignment", "mcc.temperature"}:
         raise damaged(file)
+    named = own["alignment"] if isinstance(own["alignment"], list) else [own["alignment"]]
+    if absent := [name for name in named if name not in ("none", *LOSSES)]:
+        own = {key: value for key, value in own.items() if key.partition(".")[0] not in absent}
+        own["alignment"] = [name for name in named if name not in absent]
     try:
-        return recipes.resolve(name, own)
+        return build_config(own if own.get("labeler") in LABELERS else own | {"labeler": AUTO})
     except TcplError as error:
         raise TcplError(f"{file} cannot be used. {error}") from error
 
 
-def save(config: Config, file: Path) -> None:
-    settings = {"format": FORMAT, **config.model_dump(mode="json", exclude=config.unused_parts)}
-    RUN_OUTPUT.write_text(file, f"{CONFIG_HEADING}\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}")
+def save(config: Config, folder: RunFolder) -> None:
+    """A run needs no part of a user's that it does not use, and its labels are those that it holds."""
+    unused = {*HEADS, *LOSSES} - {*HEADS.built_in, *LOSSES.built_in, config.head, *config.alignments}
+    settings = {"format": FORMAT, **config.model_dump(mode="json", exclude=unused)}
+    if folder.labels.exists():
+        settings["labels"] = str(folder.path.absolute())
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    RUN_OUTPUT.write_text(folder.config, f"{CONFIG_HEADING}\n{text}")
+
+
+def _read(file: Path, quietly: bool = False) -> tuple[str, dict[str, Any]]:
+    own, folder = migrate("recipe", {"format": FORMAT} | recipes.read_yaml(file), file, quietly), RunFolder(file.parent)
+    del own["format"]
+    names_a_run = isinstance(place := own.get("labels"), str) and (
+        RunFolder(Path(place)).is_run or not Path(place).exists()
+    )
+    if file == folder.config and folder.labels.is_file() and names_a_run:
+        own["labels"] = folder.path.absolute()  # it may have been moved or copied
+    return str(own.pop("extends", recipes.DEFAULT_RECIPE)), own

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,6 @@ from tcpl_plugin.runs.labels import StoredLabels
 from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.runs.parent import Parent
 from tcpl_plugin.runs.request import Request
-from tcpl_plugin.runs.snapshots import Snapshots
-from tcpl_plugin.runs.tensorboard import TensorBoard
-from tcpl_plugin.runs.writer import with_own_labels
 from tcpl_plugin.training.assembly import Assembly, assemble
 from tcpl_plugin.training.loop import History, run_to_end
 from tcpl_plugin.training.passes import collect
@@ -71,7 +67,7 @@ def train(
     if resume and folder.model.exists() and not folder.checkpoint.exists():
         raise TcplError(f"{folder.path} is finished, and has no checkpoint to resume. Use it as it is, or --overwrite.")
     if recipe is None and resume and folder.checkpoint.exists():
-        stored_settings.stored(recipe := folder.config)
+        stored_settings.stored(recipe := folder.config)  # which must be whole
     data = {name: value for name, value in {"source": source, "target": target}.items() if value is not None}
     request = Request.of(recipe, settings | data)
     if request.parent is not None and request.parent.run.folder.path.resolve() == folder.path.resolve():
@@ -94,7 +90,6 @@ def train_task(
     """`train`, for settings that are resolved and images that are read. `recipe` is only kept from being replaced."""
     folder, device = RunFolder(out), choose_device(config.device)
     resumes = resume and folder.checkpoint.exists()
-    callbacks = [*callbacks, TensorBoard(folder.tensorboard)] if config.tensorboard else callbacks
     prepare_device(device)
     if lost := 0 if resumes else len(StoredLabels(folder).read().keys() - task.labels_given.keys()):
         raise TcplError(
@@ -109,7 +104,7 @@ def train_task(
     try:
         with ranks.together(device), holding if ranks.rank() == 0 else nullcontext():
             config = config.with_steps(len(task.source), len(task.target), ranks.count())
-            return _Job(config, task, folder, device, parent).run(resumes, keep, callbacks)
+            return _run(config, task, folder, device, parent, callbacks, None if resumes else keep)
     except (MemoryError, RuntimeError) as error:
         # On a CPU, torch reports a failed allocation as a plain RuntimeError.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
@@ -119,80 +114,68 @@ def train_task(
 
 def _describes(folder: RunFolder, config: Config) -> bool:
     with suppress(TcplError):
-        return stored_settings.stored(folder.config) == config
+        return folder.config.is_file() and stored_settings.resolve(folder.config, {}) == config
     return False
 
 
-@dataclass(frozen=True)
-class _Job:
-    config: Config
-    task: Task
-    folder: RunFolder
-    device: torch.device
-    parent: Parent | None
-
-    def run(self, resumes: bool, keep: list[Path], callbacks: Sequence[Callback]) -> dict[str, Any]:
-        config, task, folder = self.config, self.task, self.folder
-        history = History(identity(config, task) | {"the number of processes": ranks.count()})
-        state = load_checkpoint(folder.checkpoint) if resumes else None
-        if state is not None:
-            check_unchanged(state["history"]["identity"], history.identity, folder.path)
-        assembly = assemble(config, task, self.device, self.parent.model() if self.parent else None)
-        trainer, training = assembly.trainer, assembly.trainer.training
-        if state is not None:
-            trainer.load_state_dict(state["trainer"])
-            history = History(**state["history"])
-        if ranks.rank() == 0:
-            self._begin(history, None if resumes else keep)
-        card, resumed_from = self._card(assembly), training.steps_done
-        measured = {"baseline": assembly.baseline, "test_views": assembly.test_views}
-        trained = partial(Trained, config, task, assembly.classifier, training=training, **measured)  # type: ignore[arg-type]
-        training.callbacks = [*training.callbacks, Snapshots(trained(card), folder), *callbacks]
-        run_to_end(trainer, history, folder.append_log, partial(save_checkpoint, folder.checkpoint))
-        if ranks.rank() > 0:
-            return {}
-        metrics = {
-            "steps": config.steps,
-            "resumed_from_step": resumed_from,
-            "seconds": history.seconds,
-            "images_per_second": config.steps * trainer.images_per_step / history.seconds,
-        }
-        return finish(trained(card.model_copy(update={"calibration": _calibrate(assembly)})), folder, metrics)
-
-    def _begin(self, history: History, keep: list[Path] | None) -> None:
-        """Write what a resumed run needs. Unless `keep` is None, an earlier run goes first, but for those files."""
-        folder = self.folder
+def _run(
+    config: Config,
+    task: Task,
+    folder: RunFolder,
+    device: torch.device,
+    parent: Parent | None,
+    callbacks: Sequence[Callback],
+    keep: list[Path] | None,
+) -> dict[str, Any]:
+    """Replace what the folder holds but `keep`, once it is clear that training can start. With None, resume it."""
+    history = History(identity(config, task) | {"the number of processes": ranks.count()})
+    if state := load_checkpoint(folder.checkpoint) if keep is None else None:
+        check_unchanged(state["history"]["identity"], history.identity, folder.path)
+    assembly = assemble(config, task, device, parent.model() if parent else None)
+    trainer, training = assembly.trainer, assembly.trainer.training
+    if state:
+        trainer.load_state_dict(state["trainer"])
+        history = History(**state["history"] | {"identity": history.identity})
+    if ranks.rank() == 0:
         if keep is not None:
             folder.clear(keep)
-        StoredLabels(folder).write(self.task.labels_given, self.task.given_images)
+        StoredLabels(folder).write(task.labels_given, task.given_images)
         # A resumed run's data may have moved. Any other config.yaml that is there is the recipe, or has been edited.
-        if not folder.config.exists() or (keep is None and RUN_OUTPUT.may_replace(folder.config)):
-            stored_settings.save(with_own_labels(self.config, folder), folder.config)
+        if not folder.config.exists() or (state and RUN_OUTPUT.may_replace(folder.config)):
+            stored_settings.save(config, folder)
         folder.write_log(history.records)
+    training.callbacks, resumed_from = [*training.callbacks, *callbacks], training.steps_done
+    run_to_end(trainer, history, folder.append_log, partial(save_checkpoint, folder.checkpoint))
+    if ranks.rank() > 0:
+        return {}
+    metrics = {"steps": config.steps, "resumed_from_step": resumed_from, "seconds": history.seconds}
+    metrics["images_per_second"] = config.steps * trainer.images_per_step / history.seconds
+    backbone: Any = assembly.classifier.backbone
+    card = ModelCard(
+        classes=task.classes,
+        preprocessing=assembly.preprocessing,
+        scales=task.scales,
+        labelled_target=list(task.labelled_target),
+        backbone=config.backbone,
+        blueprint=backbone.blueprint,
+        pooled_output=backbone.pooled_output,
+        head=config.head,
+        head_options=assembly.classifier.head.options.model_dump(mode="json"),
+        calibration=_linear_calibration(assembly),
+    )
+    trained = Trained(config, task, assembly.classifier, card, training, False, assembly.baseline, assembly.test_views)
+    return finish(trained, folder, metrics)
 
-    def _card(self, assembly: Assembly) -> ModelCard:
-        backbone: Any = assembly.classifier.backbone
-        return ModelCard(
-            classes=self.task.classes,
-            preprocessing=assembly.preprocessing,
-            scales=self.task.scales,
-            labelled_target=list(self.task.labelled_target),
-            backbone=self.config.backbone,
-            blueprint=backbone.blueprint,
-            pooled_output=backbone.pooled_output,
-            head=self.config.head,
-            head_options=assembly.classifier.head.options.model_dump(mode="json"),
-        )
 
-
-def _calibrate(assembly: Assembly) -> list[list[float]] | None:
+@ranks.alone()
+def _linear_calibration(assembly: Assembly) -> list[list[float]] | None:
+    """IDC's baseline for rejection: the head's linear classifier, calibrated on source images that were held out."""
     training, head, held_out = assembly.trainer.training, assembly.classifier.head, assembly.held_out.nonzero()[:, 0]
 
-    def opinion(encoded: Features) -> list[torch.Tensor]:
+    def answer(encoded: Features) -> list[torch.Tensor]:
         logits = head.linear_logits(head(encoded))
         return [] if logits is None else list(logits.cpu().double().softmax(1).max(1))
 
-    if not (opinions := collect("calibrating", training.classifier, training.source, opinion, held_out)):
+    if not (found := collect("calibrating", training.classifier, training.source, answer, held_out)):
         return None
-    confidence, answers = opinions
-    return fit_calibration(confidence.numpy(), (answers == training.labels[held_out]).numpy())
+    return fit_calibration(found[0].numpy(), (found[1] == training.labels[held_out]).numpy())

@@ -1,4 +1,4 @@
-"""The one place where a usable run is written: after training, as a snapshot, after pruning, and from tllib."""
+"""The one place where a usable run is written: after training, after pruning, and from tllib."""
 
 import json
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def write_run(folder: RunFolder, contents: RunContents) -> None:
     """Call it within `folder.writing`. A config.yaml that is there stays, since its user may have edited it."""
     StoredLabels(folder).write(contents.labels or {})
     if not folder.config.exists():
-        settings.save(with_own_labels(contents.config, folder), folder.config)
+        settings.save(contents.config, folder)
     if contents.log is not None:
         folder.write_log(contents.log)
     contents.fill_evidence(EvidenceStore(folder.evidence))
@@ -48,8 +48,3 @@ def write_run(folder: RunFolder, contents: RunContents) -> None:
         contents.record.write(folder.target_record)
     RUN_OUTPUT.write_text(folder.metrics, json.dumps(contents.metrics | {"format": FORMAT}, indent=2) + "\n")
     save_model(folder.model, contents.classifier, contents.card)  # last, since it marks a run as usable
-
-
-def with_own_labels(config: Config, folder: RunFolder) -> Config:
-    """As a run stores its settings: its labels are those that it holds, and not the files that they came from."""
-    return config.model_copy(update={"labels": folder.path.absolute()}) if folder.labels.exists() else config

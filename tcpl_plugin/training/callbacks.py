@@ -15,18 +15,12 @@ class Projection(Callback):
     @staticmethod
     def steps(training: Training) -> set[int]:
         head = training.classifier.head
-        points = (
-            head.projection_points(training.epochs(training.source or training.views("target")))
-            if isinstance(head, EvidenceHead)
-            else []
-        )
+        epochs = training.epochs(training.source or training.views("target"))
+        points = head.projection_points(epochs) if isinstance(head, EvidenceHead) else []
         return {max(1, round(point * training.steps)) for point in points}
 
     def on_step(self, training: Training) -> None:
         if training.steps_done in self.steps(training) | {training.steps}:
             self.project(training)
 
-    @staticmethod
-    def project(training: Training) -> None:
-        training.check_weights()
-        project_head(training.classifier, training)
+    project = staticmethod(project_head)

@@ -1,12 +1,9 @@
 """The optimizer and its learning rate at each step."""
 
 import math
-import re
-from itertools import groupby
 from typing import Any
 
 import torch
-from torch import nn
 
 from tcpl_plugin.config.training import OptimizerOptions
 
@@ -23,34 +20,6 @@ def learning_rate(options: OptimizerOptions, step: int, steps: int) -> float:
     }
     rise = min(1, (step + 1) / max(1, options.warmup * steps))
     return options.lr * factors[options.schedule] * rise
-
-
-def backbone_groups(backbone: nn.Module, factor: float, layer_decay: float) -> list[dict[str, Any]]:
-    """The weights that train, in groups that share a `factor`."""
-    network: Any = getattr(backbone, "network", backbone)
-    if layer_decay == 1:
-        layers = [(list(network.parameters()), 1.0)]
-    elif hasattr(network, "group_matcher"):
-        from timm.optim import param_groups_layer_decay
-
-        groups = param_groups_layer_decay(network, layer_decay=layer_decay)
-        layers = [(group["params"], group["lr_scale"]) for group in groups]
-    else:
-        blocks = _numbered_blocks(network)
-        layers = [(block, layer_decay ** (len(blocks) - depth)) for depth, block in enumerate(blocks, 1)]
-    return [{"params": [p for p in weights if p.requires_grad], "factor": factor * scale} for weights, scale in layers]
-
-
-def _numbered_blocks(network: nn.Module) -> list[list[nn.Parameter]]:
-    """Layers for a network that timm does not know: each `layer.3`, and each stretch of weights with no number."""
-    blocks = groupby(network.named_parameters(), lambda named: re.findall(r"^(?:\w+\.)*?\d+\.", named[0]))
-    return [[parameter for _, parameter in block] for _, block in blocks]
-
-
-def clip_gradients(optimizer: torch.optim.Optimizer, norm: float) -> None:
-    from timm.utils import dispatch_clip_grad
-
-    dispatch_clip_grad([parameter for group in optimizer.param_groups for parameter in group["params"]], norm)
 
 
 def create_optimizer(groups: list[dict[str, Any]], options: OptimizerOptions) -> torch.optim.Optimizer:

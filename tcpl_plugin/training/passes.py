@@ -11,7 +11,6 @@ from tcpl_plugin.backbones.probing import in_eval_mode
 from tcpl_plugin.data.sampling import UNSET, generator_for
 from tcpl_plugin.data.views import Views, batches
 from tcpl_plugin.heads.evidence import SOURCE, TARGET, EvidenceHead, Examples
-from tcpl_plugin.heads.examples import ExampleHead
 from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, Verdict, vote
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.suspects import suspect_labels
@@ -91,9 +90,10 @@ def find_suspects(training: Training) -> Tensor:
     return ranks.from_first(marks)
 
 
-def project_head(classifier: Classifier, training: Training) -> None:
+def project_head(training: Training) -> None:
     """Offer the head every labelled or pseudo-labelled image to tie its evidence to, in fp32, as in prediction."""
-    if not isinstance(classifier.head, EvidenceHead):
+    training.check_weights()
+    if not isinstance((classifier := training.classifier).head, EvidenceHead):
         return
     ranks.share_buffers(classifier)
     source, labels, target, pseudo_labels = training.source, training.labels, training.target, training.store.labels
@@ -102,10 +102,7 @@ def project_head(classifier: Classifier, training: Training) -> None:
     accepted = (citable[len(labels) :] & (pseudo_labels != UNSET)).nonzero()[:, 0]
     images = torch.cat([labelled, accepted])
     domains = torch.cat([torch.full_like(labelled, SOURCE), torch.full_like(accepted, TARGET)])
-    # The papers' heads keep their papers' forms, in which no label is doubted.
-    of_target = _of_target(training)
-    suspect = find_suspects(training) if isinstance(classifier.head, ExampleHead) else torch.zeros_like(of_target)
-    marks = [F.pad(of_labelled[labelled], (0, len(accepted))) for of_labelled in (suspect, of_target)]
+    marks = [F.pad(marks[labelled], (0, len(accepted))) for marks in (find_suspects(training), _of_target(training))]
 
     def encode_domain(views: Views, rows: Tensor) -> Iterator[tuple[Tensor, Features]]:
         done, to_encode = 0, batches("projecting", views, images[rows])

@@ -9,12 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from tcpl_plugin.config.training import TrainingOptions
 from tcpl_plugin.data.sampling import derive_seed
 from tcpl_plugin.losses.adversary import GradientReversal
-from tcpl_plugin.training.optimizers import (
-    backbone_groups,
-    clip_gradients,
-    create_optimizer,
-    learning_rate,
-)
+from tcpl_plugin.training.optimizers import create_optimizer, learning_rate
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast, can_compile_for, choose_dtype, compiled, seed_device, without_tf32
@@ -34,7 +29,7 @@ class Trainer:
         in_backbone = set(backbone)
         others = [parameter for parameter in method.parameters() if parameter not in in_backbone]
         factor = options.optimizer.backbone_factor if pretrained else 1
-        groups = backbone_groups(method.classifier.backbone, factor, options.optimizer.layer_decay)
+        groups = [{"params": [p for p in backbone if p.requires_grad], "factor": factor}]
         self.optimizer = create_optimizer([*groups, {"params": others, "factor": 1.0}], options.optimizer)
         pays = bool(backbone) and options.steps >= STEPS_THAT_REPAY_COMPILING
         self.compiles = (pays and can_compile_for(self.device)) if options.compile is None else options.compile
@@ -67,9 +62,6 @@ class Trainer:
         self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
         if stage.start:  # without a gradient, the optimizer leaves a weight alone
             training.classifier.head.get_submodule("classifier").zero_grad()
-        if self.options.optimizer.clip_norm:
-            self.scaler.unscale_(self.optimizer)
-            clip_gradients(self.optimizer, self.options.optimizer.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         for part in training.method.modules() if self.compiles else ():

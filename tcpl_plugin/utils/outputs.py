@@ -18,7 +18,7 @@ from tcpl_plugin.utils.errors import TcplError, flag
 from tcpl_plugin.utils.files import csv_text, naming_a_full_disk, replacing
 
 RECORD = ".tcpl-written"
-GROWING = "*"
+ANY_CONTENT = "*"
 # Where pages keep their pictures. What lies there is never taken for data.
 PAGE_PICTURES = "tcpl-pictures"
 
@@ -86,12 +86,9 @@ class Output:
         files = [f / name for f in folders for name, entry in recorded(f).items() if entry.command == self.command]
         return [file for file in dict.fromkeys(files) if file.parent in folders and file.is_file()]
 
-    def claim(self, files: Iterable[Path]) -> None:
-        """Put files on the manifest as they are now."""
-        entries = cache(recorded)
-        for file in filter(Path.is_file, files):
-            if self._fault(file, entries(file.parent).get(file.name)):
-                self._note(file, _digest(file))
+    def claim(self, file: Path) -> None:
+        """Put a file on the manifest, whatever it holds or comes to hold."""
+        self._note(file, ANY_CONTENT)
 
     def clear(self, *folders: Path, keep: Collection[Path] = ()) -> None:
         """Remove this command's files, or none if one must stay. Folders after the first go too, once empty."""
@@ -118,15 +115,11 @@ class Output:
             self.check(file)
             self._note(file, _digest(partial), *([_digest(file)] if file.exists() else []))
 
-    def mark_growing(self, file: Path) -> None:
-        """Claim a file whatever it comes to hold."""
-        self.check(file)
-        self._note(file, GROWING)
-
     @contextmanager
     def growing(self, file: Path) -> Iterator[None]:
         """For a file that is written in place, such as a log."""
-        self.mark_growing(file)
+        self.check(file)
+        self.claim(file)
         try:
             yield
         finally:
@@ -155,7 +148,8 @@ class Output:
             return None
         if entry is None or entry.command != self.command:
             return "nothing shows that this command wrote it"
-        return None if GROWING in entry.digests or _digest(file) in entry.digests else "it has been changed since"
+        is_as_written = ANY_CONTENT in entry.digests or _digest(file) in entry.digests
+        return None if is_as_written else "it has been changed since"
 
     def _note(self, file: Path, *digests: str) -> None:
         with naming_a_full_disk(file):

@@ -1,6 +1,5 @@
 """Users' own losses and heads, several alignments at once, and our parts as plain torch."""
 
-import csv
 import functools
 import shutil
 import sys
@@ -8,7 +7,7 @@ import sys
 import pytest
 import torch
 import yaml
-from synthetic import TINY, differing, flags
+from synthetic import TINY, differing, flags, read_rows
 
 import tcpl_plugin
 from tcpl_plugin import TcplError, load, nn, register_head, register_loss
@@ -78,7 +77,7 @@ def test_a_loss_gets_flags_and_its_run_opens_without_it(tcpl, refused, capsys, s
         ["prune", run, "--images", source / "mug" / "2-0.png", "--out", tmp_path / "pruned"],
     ):
         assert tcpl(*command).status == 0, command
-    assert "is not registered here" in refused("train", "--out", run, "--resume")
+    assert "must be registered first" in refused("train", "--out", run, "--resume")
 
 
 def test_a_head_trains_and_is_needed_to_open_its_run(train, target):
@@ -155,7 +154,7 @@ def test_two_alignments_train_compare_and_are_stored(tcpl, train, source, target
     assert differing(tmp_path / "both", tmp_path / "again") == []
 
     assert tcpl("compare", *data, *both, "--methods", "source-only+gap", "--out", tmp_path / "all").status == 0
-    rows = csv.DictReader((tmp_path / "all" / "results.csv").read_text(encoding="utf-8").splitlines())
+    rows = read_rows(tmp_path / "all" / "results.csv")
     assert [row["method"] for row in rows] == ["source-only+gap", "nearest-examples+cdan+mcc"]
     assert differing(tmp_path / "both", tmp_path / "all" / "nearest-examples+cdan+mcc" / "day-to-dusk" / "0") == []
 

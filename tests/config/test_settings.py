@@ -12,6 +12,7 @@ from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import setting_fields
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.runs import settings
+from tcpl_plugin.runs.request import Request
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,23 @@ def test_flags_override_a_file_which_overrides_the_frozen_schedule_and_its_base(
     (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
     config = settings.resolve(tmp_path / "mine.yaml", {"seed": "4"})
     assert (config.alignment, config.steps, config.optimizer.lr, config.seed) == ("dann", 600, 1e-4, 4)
+
+
+def test_a_setting_of_one_head_chooses_it_unless_a_recipe_or_a_flag_names_another(caplog):
+    def head(recipe=None, **others):
+        return Request.of(recipe, {"prototype.per_class": 5} | others).config.head
+
+    assert (head(), caplog.text) == ("prototype", "")
+    assert (head("idc"), head(head="linear")) == ("memory", "linear")
+    assert caplog.text.count("the settings of prototype are unused") == 2
+
+
+def test_help_shows_the_default_recipes_values(tcpl, capsys):
+    with pytest.raises(SystemExit):
+        tcpl("train", "--help")
+    text, config = " ".join(capsys.readouterr().out.split()), recipes.resolve(recipes.DEFAULT_RECIPE)
+    assert f"before the schedule. [{config.optimizer.lr}]" in text
+    assert f"that it started with. [{str(config.freeze_batch_norm).lower()}]" in text
 
 
 def test_epochs_become_steps_unless_a_stronger_setting_gives_steps():
@@ -134,7 +152,7 @@ def test_public_datasets_are_read_in_tllibs_layout_by_its_letters(tcpl, tmp_path
 
     *sources, target = domains
     data = ["--dataset", dataset, "--data-root", tmp_path, "--source", *sources, "--target", target]
-    assert tcpl("train", *data, "--out", tmp_path / "run", *flags(TINY), "--snapshots=0").status == 0
+    assert tcpl("train", *data, "--out", tmp_path / "run", *flags(TINY)).status == 0
     config = settings.resolve(tmp_path / "run" / "config.yaml", {})
     assert len(load(tmp_path / "run").classes) == count
     assert len(read_domain(config.source)) == count * len(sources)

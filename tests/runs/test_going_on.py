@@ -1,6 +1,5 @@
 """From a first run to a better one: a few labels, new images, unknown classes, and no source."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -101,6 +100,8 @@ def test_going_on_uses_the_source_while_it_is_there_and_says_when_it_is_not(trai
     shutil.rmtree(own)
     assert source_of("gone") is None
     assert f"no longer at {own}, so it goes on without" in caplog.text
+    tcpl_plugin.train(from_run=tmp_path / "asked", out=tmp_path / "again")
+    assert "not on record, so it goes on without" in caplog.text
 
 
 @pytest.mark.parametrize("way", ["recipe", "from_run"])
@@ -161,13 +162,3 @@ def test_unknown_classes_are_predicted_as_such(tcpl, tmp_path):
     outlier = next(item for item in run.predict(target / "pink") if item.label == "(unknown)")
     assert outlier.probabilities["(unknown)"] == outlier.confidence
     assert sum(outlier.probabilities.values()) == pytest.approx(1, abs=1e-4)
-
-
-def test_tensorboard_reads_the_log(train):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    run = train(tensorboard=True, steps=20)
-    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss/source")
-    first = next(line for line in map(json.loads, (run / "log.jsonl").read_text().splitlines()))
-    assert [event.step for event in events] == list(range(2, 21, 2))
-    assert events[0].value == pytest.approx(first["losses"]["source"])

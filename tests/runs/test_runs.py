@@ -49,7 +49,7 @@ def test_scrambling_the_targets_labels_changes_no_weight(train, target, tmp_path
 
 def test_the_seed_decides_the_model(train):
     first = train(seed=1)
-    assert differing(first, train(seed=1, snapshots=2, report=True)) == []
+    assert differing(first, train(seed=1, report=True)) == []
     assert "head.keys" in differing(first, train(seed=2))
 
 

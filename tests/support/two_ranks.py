@@ -44,9 +44,7 @@ def train(name, *more, **changes):
 
 training.run_to_end = watch
 torch.distributed.init_process_group("gloo")
-assert (
-    train("prototype", head="prototype", snapshots=1, backbone="test_convnext", image_size=32) == 0
-)  # its last norm is unused
+assert train("prototype", head="prototype", backbone="test_convnext", image_size=32) == 0  # its last norm is unused
 # Only the first rank writes the report, which groups the unknown images.
 assert train("examples", "--labels", f"{out}/unknown.csv", unknown=True, report=True) == 0
 assert train("memory", head="memory") == 0

@@ -5,39 +5,26 @@ import io
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
-import onnx
 import pytest
-import torch
 from matplotlib.figure import Figure
 from synthetic import TINY, contents, differing, flags, read_json, write_domain
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.cli import main
 from tcpl_plugin.data import digits, row_store
-from tcpl_plugin.report import charts, comparison
+from tcpl_plugin.report import comparison
 from tcpl_plugin.runs import demo
 from tcpl_plugin.utils.outputs import Output
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
-STRANGERS = ["notes.txt", ".lock", "index-2024.html", "gallery-9.html", "999.jpg", "source-999.jpg", "mine/config.yaml"]
+OTHERS = ["notes.txt", ".lock", "index-2024.html", "gallery-9.html", "999.jpg", "source-999.jpg", "mine/config.yaml"]
 
 
 @pytest.fixture(autouse=True)
-def quick_drawing_and_export(monkeypatch):
-    """What is in a chart or an ONNX graph has no say in where it is written."""
+def quick_drawing(monkeypatch):
+    """What is in a chart has no say in where it is written."""
     monkeypatch.setattr(comparison, "_plot", lambda _, rows, __: Figure((1, len(rows))))
-
-    def program(*_, **__):
-        def save(file, **_):
-            model = onnx.helper.make_model(onnx.helper.make_graph([], "empty", [], []))
-            onnx.helper.set_model_props(model, properties)
-            onnx.save(model, file)
-
-        return SimpleNamespace(model=SimpleNamespace(metadata_props=(properties := {})), save=save)
-
-    monkeypatch.setattr(torch.onnx, "export", program)
 
 
 @pytest.fixture
@@ -52,7 +39,7 @@ def commands(trained, source, target, monkeypatch):
     monkeypatch.setattr(demo, "train", lambda *data, **settings: train(*data, **TINY | settings))
     data, runs = ["--source", source, "--target", target, *flags(TINY)], [trained("prototype"), trained("memory")]
     return {
-        "train": lambda out, turn: [*data, "--report=on", "--snapshots=1", f"--seed={turn}", "--out", out],
+        "train": lambda out, turn: [*data, "--report=on", f"--seed={turn}", "--out", out],
         "demo": lambda out, turn: ["--seed", turn, "--out", out],
         "prune": lambda out, turn: [runs[turn], "--fraction", 0.5, "--out", out],
         "predict": lambda out, turn: [runs[0], target, "--reject-rate", turn / 2, "--out", out / "answers.csv"],
@@ -65,7 +52,7 @@ def commands(trained, source, target, monkeypatch):
 
 def plant(top):
     folders = [top, *(path for path in top.rglob("*") if path.is_dir() and "data" not in path.relative_to(top).parts)]
-    planted = {folder / name: f"{name} is mine".encode() for folder in folders for name in STRANGERS}
+    planted = {folder / name: f"{name} is mine".encode() for folder in folders for name in OTHERS}
     planted |= {page.with_name("index-2.html"): page.read_bytes() for page in top.rglob("index.html")}
     for file, content in planted.items():
         file.parent.mkdir(exist_ok=True)
@@ -73,7 +60,7 @@ def plant(top):
     return planted
 
 
-WRITERS = ["train", "demo", "prune", "predict", "export", "select", "explain", "compare"]
+WRITERS = ["train", "demo", "prune", "predict", "select", "explain", "compare"]
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -110,7 +97,7 @@ def test_other_peoples_files_in_and_around_the_output_stay(tcpl, commands, tmp_p
         ("explain", "index.html"),
     ],
 )
-def test_a_strangers_file_in_the_place_of_ours_is_named(refused, commands, tmp_path, name, file):
+def test_another_persons_file_in_the_place_of_ours_is_named(refused, commands, tmp_path, name, file):
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_text("mine")
     message = refused(name, *commands[name](tmp_path, 0), *["--overwrite"] * (name in ("train", "demo")))
@@ -129,23 +116,23 @@ def test_answers_that_a_user_has_corrected_are_kept(tcpl, refused, commands, tmp
 
 def test_a_copied_config_does_not_make_a_folder_a_run(refused, trained, target, tmp_path, monkeypatch):
     shutil.copy(trained("linear") / "config.yaml", tmp_path)
-    for name in ("snapshots", "report"):
+    for name in ("evidence", "report"):
         shutil.copytree(target, tmp_path / name)
     monkeypatch.chdir(tmp_path)
     before = contents(tmp_path)
-    for change in (["--target", "snapshots"], ["--target", "snapshots", "--overwrite"], []):
+    for change in (["--target", "evidence"], ["--target", "evidence", "--overwrite"], []):
         assert "not part of a tcpl run" in refused("train", "--recipe", "config.yaml", *change, "--out", ".")
     assert contents(tmp_path).items() >= before.items()
 
 
 def test_inputs_and_a_runs_files_are_never_an_output(tcpl, refused, train, trained, source, target, tmp_path):
-    listed = tmp_path / "answers.csv"
-    tcpl("predict", trained("linear"), source, "--out", listed)
+    listed = tmp_path / "chosen.csv"
+    tcpl("select", trained("memory"), "--fraction", 0.5, "--out", listed)
     run = train(tmp_path / "run", source=listed)
     (tmp_path / "link").symlink_to(tmp_path)
     before = contents(tmp_path)
     for file in (listed, tmp_path / "link" / listed.name):
-        assert "is an input" in refused("predict", run, target, "--out", file)
+        assert "is an input" in refused("select", run, "--fraction", 0.5, "--out", file)
     for file in (run / "model.safetensors", run / "metrics.json", target / "mug" / "2-0.png"):
         assert "would be replaced" in refused("predict", run, target, "--out", file)
     again = ["train", "--source", source, "--target", target, *flags(TINY), "--out", run, "--overwrite"]
@@ -240,15 +227,10 @@ def test_an_unregistered_head_is_named(trained, tmp_path):
         load(tmp_path)
 
 
-def test_names_stay_text_on_any_console_and_in_tables_and_charts(tmp_path, monkeypatch):
+def test_names_stay_text_on_any_console_and_in_tables(tmp_path, monkeypatch):
     source, target = (write_domain(tmp_path / name, seed=len(name), classes=["猫", "b"]) for name in ("$x_1$", "t"))
     monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
     data = ["--source", str(source), "--target", str(target)]
     assert main(["check", *data]) == main(["compare", *data, *flags(TINY), "--methods=mcc", f"--out={tmp_path}"]) == 0
     assert rb"\u732b" in console.buffer.getvalue()
     assert r"\$x_1\$→t" in (tmp_path / "results.md").read_text(encoding="utf-8")
-
-    # DejaVu Sans lacks the first, which another of Matplotlib's own fonts has. No font has the second.
-    axes = charts.confusion(torch.eye(2).numpy(), ["\U0001d400", "\U000e0fff"]).axes[0]
-    assert [label.get_text() for label in axes.get_yticklabels()] == ["\U0001d400", "class 1"]
-    assert len(axes.get_yticklabels()[0].get_family()) == 2
