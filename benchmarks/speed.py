@@ -1,84 +1,195 @@
-"""Steps a second of tllib's scripts, of our recipes, and of the bare backbone, each in a process of its own.
+"""Steps a second on Office-31 A→W: of tllib's scripts, of the bare backbone, and of our recipes.
 
-On a GPU: ResNet-50 at 224 pixels, 32 images a domain. On a CPU: ResNet-18 at 64 pixels, 16 images a domain.
-tllib is found through TLLIB_CHECKOUT. Without it, a plain fp32 DANN loop stands in as the baseline.
+Each loop has a process of its own. They take turns at being timed, and each figure is printed as it is taken.
+On a GPU the clock is the wall's. On a CPU it is the processor time of the loop's process, so loaders get no workers.
+tllib is found through TLLIB_CHECKOUT.
 """
 
 import argparse
+import contextlib
+import io
+import multiprocessing
 import os
+import platform
+import statistics
+import sys
 import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-import speed_runners as runners
 import torch
-from common import in_new_process, print_hardware, print_table, write_images
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tcpl_plugin.tllib.launcher import EXAMPLES
+from tcpl_plugin.backbones import create_backbone
+from tcpl_plugin.compare.methods import Method
+from tcpl_plugin.config import recipes
+from tcpl_plugin.tllib.launcher import EXAMPLES, run_script
+from tcpl_plugin.training.assembly import assemble
+from tcpl_plugin.training.task import read_task
+from tcpl_plugin.utils import devices
 
-METHODS = ("dann", "cdan", "mdd")
-OURS = (*METHODS, "dann+prototype", "dann+memory", "idc", "tcpl")
-DEFAULT_WORKERS = 2
+GPU = torch.cuda.is_available()
+BARE = "backbone"
 
 
-def parse() -> argparse.Namespace:
-    gpu = torch.cuda.is_available()
+def parse() -> Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--source", type=Path, help="by default, random images as many as Office-31's Amazon")
-    parser.add_argument("--target", type=Path, help="by default, random images as many as its Webcam")
-    parser.add_argument("--methods", nargs="+", default=OURS, help="ours, named as in `tcpl compare`")
-    parser.add_argument("--backbone", default="resnet50" if gpu else "resnet18")
-    parser.add_argument("--image-size", type=int, default=224 if gpu else 64)
-    parser.add_argument("--batch-size", type=int, default=32 if gpu else 16)
-    parser.add_argument("--warm-up", type=int, default=15 if gpu else 4, help="steps before the timing starts")
-    parser.add_argument("--steps", type=int, default=100 if gpu else 20)
-    parser.add_argument("--workers", type=int, nargs="+", default=[8, 16] if gpu else [0], help="besides tllib's 2")
-    parser.add_argument("--profile", action="store_true", help="also print where our DANN's time goes")
+    parser.add_argument("office31", type=Path, help="the folder that holds amazon and webcam")
+    parser.add_argument(
+        "--methods",
+        nargs="+",
+        default=["dann.py", BARE, "dann", "tcpl"],
+        help=f"tllib's scripts, '{BARE}', and ours as in `tcpl compare`. The first is the baseline",
+    )
+    parser.add_argument("--backbone", default="resnet50.a1_in1k" if GPU else "resnet18.a1_in1k")
+    parser.add_argument("--weights", type=Path, help="in place of a download")
+    parser.add_argument("--image-size", type=int, default=224 if GPU else 64)
+    parser.add_argument("--batch-size", type=int, default=32 if GPU else 16)
+    parser.add_argument("--workers", type=int, nargs="+", default=[2, 8, 16] if GPU else [0], help="of tllib's loaders")
+    parser.add_argument("--warm-up", type=int, default=30 if GPU else 1, help="steps that use up prefetched batches")
+    parser.add_argument("--steps", type=int, default=100 if GPU else 8, help="timed in each turn")
+    parser.add_argument("--rounds", type=int, default=3 if GPU else 5, help="0 only fills the compiler's cache")
     return parser.parse_args()
 
 
-def baselines(setup: argparse.Namespace) -> dict[str, dict[int, runners.Timing]]:
-    counts = sorted({DEFAULT_WORKERS, *setup.workers})
-    if checkout := os.environ.get("TLLIB_CHECKOUT"):
-        needed = dict.fromkeys(method if method in METHODS else "dann" for method in setup.methods)
-        scripts = {f"tllib's {method}.py": Path(checkout) / EXAMPLES / f"{method}.py" for method in needed}
-        return {
-            name: {n: in_new_process(runners.script, setup, file, n) for n in counts} for name, file in scripts.items()
-        }
-    print("TLLIB_CHECKOUT is not set: the baseline is a plain fp32 DANN loop with torchvision's loader, not tllib.\n")
-    return {"plain dann loop": {n: in_new_process(runners.plain_loop, setup, n) for n in counts}}
+def clock() -> float:
+    if not GPU:
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def script(setup: Namespace, name: str, workers: int) -> None:
+    """With tllib's own ResNet, whose weights are random so that nothing is downloaded."""
+    flags = [
+        setup.office31,
+        "-d",
+        "Office31",
+        "-s",
+        "A",
+        "-t",
+        "W",
+        "-a",
+        setup.backbone.partition(".")[0],
+        "--scratch",
+    ]
+    flags += ["-b", setup.batch_size, "-j", workers, "-i", 10**6]
+    if setup.image_size != 224:  # tllib crops to no other size
+        flags += ["--train-resizing", "res.", "--resize-size", setup.image_size]
+    file = Path(os.environ["TLLIB_CHECKOUT"], EXAMPLES, name)
+    with tempfile.TemporaryDirectory() as log, contextlib.redirect_stdout(io.StringIO()):
+        run_script(file, [*map(str, flags), "--log", log], {})
+
+
+def bare_backbone(setup: Namespace) -> None:
+    """The least that a step can cost: no data, no head and no loss, compiled as our trainer compiles."""
+    devices.prepare_device(device := devices.choose_device("auto"))
+    backbone = create_backbone(setup.backbone, setup.image_size, weights=setup.weights).placed(device).train()
+    optimizer = torch.optim.SGD(backbone.parameters(), 1e-6, momentum=0.9, nesterov=True, fused=True)
+    forward = devices.compiled(backbone, device) if devices.can_compile_for(device) else backbone
+    images = torch.randn(2 * setup.batch_size, setup.image_size, setup.image_size, 3, device=device)
+    while True:
+        optimizer.zero_grad()
+        torch.compiler.cudagraph_mark_step_begin()
+        with devices.autocast(device, devices.choose_dtype("auto", device)):
+            loss = forward(images.permute(0, 3, 1, 2)).float().mean()
+        loss.backward()
+        optimizer.step()
+
+
+def recipe(setup: Namespace, name: str) -> None:
+    """Steps alone. The passes between them, which label the target and choose the evidence, are left out."""
+    method = Method.parse(name)
+    settings = {key: getattr(setup, key) for key in ("backbone", "weights", "image_size", "batch_size")}
+    settings |= {"source": setup.office31 / "amazon", "target": setup.office31 / "webcam"}
+    config = recipes.resolve(method.recipe, settings | method.settings)
+    devices.prepare_device(device := devices.choose_device("auto"))
+    trainer = assemble(config, read_task(config), device).trainer
+    trainer.training.callbacks = []
+    while True:
+        trainer.step()
+        trainer.training.run_callbacks()
+
+
+def stopwatch(pipe: Connection, setup: Namespace) -> Iterator[None]:
+    """Resumed after each step. It sends 0 when the loop is warm, and then a step's seconds whenever it is asked."""
+    yield from [None] * setup.warm_up
+    clock()
+    pipe.send(0)
+    while pipe.recv():
+        yield from [None] * setup.warm_up
+        started = clock()
+        yield from [None] * setup.steps
+        pipe.send((clock() - started) / setup.steps)
+    sys.exit()
+
+
+def serve(pipe: Connection, setup: Namespace, loop: Callable[..., None], *arguments: object) -> None:
+    multiprocessing.set_start_method(None, force=True)  # loaders then start their workers as they do from a shell
+    watch = stopwatch(pipe, setup)
+    with register_optimizer_step_post_hook(lambda *_: next(watch)):
+        loop(setup, *arguments)
+
+
+def start(setup: Namespace) -> dict[str, Connection]:
+    loops: dict[str, tuple[object, ...]] = {}
+    for name in setup.methods:
+        if name.endswith(".py"):
+            loops |= {f"{name} -j {workers}": (script, name, workers) for workers in setup.workers}
+        else:
+            loops[name] = (bare_backbone,) if name == BARE else (recipe, name)
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name, loop in loops.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=serve, args=(theirs, setup, *loop)).start()
+        theirs.close()
+    return pipes
+
+
+def print_table(seconds: dict[str, list[float]], baseline: str) -> None:
+    """A ratio is the median of those within each round, and the baseline is taken at its best number of workers."""
+
+    def ratio(above: list[float], below: list[float]) -> str:
+        ratios = [one / other for one, other in zip(above, below, strict=True)]
+        return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
+
+    settings = [times for name, times in seconds.items() if name.split()[0] == baseline]
+    best = min(settings, key=statistics.median, default=None)
+    print(f"\n| | Steps a second | × {baseline} | Time / the bare backbone's |\n|---|---|---|---|")
+    for name, times in seconds.items():
+        cells = [ratio(best, times) if best else "", ratio(times, seconds[BARE]) if BARE in seconds else ""]
+        print(f"| {name} | {1 / statistics.median(times):.2f} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     setup = parse()
-    with tempfile.TemporaryDirectory() as scratch:
-        setup.scratch = Path(scratch)
-        setup.source = (setup.source or write_images(setup.scratch / "source", 2817, 31, 256)).absolute()
-        setup.target = (setup.target or write_images(setup.scratch / "target", 795, 31, 256)).absolute()
-        theirs, floor = baselines(setup), in_new_process(runners.floor, setup)
-        ours = {name: in_new_process(runners.recipe, setup, name) for name in setup.methods}
-
-    def row(name: str, timing: runners.Timing, against: dict[int, runners.Timing]) -> list[object]:
-        ratios = [against[DEFAULT_WORKERS].step / timing.step, min(t.step for t in against.values()) / timing.step]
-        ratios.append(timing.step / floor.step)
-        return [name, f"{1 / timing.step:.2f}", *(f"{ratio:.2f}" for ratio in ratios), timing.start_up, timing.gib]
-
-    first = theirs.get("tllib's dann.py") or next(iter(theirs.values()))
-    rows = [row(f"{name}, {n} workers", timing, by) for name, by in theirs.items() for n, timing in by.items()]
-    rows += [row(name, timing, theirs.get(f"tllib's {name}.py", first)) for name, timing in ours.items()]
-    header = [
-        "",
-        "Steps a second",
-        "× baseline's default",
-        "× baseline's best",
-        "Time / floor's",
-        "Start-up, s",
-        "Peak GiB",
-    ]
-    print_table(header, [*rows, row("floor: the bare backbone", floor, first)])
-    print("cdan and mdd are set against their own scripts where there are any, and the rest against DANN.")
-    print(f"{setup.backbone} at {setup.image_size} pixels, {setup.batch_size} images a domain, {setup.steps} steps")
-    print_hardware()
-    print(*(timing.profile for timing in ours.values()), sep="")
+    if any(name.endswith(".py") for name in setup.methods) and "TLLIB_CHECKOUT" not in os.environ:
+        sys.exit("Set TLLIB_CHECKOUT to a checkout of tllib.")
+    hardware = torch.cuda.get_device_name() if GPU else f"{platform.machine()} CPU"
+    print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print(f"{setup.backbone} at {setup.image_size} pixels, {setup.batch_size} images a domain", flush=True)
+    pipes, failed = start(setup), []
+    seconds: dict[str, list[float]] = {name: [] for name in pipes}
+    for turn in range(setup.rounds + 1):
+        for name in list(seconds):
+            try:
+                if turn:
+                    pipes[name].send(True)
+                step = pipes[name].recv()
+            except (EOFError, OSError):  # its traceback is on stderr, and the others go on
+                failed.append(name)
+                del seconds[name]
+                continue
+            seconds[name] += [step] if turn else []
+            print(f"Round {turn}, {name}: {1 / step:.2f} steps a second" if turn else f"{name} is warm", flush=True)
+    if setup.rounds:
+        print_table(seconds, setup.methods[0])
+    for name in seconds:
+        pipes[name].send(False)
+    sys.exit(f"These failed: {', '.join(failed)}" if failed else None)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from tcpl_plugin.utils.errors import TcplError
 logger = logging.getLogger(__name__)
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+_cudnn: Any = torch.backends.cudnn
 
 
 def choose_device(name: str) -> torch.device:
@@ -36,7 +37,7 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 def prepare_device(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
+        _cudnn.benchmark = True
 
 
 def _compiler_fault(device: torch.device) -> str | None:
@@ -69,23 +70,33 @@ def compiled(module: nn.Module, device: torch.device) -> nn.Module:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """On Ampere and later, cuDNN's fp32 convolutions otherwise keep ten bits of each number."""
-    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    """On Ampere and later, cuDNN's fp32 convolutions otherwise keep ten bits of each number.
+
+    Reading `allow_tf32` raises while it disagrees with `fp32_precision`. So we never read it, and we keep the two in
+    agreement for the parts of torch that do.
+    """
+    before = _cudnn.conv.fp32_precision, _cudnn.rnn.fp32_precision
+    _set_cudnn_precision("ieee", "ieee")
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = allowed
+        _set_cudnn_precision(*before)
+
+
+def _set_cudnn_precision(conv: str, rnn: str) -> None:
+    _cudnn.allow_tf32 = conv == "tf32"
+    _cudnn.conv.fp32_precision, _cudnn.rnn.fp32_precision = conv, rnn
 
 
 @contextmanager
 def repeatable() -> Iterator[None]:
     """cuDNN otherwise picks its kernels by timing them, so that two processes may round differently."""
-    timed, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    timed, _cudnn.benchmark = _cudnn.benchmark, False
     try:
         with without_tf32():
             yield
     finally:
-        torch.backends.cudnn.benchmark = timed
+        _cudnn.benchmark = timed
 
 
 def seed_device(device: torch.device, seed: int) -> None:

@@ -1,9 +1,12 @@
 """A pretend GPU: tensors that say they are on cuda:0 or mps:0, compute on the host, and keep the device's rules.
 
-To torch they are on "cpu:0", which differs from "cpu" and needs no driver. Mixing devices, a host generator, `.numpy()`
-and (on mps) float64 raise, and all that would wait for the device is counted. There is no compiler, cuDNN or NCCL.
+To torch they are on "cpu:0", which differs from "cpu" and needs no driver. All that would wait for the device is
+counted. These raise: mixing devices, a host generator, `.numpy()`, a copy to the host that does not wait; on mps also
+float64, any other copy that does not wait, and adaptive pooling to sizes that do not divide. There is no compiler,
+cuDNN or NCCL.
 """
 
+import operator
 import traceback
 from collections import Counter
 from contextlib import ExitStack, contextmanager
@@ -19,6 +22,7 @@ aten = torch.ops.aten
 INSIDE, HOST = torch.device("cpu:0"), torch.device("cpu")
 COPIES = {aten._to_copy, aten.copy_}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+ADAPTIVE_POOLING = {aten._adaptive_avg_pool2d, aten.adaptive_avg_pool2d, aten.adaptive_max_pool2d}
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -74,12 +78,17 @@ class DeviceRules(TorchDispatchMode):
         return tree_map_only(torch.Tensor, placed, result)
 
     def check(self, operation, arguments, options, on_host):
-        kind = operation.overloadpacket
+        kind, is_mps = operation.overloadpacket, DeviceTensor.device.type == "mps"
         if kind in COPIES:
-            crosses = on_host or options.get("device") == HOST
-            if crosses and not (options.get("non_blocking") or arguments[2:] == (True,)):
+            to_host = options.get("device") == HOST or (kind is aten.copy_ and not on_device(arguments[0]))
+            waits = not (options.get("non_blocking") or arguments[2:] == (True,))
+            if (on_host or to_host) and waits:
                 self.wait("a blocking copy")
+            elif to_host or (on_host and is_mps):
+                raise RuntimeError("this copy could be read before it has landed")
             return
+        if is_mps and kind in ADAPTIVE_POOLING and any(map(operator.mod, arguments[0].shape[-2:], arguments[1])):
+            raise RuntimeError("Adaptive pool MPS: input sizes must be divisible by output sizes")
         if kind in INDEXING and on_device(arguments[0]):
             indices = [index for index in arguments[1] if index is not None]
             if any(index.dtype == torch.bool or not on_device(index) for index in indices):
@@ -111,6 +120,8 @@ class DeviceNames(TorchFunctionMode):
         options = {name: inside(value) for name, value in (options or {}).items()}
         if function in (torch.tensor, torch.as_tensor) and options.get("device") == INSIDE:  # these skip dispatch
             return function(*arguments, **options | {"device": HOST}).to(INSIDE)
+        if function is torch.Tensor.new_tensor and on_device(arguments[0]):
+            return function(arguments[0].host, *arguments[1:], **options).to(INSIDE)
         return function(*map(inside, arguments), **options)
 
 
