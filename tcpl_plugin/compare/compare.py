@@ -1,5 +1,6 @@
 """Running the cells of a comparison that are not yet done, and tabulating all that are."""
 
+import inspect
 import json
 import logging
 import multiprocessing
@@ -17,12 +18,12 @@ from tcpl_plugin.compare.shapes import cut
 from tcpl_plugin.compare.zero_shot import zero_shot
 from tcpl_plugin.config.settings import DATA_KEYS, several
 from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.evaluation.predictions import predict, score
+from tcpl_plugin.heads import HEADS
+from tcpl_plugin.labelers import LABELERS
+from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.report.comparison import FILES, write_comparison
-from tcpl_plugin.runs.checkpoints import load_checkpoint
-from tcpl_plugin.runs.folder import LOCK_NAME, RunFolder
+from tcpl_plugin.runs.folder import LOCK_NAME
 from tcpl_plugin.runs.identity import check_unchanged, identity
-from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.runs.train import train_task
 from tcpl_plugin.training.task import Task, read_task
 from tcpl_plugin.utils.devices import choose_device
@@ -35,10 +36,10 @@ from tcpl_plugin.utils.progress import announce
 logger = logging.getLogger(__name__)
 
 Result = dict[str, Any]
-"""`SCORES`, steps, seconds, the verdict, and `snapshots`: the accuracy of each model along the way."""
+"""`SCORES`, the steps, the seconds and the verdict; or an `error`."""
 SCORES = ("accuracy", "class_accuracy", "macro_f1", "h_score")
-NAMES, SCORING, SCRIPT = REDONE = "the class names", "the labels that score", "the script"
-"""Parts of a result's identity after whose change the cell is done again. Any other change is refused."""
+SCORING, NAMES, CODE = REDONE = "the labels that score", "the class names", "the user's code"
+"""If the first changes, a cell is scored again, and if another, trained again. Any other change is refused."""
 
 
 class Tasks(dict[tuple[Any, ...], Task]):
@@ -69,15 +70,14 @@ def compare(
     with FileLock(out / LOCK_NAME):  # another shard may be writing them
         output.check(*(out / name for name in FILES))
         cells = [replace(c, config=cut(c.config, tasks.of(c), c.shape, c.lists, output)) for c in cells]
-    for cell in cells:
-        output.check(cell.folder / RESULT_FILE)
+    output.check(*(cell.folder / RESULT_FILE for cell in cells))
     found = [(cell, _current(cell, tasks.of(cell))) for cell in cells[shard[0] - 1 :: shard[1]]]
     pending = [cell for cell, result in found if result is None or "error" in result]
     try:
-        if not devices:
-            _work(pending, tasks, run_script)
-        else:
+        if devices:
             _work_on_devices(pending, tasks, run_script, devices)
+        else:
+            _work(pending, tasks, run_script)
     finally:
         with FileLock(out / LOCK_NAME):
             done = [(cell, result) for cell in cells if (result := _current(cell, tasks.of(cell)))]
@@ -87,15 +87,20 @@ def compare(
     return rows
 
 
-def _current(cell: Cell, task: Task) -> Result | None:
-    """The cell's stored result, unless it is of other inputs."""
-    file = cell.folder / RESULT_FILE
+def _stored(cell: Cell) -> Result | None:
     try:
-        result = json.loads(file.read_bytes())
+        result = json.loads((file := cell.folder / RESULT_FILE).read_bytes())
     except (FileNotFoundError, ValueError):  # a damaged result is made again from its run
         return None
     if result.get("format") != FORMAT:
         raise TcplError(f"{file} is from another release, whose methods differ from these. Choose another --out.")
+    return result
+
+
+def _current(cell: Cell, task: Task) -> Result | None:
+    """The cell's stored result, unless it is of other inputs."""
+    if (result := _stored(cell)) is None:
+        return None
     before, now = result["identity"], _identity(cell, task)
     if "error" in result:  # the change may be what mends it
         return result if before == now else None
@@ -104,14 +109,16 @@ def _current(cell: Cell, task: Task) -> Result | None:
 
 
 def _identity(cell: Cell, task: Task) -> dict[str, Any]:
-    def contents(*paths: Path | None) -> list[str]:
-        return [path.read_bytes().hex() for path in paths if path is not None and path.is_file()]
+    def contents(*paths: Path | str | None) -> list[str]:
+        return [Path(path).read_bytes().hex() for path in paths if path is not None and Path(path).is_file()]
 
-    test = task.test and [task.test[0].digests, task.test[1].tolist()]
-    lists = contents(*several(cell.config.target), cell.config.test)  # which also say how their images were drawn
-    return identity(cell.config, task) | {
+    config, test = cell.config, task.test and [task.test[0].digests, task.test[1].tolist()]
+    lists = contents(*several(config.target), config.test)  # which also say how their images were drawn
+    named: Any = [(HEADS, config.head), (LABELERS, config.labeler), *((LOSSES, name) for name in config.alignments)]
+    modules = [inspect.getmodule(parts[name]) for parts, name in named if name in parts.keys() - parts.built_in]
+    return identity(config, task) | {
         SCORING: digest_of([task.target_labels.tolist(), test, lists])[:8],
-        SCRIPT: digest_of(contents(cell.method.script))[:8],
+        CODE: digest_of(contents(cell.method.script, *(getattr(module, "__file__", None) for module in modules)))[:8],
         "the script's arguments": list(cell.script_arguments),
     }
 
@@ -136,38 +143,29 @@ def _work_on_devices(
 def _work(cells: Sequence[Cell], tasks: Tasks, run_script: Callable[[Cell], Result]) -> None:
     for number, cell in enumerate(cells, 1):
         announce(f"[{number}/{len(cells)}] {cell.method.name}, {cell.task}, seed {cell.config.seed}")
+        now, before = _identity(cell, tasks.of(cell)), _stored(cell) or {}
+        anew = before.get("anew") or any(before.get("identity", now).get(key) != now[key] for key in (NAMES, CODE))
         try:
-            result = _run(cell, tasks.of(cell), run_script)
+            result = _run(cell, tasks.of(cell), run_script, anew)
         except Exception as error:  # whatever it is, the other cells may well succeed
             logger.warning("%s failed on %s: %s", cell.method.name, cell.task, error)
-            result = {"error": str(error) if isinstance(error, TcplError) else repr(error)}
-        record = {"format": FORMAT, **result, "identity": _identity(cell, tasks.of(cell))}
+            result = {"error": str(error) if isinstance(error, TcplError) else repr(error), "anew": anew}
+        record = {"format": FORMAT, **result, "identity": now}
         Output("compare").write_text(cell.folder / RESULT_FILE, json.dumps(record, indent=1))
 
 
-def _run(cell: Cell, task: Task, run_script: Callable[[Cell], Result]) -> Result:
-    config, run = cell.config, RunFolder(cell.folder)
+def _run(cell: Cell, task: Task, run_script: Callable[[Cell], Result], anew: bool) -> Result:
+    """Unless it is to be trained `anew`, a finished run is only scored again."""
     if cell.method.script:
-        config = config.with_steps(len(task.source), len(task.target), 1)
+        config = cell.config.with_steps(len(task.source), len(task.target), 1)
         return {"steps": config.steps} | run_script(replace(cell, config=config))
     if cell.method.is_zero_shot:
-        found = zero_shot(config, task)
-        return {name: found.get(name) for name in (*SCORES, "steps", "seconds")}
+        return zero_shot(cell.config, task)
     torch.compiler.reset()  # past eight variants of a step, torch would stop compiling it
-    # A run that is resumed at its end is only scored again. Other class names need another training.
-    before = load_checkpoint(run.checkpoint)["history"]["identity"] if run.checkpoint.exists() else {}
-    resume = before.get(NAMES) == identity(config, task)[NAMES]
-    metrics = train_task(config, task, run.path, resume=resume, overwrite=bool(before) and not resume)
+    metrics = train_task(cell.config, task, cell.folder, resume=not anew, overwrite=anew)
     role = "target" if task.test is None else "test"
     result = {name: metrics[f"{role}_{name}"] for name in SCORES}
-    result |= {name: metrics[name] for name in ("steps", "seconds", "verdict", "changed_share")}
-    return result | {"snapshots": [_score(StoredRun(path, config.device), task) for path in run.snapshots()]}
-
-
-def _score(run: StoredRun, task: Task) -> Result:
-    domain, labels = task.test or (task.target, task.target_labels)
-    scores = score(predict(*run.encoded(domain)), labels.numpy(), task.classes.true_names, None)
-    return {"accuracy": scores and scores["accuracy"]}
+    return result | {name: metrics[name] for name in ("steps", "seconds", "verdict", "changed_share")}
 
 
 def _sampling_error(task: Task) -> float | None:
@@ -182,9 +180,6 @@ def _row(cell: Cell, task: Task, result: Result) -> dict[str, Any]:
     config, changed = cell.config, result.get("changed_share")
     row = {"method": cell.method.name, "task": cell.task, "seed": config.seed}
     row |= {name: result.get(name) for name in (*SCORES[:2], "seconds", *SCORES[2:], "verdict", "steps")}
-    if config.snapshots:
-        scores = [model["accuracy"] for model in [*result.get("snapshots", []), row] if model["accuracy"] is not None]
-        row["oracle_accuracy"] = max(scores, default=None)
     return row | {
         "changed_percent": changed and 100 * changed,
         "sampling_error": _sampling_error(task),

@@ -14,6 +14,7 @@ from tcpl_plugin.compare.zero_shot import has_zero_shot
 from tcpl_plugin.config.public_datasets import PublicDataset
 from tcpl_plugin.config.recipes import DEFAULT_RECIPE
 from tcpl_plugin.config.settings import DATA_KEYS, Config
+from tcpl_plugin.labelers import AUTO
 from tcpl_plugin.runs.settings import resolve
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.files import digest_of
@@ -24,9 +25,9 @@ logger = logging.getLogger(__name__)
 SHARED_KEYS = (
     *DATA_KEYS,
     *("backbone", "weights", "pretrained", "freeze_backbone", "tune", "pooled_output", "text", "class_names"),
-    *("preprocessing", "image_size", "crop_fraction", "snapshots"),
+    *("preprocessing", "image_size", "crop_fraction"),
 )
-LABELERS_WITH_NAMES = ("auto", "propagation", "source-only")
+LABELERS_WITH_NAMES = (AUTO, "propagation", "source-only")
 """Those that start from the source-only model's logits, to which class names are added."""
 RESULT_FILE = "result.json"
 LONGEST_FOLDER_NAME = 100
@@ -48,9 +49,9 @@ class Cell:
 
     @property
     def title(self) -> str:
-        """A flag that all rows share changes our labeler alone, so only its rows say so."""
+        """Of the rows that share --class-shares even, only those that it changes say so."""
         config, even = self.config, TITLES["class_shares=even"]
-        is_even = config.class_shares == "even" and config.pseudo_labels and config.labeler == "auto"
+        is_even = config.class_shares == "even" and config.pseudo_labels and config.labeler in (AUTO, "committee")
         return self.method.title + f", {even}" * (is_even and even not in self.method.title)
 
     @property
@@ -92,6 +93,7 @@ def plan(
             if method.script and shared.freeze_backbone:
                 raise TcplError(f"{method.name} always trains its backbone, so it cannot join --freeze-backbone.")
             kept = {key: value for key, value in common.items() if key != "epochs" or "steps" not in method.settings}
+            kept["labeler"] = resolve(method.recipe, method.settings).labeler  # which --committee.views would change
             config = resolve(method.recipe, kept | method.settings | {"seed": seed})
             if reads_text and not _would_read_names(method, config):
                 config = config.model_copy(update={"text": False, "class_names": None})

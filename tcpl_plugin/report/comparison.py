@@ -115,8 +115,6 @@ def _by_task(title: str, rows: Rows, key: str) -> Table:
     columns = [_column(task, rows, [task], key) for task in tasks]
     if len(tasks) > 1:
         columns.append(_column("Mean", rows, tasks, key))
-    if key == "accuracy" and "oracle_accuracy" in rows[0]:
-        columns.append(_column("Oracle (uses target labels)", rows, tasks, "oracle_accuracy"))
     table = _table(title, rows, columns)
     for heading, name in {"Steps": "steps", "Seconds": "seconds"}.items():
         table.lines[0].append(heading)

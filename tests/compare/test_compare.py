@@ -1,5 +1,6 @@
 """`tcpl compare`."""
 
+import importlib
 import runpy
 import shutil
 import statistics
@@ -52,7 +53,6 @@ def test_the_default_methods_share_their_steps_and_are_named_as_in_a_paper(compa
         "nearest-examples": "Nearest examples (ours)",
     }
     assert {row["steps"] for row in rows} == {"6"}
-    assert "oracle" not in ended.out.lower()
     for row in rows:
         run = tmp_path / "out" / row["method"] / "day-to-dusk" / "0"
         assert float(row["accuracy"]) == load(run).evaluate(target)["accuracy"]
@@ -83,13 +83,19 @@ def test_only_the_papers_recipes_bear_their_names(tmp_path):
     methods = ["tcpl", "idc", "cdan+prototype+pl", "spl", str(own)]
     cells = plan(tmp_path, methods, [], [], None, {"class_shares": "even", "labeler": "committee"})
     assert [cell.title for cell in cells] == [
-        "Prototypes with our labeler (ours), even class shares",
+        "Prototypes (ours), even class shares",
         "Memory with a logistic loss (ours)",
         "CDAN, prototype head, our labeler, even class shares",
         "SPL",
         "tcpl-paper.yaml, even class shares",
-        "Nearest examples (ours), labeler=committee",
+        "Nearest examples (ours), TCPL's committee, even class shares",
     ]
+
+
+def test_a_flag_for_the_committee_gives_no_row_another_labeler(tmp_path):
+    cells = plan(tmp_path, ["spl", "nearest-examples", "tcpl-paper"], [], [], None, {"committee.threshold": 0.5})
+    assert [cell.config.labeler for cell in cells] == ["spl", "auto", "committee"]
+    assert cells[2].config.committee.threshold == 0.5
 
 
 def test_rows_with_class_names_and_rows_without_have_rivals_of_their_own_kind(tmp_path, monkeypatch):
@@ -240,15 +246,6 @@ def test_array_jobs_and_devices_share_the_cells(compare):
     assert (ended.status, len(rows)) == (0, 3)
 
 
-def test_snapshots_add_an_oracle_column_that_is_marked_so(compare, target, tmp_path):
-    ended, (row,) = compare("--methods", "tcpl", snapshots=2, steps=30)
-    run = tmp_path / "out" / "tcpl" / "day-to-dusk" / "0"
-    accuracies = [load(model).evaluate(target)["accuracy"] for model in [*sorted(run.glob("snapshots/*")), run]]
-    assert len(accuracies) == 3
-    assert (float(row["accuracy"]), float(row["oracle_accuracy"])) == (accuracies[-1], max(accuracies))
-    assert "Oracle (uses target labels)" in ended.out
-
-
 def test_without_labels_nothing_is_ranked_until_a_test_gives_some(compare, target, tmp_path):
     (flat := tmp_path / "flat").mkdir()
     for image in target.glob("*/*"):
@@ -286,6 +283,21 @@ def test_edited_class_names_are_trained_on_anew(compare, tmp_path, monkeypatch):
         (tmp_path / "names.csv").write_text(f"class,text\nmug,{text}\n")
         assert compare("--methods", "spl", "--class-names", tmp_path / "names.csv")[0].status == 0
     assert [metrics["resumed_from_step"] for metrics in trained] == [0, 0]
+
+
+def test_a_method_whose_code_was_edited_is_trained_anew(compare, tmp_path, monkeypatch):
+    monkeypatch.setattr(LOSSES, "_parts", dict(LOSSES._parts))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(tmp_path)
+    run, logged = RunFolder(tmp_path / "out" / "mine" / "day-to-dusk" / "0"), []
+    for value in (1, 2):
+        code = f"class Mine(t.Loss):\n    def forward(self, s, _): return 0 * s.logits.sum() + {value}\n"
+        (tmp_path / "mine.py").write_text(f"import tcpl_plugin as t\n{code}t.register_loss('mine', Mine)")
+        monkeypatch.delitem(sys.modules, "mine", raising=False)
+        importlib.import_module("mine")
+        assert compare("--methods", "mine")[0].status == 0
+        logged.append(run.read_log()[-1]["losses"]["alignment"])
+    assert logged == [1, 2]
 
 
 def test_the_example_with_a_bank_of_target_features_gets_a_row(source, target, tmp_path, monkeypatch):

@@ -143,7 +143,8 @@ def idc():
 
 def test_idc_similarity_and_summed_score():
     head = idc()[0]
-    assert head.matches(plain(5, 0)).similarity[0, 0, :5].tolist() == pytest.approx([1, 0.8, 0.5, 0.2, 0])
+    similarities = head.bank.similarities(head.features(plain(5, 0)))[0, 0, :5]
+    assert similarities.tolist() == pytest.approx([1, 0.8, 0.5, 0.2, 0])
     # The four nearest slots count. A new slot has the value 1 / 4.
     assert head.scores(head(plain(5, 0)))[0].tolist() == pytest.approx([0.4 + 0.24 + 0.1 + 0.02, 0.5 / 4])
     evidence = head.evidence(plain(5, 0), torch.tensor([0]))

@@ -40,13 +40,14 @@ titles:
   nearest-examples: Nearest examples (ours)
   foundation: Foundation recipe (ours)
   demo: Demo recipe (ours)
-  tcpl: Prototypes with our labeler (ours)
+  tcpl: Prototypes (ours)
   tcpl-balanced: Prototypes with a balanced committee (ours)
   idc: Memory with a logistic loss (ours)
   pl: our labeler
   none: no alignment
   class_shares=even: even class shares
   text=off: no class names
+  labeler=committee: TCPL's committee
   labeler=source-only: taught its own answers
   prototype.pool_sizes=1: one scale
   prototype.discrimination_weight=0: no discrimination loss
