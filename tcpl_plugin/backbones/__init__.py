@@ -20,10 +20,13 @@ from tcpl_plugin.backbones.probing import check_maps
 from tcpl_plugin.backbones.request import Request
 from tcpl_plugin.backbones.timm_models import build_timm, timm_network
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.progress import announce
 
 __all__ = ["BUILT_IN", "Backbone", "as_maps", "create_backbone", "fingerprint"]
 
 logger = logging.getLogger(__name__)
+
+IMAGENET_CLASSES = (1000, 1001)
 
 
 def create_backbone(
@@ -70,11 +73,35 @@ def create_backbone(
     backbone.blueprint = built.blueprint
     backbone.own_classifier = None if built.classifier is None else OwnClassifier(built.classifier)
     if blueprint is None:  # a stored run opens as it was trained
+        if built.classifier is None and built.last_layers:
+            _say_why_unused(request, built.last_layers)
         if own or is_hugging_face(name):
             check_maps(backbone, name, backbone.preprocessing.size, trusted=own)
         if own and built.blueprint is not None:
             built.blueprint["timm"] = _name_in_timm(backbone)
     return backbone
+
+
+def _say_why_unused(request: Request, layers: dict[str, int]) -> None:
+    """No classifier is dropped in silence. `layers` has the outputs of each layer after the backbone."""
+    origin, outputs = request.checkpoint.path if request.checkpoint else f"'{request.name}'", list(layers.values())
+    if request.checkpoint is not None and request.checkpoint.run_card:
+        announce(f"Only the backbone of {origin} is used. To go on from its classifier, give --from.")
+    elif request.class_count in outputs:
+        logger.warning(
+            "The classifier of %s cannot be the baseline, since '%s' has no place for its layers (%s). "
+            "In Python, build the whole model and pass it as backbone=.",
+            *(origin, request.name, ", ".join(layers)),
+        )
+    elif len(outputs) > 1:
+        announce(f"The {len(outputs)} layers after the backbone in {origin} are not used.")
+    elif request.class_count is None or outputs[0] in IMAGENET_CLASSES:
+        announce(f"The {outputs[0]}-class classifier of {origin} is not used.")
+    else:
+        logger.warning(
+            "The classifier of %s has %d outputs and the source has %d classes, so it cannot be the baseline.",
+            *(origin, outputs[0], request.class_count),
+        )
 
 
 @torch.random.fork_rng(devices=[])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.backbones.layout import as_maps, with_pooled
+from tcpl_plugin.backbones.layout import WrappedNetwork, as_maps
 from tcpl_plugin.backbones.own import OwnNetwork
 from tcpl_plugin.backbones.preprocessing import from_config
 from tcpl_plugin.backbones.probing import in_eval_mode, noise_image
@@ -24,7 +24,7 @@ class Backbone(nn.Module):
     """A network without its classifier, from images (B, 3, S, S) to feature maps and a pooled vector.
 
     Args:
-        network: Has timm's interface. One that is not timm's may give both its outputs from `own_features`.
+        network: A timm model, or a `WrappedNetwork`.
         pooled_output: Whether `encode` pools as the network does, or else by the mean of the maps.
         image_size: S. By default, the network's own.
 
@@ -40,7 +40,6 @@ class Backbone(nn.Module):
         self.network, self.pooled_output = network, pooled_output
         self.out_features: int = network.num_features
         self.preprocessing = from_config(network.pretrained_cfg, image_size)
-        self.mean, self.std = self.preprocessing.mean, self.preprocessing.std
         self.blueprint: dict[str, Any] | None = None
         self.adapted_layers: list[str] = []
         self.own_classifier: OwnClassifier | None = None
@@ -64,18 +63,20 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Maps (B, D, H, W), which is what tllib expects of a backbone."""
-        return as_maps(self.network.forward_features(images), self.network)
+        return as_maps(getattr(self.network, "forward_features", self.network)(images), self.network)
 
     def encode(self, images: Tensor) -> Features:
         return self.own_features(images) if self.pooled_output else Features.of(self(images))
 
     def own_features(self, images: Tensor) -> Features:
         """With the network's own pooled output, which for a convolutional one is the mean."""
-        if hasattr(self.network, "own_features"):
-            return self.network.own_features(images)
-        output = self.network.forward_features(images)
-        pooled = self.network.forward_head(output, pre_logits=True) if output.ndim == 3 else None
-        return with_pooled(as_maps(output, self.network), pooled)
+        if isinstance(self.network, WrappedNetwork):
+            maps, pooled = self.network.outputs(images)
+        else:
+            maps = as_maps(output := self.network.forward_features(images), self.network)
+            pooled = self.network.forward_head(output, pre_logits=True) if output.ndim == 3 else None
+        # Heads take both at one width, so a vector of another width gives way to the mean.
+        return Features.of(maps if pooled is None or pooled.shape != maps.shape[:2] else Features(maps, pooled))
 
 
 def alike(sample: Tensor, other: Tensor) -> bool:

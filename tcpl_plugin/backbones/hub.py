@@ -4,7 +4,7 @@ import json
 import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import PackageNotFoundError, distribution
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,9 @@ def is_hugging_face(name: str) -> bool:
     return "/" in name.removeprefix("timm/")
 
 
-def require(name: str, *packages: str) -> None:
-    if absent := [package for package in packages if not _is_installed(package)]:
-        raise TcplError(f"The Hugging Face model '{name}' needs {absent[0]}. Install tcpl-plugin with its extra: [hf].")
-
-
-def _is_installed(package: str) -> bool:
-    try:
-        return bool(distribution(package))
-    except PackageNotFoundError:
-        return False
+def require(name: str, package: str) -> None:
+    if find_spec(package) is None:
+        raise TcplError(f"The Hugging Face model '{name}' needs {package}. Install tcpl-plugin with its extra: [hf].")
 
 
 @contextmanager
@@ -75,8 +68,19 @@ def fetched(name: str, *files: str) -> Path:
     raise faults[0]
 
 
+def published_config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type.startswith("timm"):
+        raise TcplError(f"'{name}' is a timm model. Give --backbone timm's own name for it, or --weights its folder.")
+    if hasattr(config, "mask_ratio"):
+        config.mask_ratio = 0.0  # hiding patches is for pretraining
+    return config
+
+
 def pretrained_model(name: str, config: Any, kind: str = "AutoModel") -> tuple[Any, set[str]]:
-    """The model, and the names of the tensors that its file lacks.
+    """The model, and the names of the matrices that its file lacks, which are left random.
 
     Given a name with no safetensors file, transformers asks a service to convert it. Given a folder, it never does.
     """
@@ -94,4 +98,5 @@ def pretrained_model(name: str, config: Any, kind: str = "AutoModel") -> tuple[A
             f"{file} is damaged, or holds Python objects, and loading those could run code. "
             "Choose a model that has a model.safetensors."
         ) from error
-    return model, set(report["missing_keys"])
+    matrices = {key for key, tensor in model.state_dict().items() if tensor.ndim > 1 and not key.endswith("mask_token")}
+    return model, matrices & set(report["missing_keys"])

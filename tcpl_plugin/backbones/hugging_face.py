@@ -1,7 +1,6 @@
 """Hugging Face vision models, with the few attributes of a timm model that `Backbone` uses."""
 
 import inspect
-import logging
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -13,19 +12,13 @@ from safetensors.torch import load
 from torch import Tensor, nn
 
 from tcpl_plugin.backbones.checkpoint import Tensors
-from tcpl_plugin.backbones.hub import NO_FOREIGN_CODE, pretrained_model, using_transformers
-from tcpl_plugin.backbones.layout import as_maps, with_pooled
+from tcpl_plugin.backbones.hub import NO_FOREIGN_CODE, pretrained_model, published_config, using_transformers
+from tcpl_plugin.backbones.layout import WrappedNetwork, as_maps
 from tcpl_plugin.backbones.preprocessing import as_config, from_config, from_processor
 from tcpl_plugin.backbones.probing import map_shape
-from tcpl_plugin.backbones.request import Built, Request, matrices
-from tcpl_plugin.backbones.timm_models import has_its_pooling
-from tcpl_plugin.backbones.weights import load_weights
+from tcpl_plugin.backbones.request import Built, Request
+from tcpl_plugin.backbones.weights import Loaded, load_weights, widths
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.features import Features
-
-logger = logging.getLogger(__name__)
-
-_NEVER_READ = ("mask_token", "batches_tracked")
 
 
 def build_hugging_face(request: Request) -> Built:
@@ -33,57 +26,43 @@ def build_hugging_face(request: Request) -> Built:
     if checkpoint is not None and checkpoint.is_transformers_folder:
         checkpoint, name, pretrained = None, str(checkpoint.file.parent), True
     network = HuggingFaceNetwork(name, request.image_size, pretrained, request.blueprint)
-    classifier, can_pool = None, True
-    if checkpoint is not None:
-        loaded = load_weights(checkpoint, name, network.model, rename=network.from_published)
-        can_pool, rest = has_its_pooling(network.model, loaded.absent), loaded.rest
-        if not checkpoint.run_card and request.class_count in map(len, matrices(rest).values()):
-            classifier = _classifier(name, network, rest, request.class_count)
-        if classifier is None:
-            request.pass_over(rest)
-    elif pretrained and network.outputs and request.accepts_classifier(network.outputs):
-        classifier = _classifier(name, network, None, network.outputs)
-    return Built(network, network.blueprint, can_pool, classifier)
+    loaded = checkpoint and load_weights(checkpoint, name, network.model, rename=network.from_published)
+    last_layers = widths(loaded.rest) if loaded else network.last_layers if pretrained else {}
+    fits = request.class_count in last_layers.values() and not (checkpoint and checkpoint.run_card)
+    classifier = _classifier(name, network, loaded, request.class_count) if fits else None
+    return Built(network, network.blueprint, not loaded or loaded.can_pool, classifier, last_layers)
 
 
 @torch.random.fork_rng(devices=[])
-def _classifier(name: str, network: "HuggingFaceNetwork", rest: Tensors | None, outputs: Any) -> nn.Module | None:
-    """The model as published, or else the network's weights with the `rest` of their checkpoint, if those fit."""
+def _classifier(name: str, network: "HuggingFaceNetwork", loaded: Loaded | None, outputs: Any) -> nn.Module | None:
+    """The whole model as it is published, or as a checkpoint has it. None if any of it would be random."""
     with using_transformers(name):
         from transformers import AutoModelForImageClassification
 
-        config = _published_config(name)
+        config = published_config(name)
         config.num_labels = outputs
-        if rest is None:
+        if loaded is None:
             model, missing = pretrained_model(name, config, "AutoModelForImageClassification")
-            if missing := {key for key in missing if not key.endswith(_NEVER_READ)}:
-                logger.warning("The classifier of '%s' cannot be the baseline: it lacks '%s'.", name, min(missing))
-                return None
         else:
             model = AutoModelForImageClassification.from_config(config, **NO_FOREIGN_CODE)
-            state = network.model.state_dict(prefix=f"{model.base_model_prefix}.")
-            state |= {key[key.index("classifier.") :]: tensor for key, tensor in rest.items() if "classifier." in key}
-            if any(key not in state or state[key].shape != part.shape for key, part in model.state_dict().items()):
-                return None
-            model.load_state_dict(state, strict=False)
-    return _Logits(model.float(), network.pretrained_cfg.get("bgr", False))
+            missing = set() if loaded.fill(model, f"{model.base_model_prefix}.") else {"classifier"}
+    return None if missing else _Logits(model.float(), network.pretrained_cfg.get("bgr", False))
 
 
 class _Logits(nn.Module):
     def __init__(self, model: nn.Module, is_bgr: bool) -> None:
         super().__init__()
-        self.model, self._is_bgr = model, is_bgr
-        self._arguments = {"interpolate_pos_encoding": True} if _can_interpolate(model) else {}
+        self.model, self._is_bgr, self._arguments = model, is_bgr, _at_any_size(model)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(pixel_values=images.flip(1) if self._is_bgr else images, **self._arguments).logits
 
 
-def _can_interpolate(model: nn.Module) -> bool:
-    return "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+def _at_any_size(model: nn.Module) -> dict[str, Any]:
+    return dict.fromkeys(inspect.signature(model.forward).parameters.keys() & {"interpolate_pos_encoding"}, True)
 
 
-class HuggingFaceNetwork(nn.Module):
+class HuggingFaceNetwork(WrappedNetwork):
     """`blueprint` rebuilds it, with random weights, without a download. No model's own code is ever run.
 
     transformers renames a model's layers from one release to the next, and keeps only the names in its saved files.
@@ -93,14 +72,17 @@ class HuggingFaceNetwork(nn.Module):
     def __init__(self, name: str, image_size: int | None, pretrained: bool, blueprint: dict[str, Any] | None) -> None:
         super().__init__()
         with using_transformers(name):
-            from transformers import AutoConfig, AutoModel
+            from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
             if blueprint is None:
-                config, self.pretrained_cfg = _published_config(name), _input_config(name)
+                config = published_config(name)
+                processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+                is_bgr = bool(getattr(processor, "do_flip_channel_order", False))
+                self.pretrained_cfg = as_config(from_processor(processor, name)) | {"bgr": is_bgr}
             else:
                 config, self.pretrained_cfg = AutoConfig.for_model(**blueprint["config"]), blueprint["statistics"]
             is_classifier = any("ForImageClassification" in kind for kind in config.architectures or ())
-            self.outputs: int = config.num_labels if is_classifier else 0
+            self.last_layers: dict[str, int] = {"classifier": config.num_labels} if is_classifier else {}
             if pretrained:
                 model, missing = pretrained_model(name, config)
             else:
@@ -110,12 +92,10 @@ class HuggingFaceNetwork(nn.Module):
         self.model = getattr(model, "vision_model", model).float()
         if getattr(getattr(self.model, "pooler", None), "dense", None) is not None:
             self.model.pooler = None  # a ViT's is unused here, and most checkpoints leave it random
-        used = self.model.state_dict(prefix="" if self.model is model else "vision_model.")
-        if missing := {key for key in missing & used.keys() if not key.endswith(_NEVER_READ)}:
-            logger.warning(
-                "'%s' lacks %d tensors, such as '%s'. They start at random.", name, len(missing), min(missing)
-            )
-        self._takes = set(inspect.signature(self.model.forward).parameters)
+        if missing := missing & self.model.state_dict(prefix="" if self.model is model else "vision_model.").keys():
+            raise TcplError(f"The weights of '{name}' lack {len(missing)} of its layers, such as '{min(missing)}'.")
+        self._arguments = _at_any_size(self.model)
+        self._is_mae = hasattr(config, "mask_ratio") and "noise" in inspect.signature(self.model.forward).parameters
         self.num_features = map_shape(self, name, from_config(self.pretrained_cfg, image_size).size)[0]
         self.register_load_state_dict_pre_hook(_rename_before_loading)
 
@@ -143,21 +123,10 @@ class HuggingFaceNetwork(nn.Module):
             return renamed | {key: tensors[key] for key in report["unexpected_keys"] if key in tensors}
         return tensors
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self._outputs(images)[0]
-
-    forward_features = forward
-
-    def own_features(self, images: Tensor) -> Features:
-        return with_pooled(*self._outputs(images))
-
-    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        config, arguments = self.model.config, dict[str, Any]()
-        patch = getattr(config, "patch_size", None)
+    def outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        patch, arguments = getattr(self.model.config, "patch_size", None), dict(self._arguments)
         across = images.shape[-1] // (patch if isinstance(patch, int) else 1)
-        if "interpolate_pos_encoding" in self._takes:
-            arguments["interpolate_pos_encoding"] = True
-        if "noise" in self._takes and getattr(config, "mask_ratio", None) == 0:  # which sorts an MAE's patches
+        if self._is_mae:  # which sorts its patches by this
             arguments["noise"] = torch.arange(across**2, device=images.device).expand(images.shape[0], -1)
         output = self.model(pixel_values=images.flip(1) if self.pretrained_cfg.get("bgr") else images, **arguments)
         tokens, pooled = output.last_hidden_state, output.get("pooler_output")
@@ -185,22 +154,3 @@ def portable_state(module: nn.Module) -> Tensors:
             state = {key: tensor for key, tensor in state.items() if not key.startswith(prefix)}
             state |= {prefix + key: tensor for key, tensor in network.published_state().items()}
     return state
-
-
-def _published_config(name: str) -> Any:
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type.startswith("timm"):
-        raise TcplError(f"'{name}' is a timm model. Give --backbone timm's own name for it, or --weights its folder.")
-    if hasattr(config, "mask_ratio"):
-        config.mask_ratio = 0.0  # hiding patches is for pretraining
-    return config
-
-
-def _input_config(name: str) -> dict[str, Any]:
-    from transformers import AutoImageProcessor
-
-    processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    is_bgr = bool(getattr(processor, "do_flip_channel_order", False))
-    return as_config(from_processor(processor, name)) | {"bgr": is_bgr}

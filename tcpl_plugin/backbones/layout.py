@@ -1,11 +1,11 @@
 """From whatever a network gives to maps and a pooled vector."""
 
 import math
+from typing import Any
 
 from torch import Tensor, nn
 
 from tcpl_plugin.utils.errors import TcplError, flag
-from tcpl_plugin.utils.features import Features
 
 
 def as_maps(output: Tensor, network: nn.Module) -> Tensor:
@@ -23,7 +23,15 @@ def as_maps(output: Tensor, network: nn.Module) -> Tensor:
     return output.permute(0, 3, 1, 2) if getattr(network, "output_fmt", "NCHW") == "NHWC" else output
 
 
-def with_pooled(maps: Tensor, pooled: Tensor | None) -> Features:
-    """Heads take both at one width, so a vector of another width gives way to the mean, as a missing one does."""
-    fits = pooled is not None and pooled.shape == maps.shape[:2]
-    return Features.of(Features(maps, pooled) if fits else maps)  # type: ignore[arg-type]
+class WrappedNetwork(nn.Module):
+    """A network that is not timm's, with the two attributes of timm's that `Backbone` reads."""
+
+    pretrained_cfg: dict[str, Any]
+    num_features: int
+
+    def outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Maps (B, D, H, W), and pooled vectors if it has its own."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.outputs(images)[0]

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.backbones.layout import as_maps, with_pooled
+from tcpl_plugin.backbones.layout import WrappedNetwork, as_maps
 from tcpl_plugin.backbones.preprocessing import TORCHVISION, from_config
 from tcpl_plugin.backbones.probing import map_shape
 from tcpl_plugin.backbones.request import Built, Request
 from tcpl_plugin.backbones.taps import Logits, Tapped, Taps, find_classifier
-from tcpl_plugin.backbones.timm_models import has_its_pooling, timm_network
-from tcpl_plugin.backbones.weights import load_weights
+from tcpl_plugin.backbones.timm_models import timm_network
+from tcpl_plugin.backbones.weights import load_weights, widths
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.features import Features
 from tcpl_plugin.utils.registry import Registry
 
 Builder = Callable[[bool], nn.Module]
@@ -45,32 +44,33 @@ def is_timm(module: nn.Module) -> bool:
 
 def build_own(request: Request, given: nn.Module | None) -> Built:
     """From a copy, so that training leaves the user's module as it is. `given` is for opening a stored run."""
-    blueprint, absent = request.blueprint or {"own": True}, set[str]()
+    blueprint, can_pool, last_layers = request.blueprint or {"own": True}, True, {}
     if given is None and blueprint.get("timm"):
         return Built(timm_network(blueprint["timm"], request.image_size, {}), blueprint)
     module: Any = copy.deepcopy(_module_named(request.name, request.pretrained, given)).to("cpu", torch.float32)
     if request.checkpoint is not None:
         loaded = load_weights(request.checkpoint, request.name, module)
-        absent = loaded.absent
-        request.pass_over(loaded.rest)
+        can_pool, last_layers = loaded.can_pool, widths(loaded.rest)
     if is_timm(module):
-        is_trained = module.num_classes > 0 and has_its_pooling(module, absent)
-        classifier = copy.deepcopy(module) if is_trained and request.accepts_classifier(module.num_classes) else None
+        outputs = module.num_classes if can_pool else 0
+        classifier = copy.deepcopy(module) if outputs == request.class_count else None
         module.reset_classifier(0)
-        return Built(module, blueprint, has_its_pooling(module, absent), classifier)
+        can_pool = can_pool or loaded.can_pool  # now that the classifier does not count
+        return Built(module, blueprint, can_pool, classifier, {"classifier": outputs} if outputs else last_layers)
 
     network, classifier = OwnNetwork(module, request.name, request.image_size), None
     if request.blueprint is None:
         outputs, taps = find_classifier(module, network.image_size)
         fits = outputs == request.class_count
-        if (taps or fits) and has_its_pooling(module, absent) and request.accepts_classifier(outputs):
-            classifier = Logits(copy.deepcopy(module), network.image_size)
+        if can_pool and (taps or fits):
+            last_layers = {"classifier": outputs}
+            classifier = Logits(copy.deepcopy(module), network.image_size) if fits else None
         # Any other last layer may as well give an embedding, which is then the features.
         if taps and (fits or type(module).__module__.startswith("torchvision.models")):
             blueprint["taps"] = taps
     if "taps" in blueprint:
         network = OwnNetwork(module, request.name, request.image_size, blueprint["taps"])
-    return Built(network, blueprint, "taps" in blueprint or has_its_pooling(module, absent), classifier)
+    return Built(network, blueprint, can_pool or "taps" in blueprint, classifier, last_layers)
 
 
 def _module_named(name: str, pretrained: bool, given: nn.Module | None) -> nn.Module:
@@ -97,7 +97,7 @@ def how_to_bring(name: str) -> str:
     return f"First import the code that calls register_backbone('{name}', ...), or install its package."
 
 
-class OwnNetwork(nn.Module):
+class OwnNetwork(WrappedNetwork):
     """A module from images to maps, tokens, vectors, or a pair of maps or tokens and pooled vectors.
 
     With `taps`, the module is a whole classifier, and its features are read from inside it.
@@ -116,15 +116,7 @@ class OwnNetwork(nn.Module):
         self.image_size = from_config(self.pretrained_cfg, image_size).size
         self.num_features = map_shape(self, name, self.image_size)[0]
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self._outputs(images)[0]
-
-    forward_features = forward
-
-    def own_features(self, images: Tensor) -> Features:
-        return with_pooled(*self._outputs(images))
-
-    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    def outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         output = (self._tapped or self.module)(images.contiguous())  # channels-last would break a `.view` in it
         maps, pooled = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
         if not (isinstance(maps, Tensor) and 2 <= maps.ndim <= 4 and maps.shape[0] == images.shape[0]):

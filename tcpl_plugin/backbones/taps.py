@@ -44,20 +44,15 @@ class Tapped:
 
     def __init__(self, module: nn.Module, taps: Taps) -> None:
         self._module, self._seen = module, dict[str, Tensor]()
-        if "maps" in taps:
-            module.get_submodule(taps["maps"]).register_forward_hook(self._note_output)
-        else:
-            module.get_submodule(taps["classifier"]).register_forward_hook(self._note_input)
+        self._reads_maps = "maps" in taps
+        module.get_submodule(taps.get("maps", taps["classifier"])).register_forward_hook(self._note)
 
     def __call__(self, images: Tensor) -> Tensor:
         self._module(images)
         return self._seen.pop("features")
 
-    def _note_input(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._seen["features"] = inputs[0]
-
-    def _note_output(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._seen["features"] = output
+    def _note(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        self._seen["features"] = output if self._reads_maps else inputs[0]
 
 
 class Logits(nn.Module):

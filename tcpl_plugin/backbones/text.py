@@ -1,27 +1,19 @@
 """Comparing images with texts, for backbones that were trained beside a text tower."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
 from torch.nn import functional as F
 
+from tcpl_plugin.backbones import hub
 from tcpl_plugin.backbones.checkpoint import Tensors
-from tcpl_plugin.backbones.hub import (
-    WEIGHTS_FILES,
-    fetched,
-    is_hugging_face,
-    pretrained_model,
-    require,
-    using_transformers,
-)
-from tcpl_plugin.utils.files import FullDiskError, cache_file, replacing
+from tcpl_plugin.data.row_store import RowStore
+from tcpl_plugin.utils.errors import TcplError
 
 logger = logging.getLogger(__name__)
 
@@ -34,31 +26,29 @@ WITHOUT_TEXT = "check its name, or add --text off to do without the names of the
 
 
 def reads_text(backbone: str) -> bool:
-    if not is_hugging_face(backbone):
+    if not hub.is_hugging_face(backbone):
         return False
-    with using_transformers(backbone, WITHOUT_TEXT):
-        return _config(backbone).model_type in READ_TEXT
-
-
-def _config(backbone: str) -> Any:
-    from transformers import AutoConfig
-
-    return AutoConfig.from_pretrained(backbone, trust_remote_code=False)
+    with hub.using_transformers(backbone, WITHOUT_TEXT):
+        return hub.published_config(backbone).model_type in READ_TEXT
 
 
 def read_class_names(backbone: str, texts: Sequence[str]) -> TextScorer | None:
     """None for a backbone without a text tower. The tower is loaded only for texts that the cache lacks."""
     if not reads_text(backbone):
         return None
-    with using_transformers(backbone, WITHOUT_TEXT):
+    with hub.using_transformers(backbone, WITHOUT_TEXT):
         try:
-            fetched(backbone, "tokenizer_config.json")
+            hub.fetched(backbone, "tokenizer_config.json")
         except OSError:
             logger.warning("'%s' comes without its tokenizer, so the names of the classes are not read.", backbone)
             return None
-        weights = fetched(backbone, *WEIGHTS_FILES)
-        key = [str(weights.resolve()), weights.stat().st_mtime_ns, list(texts)]
-        return partial(_cosines, **_remembered(key, partial(_embedded, backbone, _config(backbone), texts)))
+        weights = hub.fetched(backbone, *hub.WEIGHTS_FILES)
+        store = RowStore([str(weights.resolve()), weights.stat().st_mtime_ns, list(texts)], ["texts"])
+        if not (stored := store.read("texts", ["all"]).get("all")):
+            stored = save(_embedded(backbone, texts))
+            with suppress(TcplError):  # the cache may be read-only
+                store.write(["all"], {"texts": [stored]})
+    return partial(_cosines, **load(stored))
 
 
 def _cosines(pooled: Tensor, texts: Tensor, projection: Tensor | None = None) -> Tensor:
@@ -68,12 +58,13 @@ def _cosines(pooled: Tensor, texts: Tensor, projection: Tensor | None = None) ->
 
 @torch.no_grad()
 @torch.random.fork_rng(devices=[])  # or a run's random numbers would depend on the cache
-def _embedded(name: str, config: Any, texts: Sequence[str]) -> Tensors:
+def _embedded(name: str, texts: Sequence[str]) -> Tensors:
     from transformers import AutoTokenizer
 
-    require(name, *["sentencepiece", "protobuf"] * (config.model_type == "siglip"))
+    if (config := hub.published_config(name)).model_type == "siglip":
+        hub.require(name, "sentencepiece")
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    model, parts = pretrained_model(name, config)[0].float(), []
+    model, parts = hub.pretrained_model(name, config)[0].float(), []
     # SigLIP was trained on lower case, padded to the full length with no mask, and reads its last position.
     form = {"padding": "max_length", "max_length": config.text_config.max_position_embeddings, "truncation": True}
     for start in range(0, len(texts), TEXTS_AT_A_TIME):
@@ -84,16 +75,3 @@ def _embedded(name: str, config: Any, texts: Sequence[str]) -> Tensors:
     if hasattr(model, "visual_projection"):
         tensors["projection"] = model.visual_projection.weight.detach()
     return tensors
-
-
-def _remembered(key: object, make: Callable[[], Tensors]) -> Tensors:
-    """The file begins with the SHA-256 of the rest."""
-    file = cache_file(key, ".tcpl-text")
-    with suppress(OSError):
-        stored = file.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return load(stored[32:])
-    contents = save(make())
-    with suppress(OSError, FullDiskError), replacing(file) as written:  # the cache may be read-only
-        written.write_bytes(hashlib.sha256(contents).digest() + contents)
-    return load(contents)

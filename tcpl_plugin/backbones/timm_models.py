@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from tcpl_plugin.backbones.checkpoint import Tensors
 from tcpl_plugin.backbones.hub import naming_missing_weights
-from tcpl_plugin.backbones.request import Built, Request, matrices
-from tcpl_plugin.backbones.weights import Loaded, load_weights
+from tcpl_plugin.backbones.request import Built, Request
+from tcpl_plugin.backbones.weights import load_weights, widths
 from tcpl_plugin.utils.errors import TcplError, suggestion
 
 # We choose these ourselves.
@@ -26,20 +25,11 @@ def build_timm(request: Request) -> Built:
     if checkpoint is None:
         return Built(create(pretrained=request.pretrained), blueprint)
     loaded = load_weights(checkpoint, request.name, create(), rebuild=lambda tensors: create(tensors=tensors))
-    classifier = None
-    if not checkpoint.run_card and request.class_count in map(len, matrices(loaded.rest).values()):
+    classifier, last_layers = None, widths(loaded.rest)
+    if not checkpoint.run_card and request.class_count in last_layers.values():
         with torch.random.fork_rng(devices=[]):
-            model = create(classes=request.class_count)
-        if _fill(model, loaded, loaded.inside) or _fill(model, loaded, loaded.rest):
-            classifier = model
-    if classifier is None:
-        request.pass_over(loaded.rest)
-    return Built(loaded.network, blueprint, has_its_pooling(loaded.network, loaded.absent), classifier)
-
-
-def has_its_pooling(network: nn.Module, absent: set[str]) -> bool:
-    """A normalisation that was left as it starts does no harm. A random matrix does."""
-    return all(tensor.ndim < 2 for key, tensor in network.state_dict().items() if key in absent)
+            classifier = model if loaded.fill(model := create(classes=request.class_count)) else None
+    return Built(loaded.network, blueprint, loaded.can_pool, classifier, last_layers)
 
 
 def timm_network(
@@ -71,23 +61,3 @@ def timm_network(
         network = timm.create_model(name, **arguments)
     network.pretrained_cfg.pop("state_dict", None)
     return network
-
-
-def _fill(model: nn.Module, loaded: Loaded, rest: Tensors) -> bool:
-    """Load the whole model, if `rest` has every tensor of its classifier and no other layer."""
-    state = {key: tensor for key, tensor in loaded.network.state_dict().items() if key not in loaded.absent}
-    wanted = {key: tensor for key, tensor in model.state_dict().items() if key not in state}
-    wanted = {key: tensor for key, tensor in wanted.items() if not key.endswith("num_batches_tracked")}
-    layers = {key.removesuffix(".bias") for key in rest if key.endswith(".bias")} | matrices(rest).keys()
-    found = {key: tensor for key, tensor in rest.items() if key.rpartition(".")[0] in layers}
-    if len(layers) == 1 and len(ours := matrices(wanted)) == 1:
-        # One linear layer is the classifier under any name, such as fc.1 after a dropout, and with or without a bias.
-        ((layer, weight),) = ours.items()
-        found = {f"{layer}.{key.rpartition('.')[2]}": tensor for key, tensor in found.items()}
-        if f"{layer}.bias" in wanted:
-            found.setdefault(f"{layer}.bias", torch.zeros(len(weight)))
-    found = {key: tensor for key, tensor in found.items() if not key.endswith("num_batches_tracked")}
-    if {key: part.numel() for key, part in found.items()} != {key: part.numel() for key, part in wanted.items()}:
-        return False
-    model.load_state_dict(state | {key: found[key].reshape(wanted[key].shape) for key in wanted}, strict=False)
-    return True

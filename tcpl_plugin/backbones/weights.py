@@ -14,7 +14,7 @@ from tcpl_plugin.backbones.checkpoint import Checkpoint, Tensors, weights_file
 from tcpl_plugin.utils.errors import TcplError, flag
 from tcpl_plugin.utils.progress import announce
 
-__all__ = ["Loaded", "backbone_named_by", "load_weights", "weights_file"]
+__all__ = ["backbone_named_by", "weights_file"]
 
 # Counters, and the layers after the feature maps.
 _OPTIONAL = re.compile(r"(heads?|head_dist|fc|fc_norm|classifier|attn_pool)\..*|.*num_batches_tracked")
@@ -35,6 +35,39 @@ class Loaded(NamedTuple):
     @property
     def rest(self) -> Tensors:
         return self.beside | self.inside
+
+    @property
+    def can_pool(self) -> bool:
+        """A normalisation that was left as it starts does no harm. A random matrix does."""
+        return all(tensor.ndim < 2 for key, tensor in self.network.state_dict().items() if key in self.absent)
+
+    def fill(self, model: nn.Module, prefix: str = "") -> bool:
+        """Load a whole model, which has the network under `prefix`, if the rest holds exactly its other layers."""
+        state = {prefix + key: part for key, part in self.network.state_dict().items() if key not in self.absent}
+        wanted = {
+            key: part for key, part in model.state_dict().items() if key not in state and "num_batches" not in key
+        }
+        for rest in (self.inside, self.rest):
+            layers = {key.removesuffix(".bias") for key in rest if key.endswith(".bias")} | widths(rest).keys()
+            found = {k: part for k, part in rest.items() if k.rpartition(".")[0] in layers and "num_batches" not in k}
+            if len(layers) == 1 and len(ours := widths(wanted)) == 1:
+                # One linear layer is the classifier under any name, such as fc.1 after a dropout. It may lack a bias.
+                ((layer, width),) = ours.items()
+                bias = {f"{layer}.bias": torch.zeros(width)} if f"{layer}.bias" in wanted else {}
+                found = bias | {f"{layer}.{key.rpartition('.')[2]}": part for key, part in found.items()}
+            if {key: part.numel() for key, part in found.items()} == {
+                key: part.numel() for key, part in wanted.items()
+            }:
+                model.load_state_dict(state | {key: found[key].reshape(wanted[key].shape) for key in wanted}, False)
+                return True
+        return False
+
+
+def widths(tensors: Tensors) -> dict[str, int]:
+    """The number of outputs of each linear and convolutional layer among them."""
+    return {
+        k.removesuffix(".weight"): len(t) for k, t in sorted(tensors.items()) if k.endswith(".weight") and t.ndim > 1
+    }
 
 
 def backbone_named_by(weights: Path) -> str | None:

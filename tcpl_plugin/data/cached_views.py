@@ -1,75 +1,52 @@
 """Views of a domain that are features already."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
 
-from tcpl_plugin.utils.features import Features
+from tcpl_plugin.data.feature_cache import EncodedView
+from tcpl_plugin.data.views import gathered
+from tcpl_plugin.utils.features import Encoded, Features
 from tcpl_plugin.utils.transfer import send
 
 
-class StoredView(Protocol):
-    """One view of each image, in main memory."""
-
-    def __len__(self) -> int: ...
-
-    def maps(self, indices: Tensor) -> Tensor:
-        """(B, H, W, D)."""
-
-    def pooled(self, indices: Tensor) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class _PooledView:
-    vectors: Tensor
-
-    def __len__(self) -> int:
-        return len(self.vectors)
-
-    def maps(self, indices: Tensor) -> Tensor:
-        return self.vectors[indices, None, None]
-
-    def pooled(self, indices: Tensor) -> Tensor:
-        return self.vectors[indices]
-
-
 class CachedViews:
-    """The weak view is the clean one. An image's strong views are fixed, so that all runs share them."""
+    """The weak view is the clean one. An image's strong views are fixed, so that all runs share them.
 
-    def __init__(self, clean: StoredView, strong: Sequence[StoredView], device: torch.device) -> None:
-        self._clean, self._strong, self.device = clean, strong, device
+    Args:
+        stored: The clean view, and then the strong ones.
+        only_pooled: Hold the pooled vectors in memory, give each as a map of one cell, and read no maps.
+    """
+
+    def __init__(self, stored: Sequence[EncodedView], only_pooled: bool = False) -> None:
+        self._stored, self._only_pooled, self.device = stored, only_pooled, stored[0].encoder.device
+        self._views: Sequence[Callable[[Tensor], Features]] = stored
+        if only_pooled:
+            self._views = [partial(self._as_one_cell, view.pooled(torch.arange(len(self)))) for view in stored]
 
     def __len__(self) -> int:
-        return len(self._clean)
+        return len(self._stored[0].rows)
 
     def pooled(self) -> "CachedViews":
-        """The same views held in memory, each with its pooled vector as a map of one cell. It reads no maps."""
-        clean, *strong = (_PooledView(view.pooled(torch.arange(len(self)))) for view in [self._clean, *self._strong])
-        return CachedViews(clean, strong, self.device)
+        return self if self._only_pooled else CachedViews(self._stored, only_pooled=True)
 
     def prefetch(self, indices: Tensor) -> None:
         """The operating system keeps the files in memory as far as they fit."""
 
     def clean(self, indices: Tensor) -> Features:
-        return self._features([(self._clean, indices)])
+        return self._views[0](indices)
 
     def weak(self, indices: Tensor, generator: Generator) -> Features:
         return self.clean(indices)
 
-    def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Features:
+    def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Encoded:
         if member is not None:
-            return self._features([(self._strong[member], indices)])
-        members = torch.randint(len(self._strong), indices.shape, generator=generator)
-        parts = [(view, indices[members == number]) for number, view in enumerate(self._strong)]
-        return self._features(parts, members.argsort(stable=True).argsort())
+            return self._views[1 + member](indices)
+        members = torch.randint(len(self._views) - 1, indices.shape, generator=generator)
+        return gathered(members, lambda number, places: self._views[1 + number](indices[places]))
 
-    def _features(self, parts: Sequence[tuple[StoredView, Tensor]], order: Tensor | None = None) -> Features:
-        def joined(rows: list[Tensor]) -> Tensor:
-            rows = [send(part, self.device) for part in rows]
-            return rows[0] if order is None else torch.cat(rows)[send(order, self.device)]
-
-        maps = joined([view.maps(indices) for view, indices in parts])
-        return Features(maps.float().permute(0, 3, 1, 2), joined([view.pooled(indices) for view, indices in parts]))
+    def _as_one_cell(self, vectors: Tensor, indices: Tensor) -> Features:
+        rows = send(vectors[indices], self.device)
+        return Features(rows[:, :, None, None], rows)

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -34,19 +34,8 @@ def _value(name: str) -> float | None:
     return float(name) if re.fullmatch(r"[+-]?\d{1,15}(\.\d+)?", name) else None
 
 
-def _check_spelling(origin: Path, new: list[str], known: list[str]) -> None:
-    """Only case and separators make a misspelling certain. Any other name may be a new class, and so may a letter."""
-    spelt = {_letters(name): name for name in known if len(name) > 1}
-    if misspelt := [f"'{name}'. Did you mean '{spelt[_letters(name)]}'?" for name in new if _letters(name) in spelt]:
-        raise TcplError(f"{origin} spells some classes otherwise. Rename them:{bulleted(misspelt)}")
-    if several := [f"'{name}'" for name in new if joins_classes(name, known)]:
-        raise TcplError(f"These labels in {origin} name several classes. Give one class an image:{bulleted(several)}")
-
-
-def _typo_of(name: str, known: list[str]) -> str:
-    """Names that differ in a number are different classes, however alike."""
-    numbers = re.findall(r"\d+", name)
-    return suggestion(name, [other for other in known if re.findall(r"\d+", other) == numbers], TYPO_CLOSENESS)
+def _all_numbers(names: Iterable[str]) -> bool:
+    return all(name.isdecimal() for name in names)
 
 
 @dataclass(frozen=True)
@@ -57,8 +46,6 @@ class Classes:
     """In the order of the model's outputs."""
     numbers: dict[str, int]
     """The numbers that the source list gave them; empty for a folder."""
-    aliases: dict[str, list[str]] = field(default_factory=dict)
-    """The other folders that a class's number covered in that list."""
 
     @classmethod
     def of_source(cls, source: Domain) -> "Classes":
@@ -86,7 +73,7 @@ class Classes:
             names.sort(key=source.numbers.__getitem__)
         if len(names) < 2:
             raise TcplError(f"The source needs two classes or more, but {source.origin} has only '{names[0]}'.")
-        return cls(names, source.numbers, source.aliases)
+        return cls(names, source.numbers)
 
     @property
     def true_names(self) -> list[str]:
@@ -100,15 +87,10 @@ class Classes:
     def with_new(self, names: Iterable[str | None], origin: Path) -> "Classes":
         """These classes, and after them any others among `names`."""
         new = sorted(set(filter(None, names)) - {*self.names, UNKNOWN})
-        _check_spelling(origin, new, self.names)
-        if new:
-            logger.warning(
-                "%s adds these classes:%s",
-                origin,
-                bulleted([f"'{n}'.{_typo_of(n, self.predicted_names)}" for n in new]),
-            )
+        if listed := self._checked(origin, new, self.predicted_names):
+            logger.warning("%s adds these classes:%s", origin, listed)
         following = {name: max(self.numbers.values(), default=0) + 1 + n for n, name in enumerate(new)}
-        return Classes([*self.names, *new], self.numbers and self.numbers | following, self.aliases)
+        return Classes([*self.names, *new], self.numbers and self.numbers | following)
 
     def _name_for(self, name: str) -> str:
         """The class that a label means. A spreadsheet turns 01 into 1, and 2.50 into 2.5."""
@@ -123,6 +105,14 @@ class Classes:
         gaps = {path: spelt[gap] for path, gap in domain.gaps.items() if spelt[gap] in self.names}
         return [spelt[name] if name else gaps.get(path) for path, name in zip(domain.paths, domain.names, strict=True)]
 
+    def _by_number(self, domain: Domain) -> dict[str, str]:
+        """The class that has the number of each of the domain's classes."""
+        ours = self.numbers or ({name: int(name) for name in self.names} if _all_numbers(self.names) else {})
+        if not ours and isinstance(domain.paths[0], Item) and _all_numbers(domain.numbers):
+            ours = {name: n for n, name in enumerate(self.names)}  # bare labels count the classes as ImageFolder does
+        name_of = {number: name for name, number in ours.items() if name in self.names}
+        return {theirs: name_of[number] for theirs, number in domain.numbers.items() if number in name_of}
+
     def given_names(self, domain: Domain) -> list[str | None]:
         """Each image's class in the labels that a person gave, or None. It may be a new class.
 
@@ -131,17 +121,14 @@ class Classes:
         Raises:
             TcplError: if no image has a label.
         """
-        by_number, is_dataset = {n: name for name, n in self.numbers.items()}, isinstance(domain.paths[0], Item)
-        if is_dataset and any(name != str(number) for name, number in domain.numbers.items()):
-            return domain.names  # it names its classes, and may count them otherwise
-        if all(name.isdecimal() for name in self.names):
-            by_number = {number: str(number) for number in domain.numbers.values()} | by_number
-        elif is_dataset:  # bare labels count the classes as ImageFolder does
-            by_number = by_number or dict(enumerate(self.names))
-        by_number |= {n: name for n in domain.numbers.values() if (name := self._name_for(str(n))) in self.names}
+        if isinstance(domain.paths[0], Item) and any(name != str(number) for name, number in domain.numbers.items()):
+            return domain.names  # a dataset that names its classes may count them otherwise
+        spelt = {theirs: self._name_for(str(number)) for theirs, number in domain.numbers.items()}
+        known = {theirs: name for theirs, name in spelt.items() if name in self.names}
+        by_number = self._by_number(domain)
+        meant = (spelt if _all_numbers(self.names) else {}) | (by_number if len(by_number) > len(known) else known)
         names = [
-            by_number.get(domain.numbers[written], name) if written in domain.numbers else name
-            for written, name in zip(domain.names, self._names_in(domain), strict=True)
+            meant.get(written or "", name) for written, name in zip(domain.names, self._names_in(domain), strict=True)
         ]
         replace(domain, names=names).check_labelled()
         return names
@@ -151,27 +138,33 @@ class Classes:
         return self.numbers[name] if self.numbers else self.names.index(name)
 
     def labels(self, domain: Domain) -> Tensor:
-        """Each image's position in `true_names`, or UNSET."""
-        self._check_first_number(domain)
+        """Each image's position in `true_names`, or UNSET.
+
+        Classes are matched by name. If one side has only numbers, and those match more classes, they are used.
+        """
         names = self._names_in(domain)
-        found = sorted(set(filter(None, names)))
-        index_of = self._match_merged(domain) | {name: self.names.index(name) for name in found if name in self.names}
+        if _all_numbers(self.names) or _all_numbers(domain.numbers):
+            if set(filter(None, names)) != set(self.names):
+                self._check_first_number(domain)
+            if len(by_number := self._by_number(domain)) > len(set(names) & set(self.names)):
+                names = [name and by_number.get(name, f"no. {domain.numbers.get(name)}") for name in domain.names]
+        found, position_of = sorted(set(filter(None, names))), {name: n for n, name in enumerate(self.names)}
         if domain.why_unlabelled:
             logger.warning("%s Its images count as unlabelled.", domain.why_unlabelled)
-        if not index_of:
-            index_of = self._match_by_number(domain)
-            if not index_of:
-                if found:
-                    logger.warning(
-                        "None of the labels in %s (such as '%s') is a source class (such as '%s'), so its images "
-                        "count as unlabelled. If its classes are elsewhere, give --class-level or --label-column.",
-                        *(domain.origin, found[0], self.names[0]),
-                    )
-                return torch.full((len(domain),), UNSET)
-        else:
-            self._warn_of_other_numbers(domain)
-        self._check_unknown(domain, [name for name in found if name not in index_of])
-        return torch.tensor([UNSET if name is None else index_of.get(name, len(self.names)) for name in names])
+        if found and position_of.keys().isdisjoint(found):
+            logger.warning(
+                "None of the labels in %s (such as '%s') is a source class (such as '%s'), so its images count as "
+                "unlabelled. If its classes are elsewhere, give --class-level or --label-column.",
+                *(domain.origin, found[0], self.names[0]),
+            )
+            return torch.full((len(domain),), UNSET)
+        unknown, absent = [name for name in found if name not in position_of], sorted(position_of.keys() - found)
+        if listed := self._checked(domain.origin, unknown, absent):
+            logger.warning(
+                "%s has classes that the source lacks. Their images count as wrong unless --unknown on finds them:%s",
+                *(domain.origin, listed),
+            )
+        return torch.tensor([UNSET if name is None else position_of.get(name, len(self.names)) for name in names])
 
     def required_labels(self, domain: Domain) -> Tensor:
         replace(domain, names=self._names_in(domain)).check_labelled()
@@ -179,61 +172,28 @@ class Classes:
             raise TcplError(f"No image in {domain.origin} has one of the run's classes. Use class folders or a list.")
         return labels
 
-    def _check_unknown(self, domain: Domain, unknown: list[str]) -> None:
-        _check_spelling(domain.origin, unknown, self.names)
-        absent = sorted(set(self.names) - set(domain.names))
-        if unknown:
-            logger.warning(
-                "%s has classes that the source lacks. Their images count as wrong unless --unknown on finds them:%s",
-                domain.origin,
-                bulleted([f"'{name}'.{_typo_of(name, absent)}" for name in unknown]),
+    def _checked(self, origin: Path, new: list[str], likely: list[str]) -> str:
+        """New names as a list, each with the `likely` one that it may be a typo of.
+
+        Only case and separators make a misspelling certain. Any other name may be a new class, and so may a letter.
+        """
+        spelt = {_letters(name): name for name in self.names if len(name) > 1}
+        if misspelt := [
+            f"'{name}'. Did you mean '{spelt[_letters(name)]}'?" for name in new if _letters(name) in spelt
+        ]:
+            raise TcplError(f"{origin} spells some classes otherwise. Rename them:{bulleted(misspelt)}")
+        if several := [f"'{name}'" for name in new if joins_classes(name, self.names)]:
+            raise TcplError(
+                f"These labels in {origin} name several classes. Give one class an image:{bulleted(several)}"
             )
-
-    def _match_merged(self, domain: Domain) -> dict[str, int]:
-        """A number that covers several folders may be named after one of them here, and after another there."""
-        name_of = {number: name for name, number in self.numbers.items() if name in self.names}
-        return {
-            theirs: self.names.index(ours)
-            for theirs, number in domain.numbers.items()
-            if (ours := name_of.get(number))
-            and {ours, *self.aliases.get(ours, [])} & {theirs, *domain.aliases.get(theirs, [])}
-        }
-
-    @property
-    def _numbered(self) -> dict[str, int]:
-        """`numbers`, or for folders that are all named by numbers, those."""
-        return self.numbers or ({n: int(n) for n in self.names} if all(n.isdecimal() for n in self.names) else {})
-
-    def _shares_only_numbers(self, domain: Domain) -> bool:
-        """Whether both number their classes, and one has no class names."""
-        both = (self._numbered, domain.numbers)
-        return all(both) and any(all(name.isdecimal() for name in names) for names in both)
+        likely = [name for name in likely if not re.search(r"\d", name)]  # defect_04 is no typo of defect_03
+        return bulleted([f"'{name}'.{suggestion(name, likely, TYPO_CLOSENESS)}" for name in new])
 
     def _check_first_number(self, domain: Domain) -> None:
-        ours, theirs = set(self._numbered.values()), set(domain.numbers.values())
-        if self._shares_only_numbers(domain) and any(theirs == {n + shift for n in ours} for shift in (-1, 1)):
+        ours = set(self.numbers.values() or (map(int, self.names) if _all_numbers(self.names) else ()))
+        theirs = set(domain.numbers.values())
+        if ours and any(theirs == {n + d for n in ours} for d in (-1, 1)):
             raise TcplError(
                 f"{domain.origin} counts its classes from {min(theirs)} and the source from {min(ours)}, and there "
                 "are no names to match them by. Number them alike, or give class names in a CSV file."
-            )
-
-    def _match_by_number(self, domain: Domain) -> dict[str, int]:
-        if not self.numbers and isinstance(domain.paths[0], Item):  # bare labels count the classes as ImageFolder does
-            return {name: n for name, n in domain.numbers.items() if name == str(n) and n < len(self.names)}
-        if not self._shares_only_numbers(domain):
-            return {}
-        index_of = {number: self.names.index(name) for name, number in self._numbered.items()}
-        return {name: index_of[number] for name, number in domain.numbers.items() if number in index_of}
-
-    def _warn_of_other_numbers(self, domain: Domain) -> None:
-        differences = [
-            f"'{name}' is {number} there and {self.numbers[name]} in the source"
-            for name, number in sorted(domain.numbers.items())
-            if self.numbers.get(name, number) != number
-        ]
-        if differences:
-            logger.warning(
-                "%s numbers its classes differently from the source. They are matched by name:%s",
-                domain.origin,
-                bulleted(differences),
             )

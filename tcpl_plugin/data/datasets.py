@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -23,13 +23,6 @@ from tcpl_plugin.utils.progress import progress_bar
 
 # Enough to catch a transform that changes every second image.
 READ_TWICE = 16
-
-
-class Contents(NamedTuple):
-    paths: list[Path]
-    names: list[str | None]
-    numbers: dict[str, int]
-    inspection: Inspection
 
 
 def is_path(data: Any) -> bool:
@@ -90,8 +83,15 @@ def class_names(dataset: Any) -> list[str] | None:
     return None
 
 
-def read_dataset(dataset: Any, origin: Path, start: int = 0) -> Contents:
-    """Read each item once and keep none. One that has no file is named by its place, counted from `start`."""
+def read_dataset(
+    dataset: Any, origin: Path, start: int
+) -> tuple[list[Path], list[str | None], dict[str, int], Inspection]:
+    """The items, their classes, the classes' numbers and the faults. Each item is read once, and none is kept.
+
+    One that has no file is named by its place, counted from `start`.
+    """
+    if not len(dataset):
+        raise TcplError(f"{origin} is an empty {type(dataset).__name__}.")
     items = [Item.of(dataset, n, file_of(dataset, n) or origin / str(start + n)) for n in range(len(dataset))]
     found, names, numbered = Inspection([], {}, {}), list[str | None](), set[tuple[str, int]]()
     classes: dict[int, list[str] | None] = {}
@@ -105,7 +105,7 @@ def read_dataset(dataset: Any, origin: Path, start: int = 0) -> Contents:
             numbered |= set() if name is None or number is None else {(name, number)}
             advance(1)
     one_to_one = len(numbered) == len({number for _, number in numbered}) == len(set(names) - {None})
-    return Contents(list(items), names, dict(numbered) if one_to_one else {}, found)
+    return list(items), names, dict(numbered) if one_to_one else {}, found
 
 
 def _inspect(item: Item, found: Inspection) -> Any:

@@ -1,14 +1,14 @@
 """From an image file to what it stores: a Pillow image of 8 bits a channel, or an array of deeper values."""
 
-import mimetypes
 import os
 import re
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,14 @@ from tcpl_plugin.utils.errors import TcplError
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 )
-# Phones, cameras' raw files and instruments. Python's own table of types has some, and which depends on the system.
-_UNREAD_SUFFIXES = frozenset(
+# Phones, cameras' raw files and instruments.
+UNREAD_SUFFIXES = frozenset(
     {".heic", ".heif", ".jxl", ".jp2", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"}
-    | {".dcm", ".dicom", ".nii", ".fits", ".svs", ".ndpi", ".czi", ".nd2"}
+    | {".dcm", ".dicom", ".nii", ".fits", ".svs", ".ndpi", ".czi", ".nd2", ".tga", ".pbm", ".pnm", ".svg"}
 )
 MISSING = "does not exist"
-PIXELS_IN_MEMORY = 100_000_000
-"""Of all the images that threads are decoding at one time. A larger image is decoded alone."""
+MOST_PIXELS_IN_PARALLEL = 25_000_000
+"""Larger images are decoded one at a time, or threads could fill the memory."""
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _REDUCED_OR_MASK = 0b101  # of a TIFF page's NewSubfileType
 _FRAMES = "has several frames; save the one to classify, or each of them, as a file of its own"
@@ -43,37 +43,20 @@ class UnreadableImageError(TcplError):
         return f"{self.args[0]} {self.fault}."
 
 
-def in_another_format(path: PurePath) -> bool:
-    """Whether its name is that of an image which we do not read."""
-    suffix = path.suffix.lower()
-    if suffix in IMAGE_SUFFIXES:
-        return False
-    return suffix in _UNREAD_SUFFIXES or (mimetypes.guess_type(f"a{suffix}")[0] or "").startswith("image/")
+def names_an_image(text: str) -> bool:
+    """Whether it ends as an image's name does, in a format that we read or in another."""
+    suffix = PurePosixPath(text).suffix.lower()
+    return suffix in IMAGE_SUFFIXES or suffix in UNREAD_SUFFIXES
 
 
-class _Budget:
-    def __init__(self) -> None:
-        self.reset()
-        if hasattr(os, "register_at_fork"):  # a loader's worker has none of the threads that hold a share
-            os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self._taken, self._changed = 0, threading.Condition()
-
-    @contextmanager
-    def room_for(self, pixels: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._taken or self._taken + pixels <= PIXELS_IN_MEMORY)
-            self._taken += pixels
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._taken -= pixels
-                self._changed.notify_all()
+@cache
+def _lock_of(process: int) -> Any:
+    """One for each process, since a forked worker has none of the threads that may hold its parent's."""
+    return threading.Lock()
 
 
-_budget = _Budget()
+def _room_for(pixels: int) -> Any:
+    return _lock_of(os.getpid()) if pixels > MOST_PIXELS_IN_PARALLEL else nullcontext()
 
 
 @contextmanager
@@ -82,7 +65,7 @@ def stored_pixels(path: Path, draft: bool = False) -> Iterator[Image.Image | np.
     if isinstance(path, Item):
         yield path.read()[0]
         return
-    if in_another_format(path) and path.exists():
+    if path.suffix.lower() in UNREAD_SUFFIXES and path.exists():
         raise UnreadableImageError(path, "is in a format that is not read; convert it to JPEG, PNG or TIFF")
     try:
         with path.open("rb") as stream:
@@ -109,7 +92,7 @@ def _most_pixels() -> int:
 
 @contextmanager
 def _by_pillow(path: Path, draft: bool) -> Iterator[Image.Image | np.ndarray]:
-    with Image.open(path) as image, _budget.room_for(image.width * image.height):
+    with Image.open(path) as image, _room_for(image.width * image.height):
         # The further images in a camera's JPEG (MPO) are previews.
         if image.format not in ("TIFF", "MPO") and getattr(image, "is_animated", False):
             raise UnreadableImageError(path, _FRAMES)
@@ -172,7 +155,7 @@ def _tiff(path: Path, draft: bool) -> Iterator[Image.Image | np.ndarray]:
             return
         if pixels > _most_pixels():
             raise Image.DecompressionBombError
-        with _budget.room_for(pixels * bands):
+        with _room_for(pixels * bands):
             values = page.asarray(squeeze=False)[:, 0]  # planes, rows, columns, samples
             values = np.moveaxis(values[..., 0], 0, -1) if len(values) > 1 else values[0]
             yield values if tifffile.EXTRASAMPLE.UNASSALPHA in page.extrasamples else values[..., :3]

@@ -5,15 +5,15 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from tcpl_plugin.data.columns import NO_CHOICE, Columns, names_an_image
+from tcpl_plugin.data.columns import NO_CHOICE, Columns
 from tcpl_plugin.data.datasets import is_path, pieces, read_dataset
-from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, MISSING
+from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, MISSING, names_an_image
 from tcpl_plugin.data.folders import check_level, check_not_splits, folder_classes, list_folder
 from tcpl_plugin.data.inspection import Inspection, inspect_files
-from tcpl_plugin.data.labels import Row, classes_of
+from tcpl_plugin.data.labels import Row, names_of_numbers
 from tcpl_plugin.data.lists import OTHER_FORMATS, read_list
 from tcpl_plugin.data.locating import locate
 from tcpl_plugin.data.metadata import METADATA_FILES, check_no_other_classes, has_class_column, metadata_rows
@@ -26,6 +26,10 @@ logger = logging.getLogger(__name__)
 Data = str | Path | Sequence[str | Path]
 Images = Any
 """`Data`; or a PIL image, an array or a tensor, a batch, a Dataset, or a list of any of these."""
+_EMPTY_SHEET = (
+    ": none is filled in under `label`. If you labelled on its page, Save put the labels in another file, in your "
+    "browser's downloads folder. Give that file."
+)
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,6 @@ class Domain:
     """The number that an image list gives each class."""
     digests: list[str] = field(default_factory=list)
     """The SHA-256 of each file, or of an item's pixels."""
-    aliases: dict[str, list[str]] = field(default_factory=dict)
-    """For a class that a list's number gives, the other folders that the number covers."""
     scale: Scale = NO_SCALE
     """For the images that are deeper than 8 bits."""
     sizes: tuple[tuple[Path, int], ...] = ()
@@ -58,23 +60,18 @@ class Domain:
         return len(self.paths)
 
     def subset(self, indices: Sequence[int]) -> "Domain":
-        digests = [self.digests[index] for index in indices] if self.digests else []
-        paths, names = [self.paths[index] for index in indices], [self.names[index] for index in indices]
-        drawn = [self.drawn[index] for index in indices] if self.drawn else []
-        return replace(self, paths=paths, names=names, digests=digests, drawn=drawn, sizes=())
+        columns: dict[str, Any] = {name: getattr(self, name) for name in ("paths", "names", "digests", "drawn")}
+        return replace(
+            self, sizes=(), **{name: cells and [cells[n] for n in indices] for name, cells in columns.items()}
+        )
 
     def check_labelled(self) -> None:
         """Raise a `TcplError` that names the cause, unless some image has a label."""
-        if self.why_unlabelled:
-            raise TcplError(self.why_unlabelled)
-        if any(self.names):
-            return
-        if self.origin.suffix.lower() == ".csv":
-            raise TcplError(
-                f"No image in {self.origin} has a label: none is filled in under `label`. If you labelled on its page, "
-                "Save put the labels in another file, in your browser's downloads folder. Give that file."
+        if self.why_unlabelled or not any(self.names):
+            advice = (
+                _EMPTY_SHEET if self.origin.suffix.lower() == ".csv" else ". Use a folder for each class, or a list."
             )
-        raise TcplError(f"No image in {self.origin} has a label. Use a folder for each class, or a list.")
+            raise TcplError(self.why_unlabelled or f"No image in {self.origin} has a label{advice}")
 
     def parts(self) -> Iterator["Domain"]:
         """The domains that were joined, with the class names that they now share."""
@@ -114,17 +111,18 @@ def read_domain(
         name: images in memory are called <`name`>/0, <`name`>/1 and so on.
         may_measure: deep images that no known scale suits get their own, in place of an error.
     """
-    parts, levels, count = [], dict[str, Levels](), 0
+    parts, levels = list[Domain](), dict[str, Levels]()
     for piece in pieces(data):
         if is_path(piece):
             part, found = _from_disk(Path(os.path.abspath(Path(piece).expanduser())), root, columns, is_source)
         else:
-            part, found = _from_memory(piece, Path(f"<{name}>"), count)
+            paths, names, numbers, found = read_dataset(piece, Path(f"<{name}>"), sum(map(len, parts)))
+            part = Domain(Path(f"<{name}>"), paths, names, numbers)
         parts.append(_without(replace(part, digests=found.digests), found.faults, skip_bad))
-        levels, count = levels | found.levels, count + len(part)
+        levels |= found.levels
     if not parts:
         raise TcplError("No images were given.")
-    domain = _joined(parts, is_source)
+    domain = _joined(_named_alike(parts, is_source))
     _warn_of_copies(domain)
     # Each folder or list may come from another camera. Single files go with the first, and objects with each other.
     groups: dict[Path, dict[Path, Levels]] = defaultdict(dict)
@@ -137,34 +135,34 @@ def read_domain(
 def _from_disk(origin: Path, root: Path | None, columns: Columns, is_source: bool) -> tuple[Domain, Inspection]:
     if not origin.exists():
         raise TcplError(f"{origin} does not exist. Give a folder of images, an image list or an image.")
-    rows: dict[Path, list[Row]] = defaultdict(list)
+    rows, faults = defaultdict[Path, list[Row]](list), dict[Path, str]()
     if origin.is_dir():
-        domain, rows = _from_folder(origin, columns, is_source)
+        images, others = list_folder(origin)
+        domain = _from_folder(origin, images, others, rows, columns, is_source)
+        lost = [path for path in others if not path.suffix and not os.access(path, os.R_OK)]  # perhaps a whole class
+        faults = dict.fromkeys(lost, "is a link that leads nowhere, or may not be read")
     elif names_an_image(origin.name):
         domain = Domain(origin, [origin], [None])
     else:
-        listing = read_list(origin, columns)
-        for row, path in zip(listing.rows, locate(origin, [row.path for row in listing.rows], root), strict=True):
+        listed, why_unlabelled = read_list(origin, columns)
+        for row, path in zip(listed, locate(origin, [row.path for row in listed], root), strict=True):
             rows[path].append(row)
-        domain = _from_rows(origin, rows, listing.why_unlabelled)
+        domain = _from_rows(origin, rows, why_unlabelled)
     if not domain.paths:
-        raise TcplError(
-            f"{origin} holds no images. Give a folder or list of {', '.join(sorted(IMAGE_SUFFIXES))} files."
-        )
+        raise TcplError(f"{origin} holds no images. Give a folder or list of {' '.join(sorted(IMAGE_SUFFIXES))} files.")
     found = inspect_files(domain.paths)
-    faults = {
-        path: fault + (f" (line {rows[path][0].line})" if path in rows else "") for path, fault in found.faults.items()
-    }
+    faults |= {path: f"{why} (line {rows[path][0].line})" if rows[path] else why for path, why in found.faults.items()}
     for path, own in rows.items():
-        if len(lines := {row.label: row.line for row in own if row.label}) > 1:
+        if len(lines := {label: row.line for row in own for label in row.classes}) > 1:
             given = " and ".join(f"{label} on line {line}" for label, line in lines.items())
             faults.setdefault(path, f"has two labels: {given}. Give one class an image")
     return domain, found._replace(faults=faults)
 
 
-def _from_folder(folder: Path, columns: Columns, is_source: bool) -> tuple[Domain, dict[Path, list[Row]]]:
-    """The folder's images, with the rows that its metadata tables have for them."""
-    images, others = list_folder(folder)
+def _from_folder(
+    folder: Path, images: list[Path], others: list[Path], rows: dict[Path, list[Row]], columns: Columns, is_source: bool
+) -> Domain:
+    """`rows` gets those that the folder's metadata tables have for its images."""
     if not images and (packed := [file for file in others if file.suffix.lower() in OTHER_FORMATS]):
         file = max(packed, key=os.path.getsize)
         raise TcplError(f"{folder} holds no images. {file.name} is {OTHER_FORMATS[file.suffix.lower()]}")
@@ -172,35 +170,29 @@ def _from_folder(folder: Path, columns: Columns, is_source: bool) -> tuple[Domai
     if is_source:
         check_not_splits(folder, names)
     tables = [file for file in others if file.name.lower() in METADATA_FILES and file.is_file()]
-    if labelling := [table for table in tables if has_class_column(table, columns)]:
-        rows, why_unlabelled = metadata_rows(labelling, images, columns)
-        if why_unlabelled or any(row.label for own in rows.values() for row in own):
-            return _from_rows(folder, rows, why_unlabelled), {path: own for path, own in rows.items() if own}
+    found, why_unlabelled = metadata_rows([file for file in tables if has_class_column(file, columns)], images, columns)
+    if why_unlabelled or any(row.classes for own in found.values() for row in own):
+        rows.update(found)
+        return _from_rows(folder, found, why_unlabelled)
     if is_source and columns.class_level is None:
         check_level(folder, images)
-        if tables:
-            check_no_other_classes(tables, images, names)
-    return Domain(folder, images, names), {}
+        check_no_other_classes(tables, images, names)
+    return Domain(folder, images, names)
 
 
 def _from_rows(origin: Path, rows: dict[Path, list[Row]], why_unlabelled: str) -> Domain:
     """An image that is listed twice keeps the row that has a label."""
-    chosen = [
-        max(own, key=lambda row: bool(row.label), default=Row(0, PurePosixPath(), None, "")) for own in rows.values()
-    ]
-    names, numbers, aliases = classes_of(origin, chosen)
-    drawn = [row.drawn for row in chosen] if any(row.drawn for row in chosen) else []
-    gaps = {path: row.gap for path, row in zip(rows, chosen, strict=True) if row.gap}
+    chosen = [max(own, key=lambda row: bool(row.classes), default=Row()) for own in rows.values()]
+    name_of = names_of_numbers(origin, chosen)
     return Domain(
-        origin, list(rows), names, numbers, aliases=aliases, drawn=drawn, gaps=gaps, why_unlabelled=why_unlabelled
+        origin,
+        list(rows),
+        [name_of.get(row.classes[0], row.classes[0]) if row.classes else None for row in chosen],
+        {name: int(label) for label, name in name_of.items()},
+        drawn=[row.drawn for row in chosen],
+        gaps={path: row.cell for path, row in zip(rows, chosen, strict=True) if row.cell and not row.classes},
+        why_unlabelled=why_unlabelled,
     )
-
-
-def _from_memory(dataset: Any, origin: Path, start: int) -> tuple[Domain, Inspection]:
-    paths, names, numbers, found = read_dataset(dataset, origin, start)
-    if not paths:
-        raise TcplError(f"{origin} is an empty {type(dataset).__name__}.")
-    return Domain(origin, paths, names, numbers), found
 
 
 def _without(domain: Domain, faults: dict[Path, str], skip_bad: bool) -> Domain:
@@ -221,8 +213,7 @@ def _without(domain: Domain, faults: dict[Path, str], skip_bad: bool) -> Domain:
     )
 
 
-def _joined(parts: list[Domain], is_source: bool) -> Domain:
-    parts = _named_alike(parts, is_source)
+def _joined(parts: list[Domain]) -> Domain:
     drawn = [text for part in parts for text in part.drawn or [""] * len(part)]
     # Lists that number their classes differently have no numbering in common.
     numbers = {name: number for part in parts for name, number in part.numbers.items()}
@@ -233,7 +224,6 @@ def _joined(parts: list[Domain], is_source: bool) -> Domain:
         [name for part in parts for name in part.names],
         numbers if agreed else {},
         [digest for part in parts for digest in part.digests],
-        {name: others for part in parts for name, others in part.aliases.items()},
         sizes=tuple((part.origin, len(part)) for part in parts),
         drawn=drawn if any(drawn) else [],
         gaps={path: gap for part in parts for path, gap in part.gaps.items()},

@@ -5,13 +5,10 @@ What is stored for an image depends on no other image, so a run is the same whic
 
 import logging
 import math
-import os
 import random
 import shutil
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,12 +19,11 @@ from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.data.views import ImageViews
-from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast, repeatable
-from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Features
 from tcpl_plugin.utils.files import FullDiskError, cache_folder
-from tcpl_plugin.utils.progress import announce, progress_bar
+from tcpl_plugin.utils.progress import progress_bar
+from tcpl_plugin.utils.transfer import send
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +31,6 @@ logger = logging.getLogger(__name__)
 CACHE_FORMAT = 3
 # Images that are written together, and so the most that an interruption loses.
 ENCODING_BATCH = 16
-SECONDS_BEFORE_A_FORECAST = 3
-
-
-class Column(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -56,10 +46,11 @@ class Encoder:
     """Off, the mean of the maps is read in place of the pooled vector. Both are stored."""
 
     @property
-    def columns(self) -> dict[str, Column]:
+    def columns(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and type of what is stored for an image."""
         width, *grid = self.shape
-        vector = Column((width,), torch.float32)
-        return {"maps": Column((*grid, width), torch.float16), "pooled": vector, "mean": vector}
+        vector = (width,), torch.float32
+        return {"maps": ((*grid, width), torch.float16), "pooled": vector, "mean": vector}
 
     @property
     def bytes_per_image(self) -> int:
@@ -74,11 +65,8 @@ class Encoder:
         with autocast(self.device, self.dtype):
             parts = [self.encode(part.clone(memory_format=torch.channels_last)) for part in padded.split(size)]
         maps, pooled = (torch.cat(column)[: len(images)] for column in zip(*parts, strict=True))
-        return stored_rows(maps.permute(0, 2, 3, 1).half().contiguous().cpu(), pooled.cpu())
-
-
-def stored_rows(maps: Tensor, pooled: Tensor) -> dict[str, Tensor]:
-    return {"maps": maps, "pooled": pooled, "mean": torch.stack([one.float().mean((0, 1)) for one in maps])}
+        maps = maps.permute(0, 2, 3, 1).half().contiguous().cpu()
+        return {"maps": maps, "pooled": pooled.cpu(), "mean": torch.stack([one.float().mean((0, 1)) for one in maps])}
 
 
 def _row_name(digest: str, scale: Scale) -> str:
@@ -99,11 +87,9 @@ class EncodedView:
         self.store = RowStore(self.key, encoder.columns)
         self._found_damage = False
 
-    def __len__(self) -> int:
-        return len(self.digests)
-
-    def maps(self, indices: Tensor) -> Tensor:
-        return self._read("maps", indices.tolist())
+    def __call__(self, indices: Tensor) -> Features:
+        maps = send(self._read("maps", indices.tolist()), self.encoder.device)
+        return Features(maps.float().permute(0, 3, 1, 2), send(self.pooled(indices), self.encoder.device))
 
     def pooled(self, indices: Tensor) -> Tensor:
         return self._read("pooled" if self.encoder.pooled_output else "mean", indices.tolist())
@@ -138,7 +124,6 @@ class EncodedView:
                 unsound.append(position)
         if unsound and not self._found_damage:
             self._found_damage = True
-            _check_room(len(unsound), 0)
             logger.warning("Some features in %s are damaged or gone, and are computed again.", cache_folder())
         for positions in _in_batches(unsound):
             rows[positions] = self.encode([indices[position] for position in positions])[column]
@@ -150,7 +135,7 @@ def fill(views: Sequence[EncodedView]) -> None:
     work, planned, size = [], set[tuple[str, str]](), 0
     for view in views:
         key = str(view.key)
-        new = {view.rows[index]: index for index in view.missing(range(len(view)))}
+        new = {view.rows[index]: index for index in view.missing(range(len(view.rows)))}
         indices = [index for digest, index in new.items() if (key, digest) not in planned]
         planned |= {(key, digest) for digest in new}
         size += len(indices) * view.encoder.bytes_per_image
@@ -159,7 +144,6 @@ def fill(views: Sequence[EncodedView]) -> None:
         return
     _check_room(len(planned), size)
     random.Random().shuffle(work)  # so that processes share the work without agreeing on it
-    forecast = _Forecast(len(planned), size)
     with progress_bar("encoding", len(planned)) as advance:
         for number, (view, batch) in enumerate(work):
             for coming, its_batch in work[number : number + 2]:
@@ -167,7 +151,6 @@ def fill(views: Sequence[EncodedView]) -> None:
             if indices := view.missing(batch):
                 view.encode(indices)
             advance(len(batch))
-            forecast.advance(len(batch))
 
 
 def _in_batches(indices: list[int]) -> list[list[int]]:
@@ -177,37 +160,9 @@ def _in_batches(indices: list[int]) -> list[list[int]]:
 def _check_room(count: int, size: int) -> None:
     folder = cache_folder()
     existing = next(path for path in [folder, *folder.absolute().parents] if path.exists())
-    if not os.access(existing, os.W_OK):
-        raise TcplError(
-            f"The cache {folder} lacks {count:,} views of these images, and cannot be written to. "
-            "Set TCPL_CACHE to a folder that can."
-        )
     if size > (free := shutil.disk_usage(existing).free):
         raise FullDiskError(
             f"Caching {count:,} views of these images needs {size_in_words(size)} in {folder}, which has "
             f"{size_in_words(free)} free. Make room (`tcpl cache --clear` empties the cache), set TCPL_CACHE to a "
             "folder on a larger disk, or lower --image-size."
         )
-
-
-class _Forecast:
-    """Says once how long the rest will take. The first batch is not timed, since it warms the device up."""
-
-    def __init__(self, count: int, size: int) -> None:
-        self._count, self._size, self._left, self._timed = count, size, count, 0
-        self._start: float | None = None
-        self._silent = ranks.local_rank() > 0
-
-    def advance(self, count: int) -> None:
-        self._left -= count
-        if self._start is None:
-            self._start = time.monotonic()
-            return
-        self._timed += count
-        if (seconds := time.monotonic() - self._start) >= SECONDS_BEFORE_A_FORECAST and self._left and not self._silent:
-            self._silent, rest = True, seconds * self._left / self._timed
-            announce(
-                f"Encoding {self._count:,} views of images ({size_in_words(self._size)}) will take about "
-                f"{f'{rest:.0f} s' if rest < 120 else f'{rest / 60:.0f} min'} more. "
-                "If it is stopped, the same command goes on from there."
-            )

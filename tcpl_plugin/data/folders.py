@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, in_another_format
+from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 from tcpl_plugin.data.labels import class_name, means_unlabelled
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.outputs import PAGE_PICTURES, recorded
@@ -15,8 +15,9 @@ logger = logging.getLogger(__name__)
 
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _NO_CLASSES = SPLITS | {"dev", "eval", "holdout", "images", "imgs", "masks", "mask", "labels", "annotations"}
-# Our pages' pictures, and the thumbnails and bins of macOS, Windows, Synology and QNAP.
+# Our pages' pictures, and the thumbnails and bins of macOS, Windows, Linux, Synology and QNAP.
 _NO_DATA = {PAGE_PICTURES, "__MACOSX", "$RECYCLE.BIN", "@eaDir", "#recycle", "#snapshot", "@Recycle", "@__thumb"}
+_NO_DATA |= {"lost+found", "System Volume Information"}
 
 
 def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -24,10 +25,8 @@ def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     files = sorted(_files(folder))
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     others = [path for path in files if path.suffix.lower() not in IMAGE_SUFFIXES]
-    if unread := [str(path) for path in others if in_another_format(path)]:
+    if unread := [str(path) for path in others if path.suffix.lower() in UNREAD_SUFFIXES]:
         logger.warning("Images in these formats are left out. Convert them to JPEG or PNG:%s", bulleted(unread))
-    if broken := [f"{path} -> {path.readlink()}" for path in others if path.is_symlink() and not path.exists()]:
-        logger.warning("These links lead nowhere, so what they held is left out. Mend them:%s", bulleted(broken))
     return images, others
 
 
@@ -71,22 +70,13 @@ def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]
     """Links are followed, unless they lead back up. What is hidden, and what we wrote, is passed over."""
     if (real := folder.resolve()) in above:
         return
-    try:
-        entries, ours = list(folder.iterdir()), _our_files(folder)
-    except PermissionError:
-        logger.warning("%s is left out: you may not read it.", folder)
+    if not os.access(folder, os.R_OK):
+        yield folder
         return
+    # The demo's digits are the only images that we write as data. A run's evidence is read only if it is asked for.
     is_asked_for = not above and folder.name == "evidence"
-    for path in entries:
-        if path.name.startswith(".") or path.name in _NO_DATA:
-            continue
-        if path.is_dir():
-            if path.name != "evidence" or not (folder / "model.safetensors").exists():
-                yield from _files(path, above | {real})
-        elif is_asked_for or path.name not in ours:
-            yield path
-
-
-def _our_files(folder: Path) -> set[str]:
-    """The demo's digits are the only images that we write as data."""
-    return {name for name, entry in recorded(folder).items() if entry.command != "demo"}
+    ours = {name for name, entry in recorded(folder).items() if entry.command != "demo" and not is_asked_for}
+    for path in folder.iterdir():
+        is_evidence = path.name == "evidence" and (folder / "model.safetensors").exists()
+        if not (path.name.startswith(".") or path.name in _NO_DATA or path.name in ours or is_evidence):
+            yield from _files(path, above | {real}) if path.is_dir() else [path]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tcpl_plugin.data.decoding import stored_pixels
 from tcpl_plugin.data.items import Item
-from tcpl_plugin.data.scaling import NO_SCALE, Scale, strips, to_picture
+from tcpl_plugin.data.scaling import NO_SCALE, Scale, to_picture
 from tcpl_plugin.utils.transfer import send
 
 THUMBNAIL_SIDE = 224
@@ -31,24 +31,14 @@ def open_image(
     """The picture as a viewer shows it. With `shrink`, threads never hold many large pictures at their full size."""
     with stored_pixels(path) as pixels:
         image = as_rgb(to_picture(pixels, scale.of(path)) if isinstance(pixels, np.ndarray) else pixels)
-        if shrink is None:
-            return image
-        small = shrink(image)
-        image.close()
-        return small
+        return image if shrink is None else shrink(image)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """An 8-bit image of any mode, with white behind any transparency."""
-    if image.mode == "RGB" and not image.has_transparency_data:
-        return image
-    rgb = Image.new("RGB", image.size)
-    for rows in strips(*image.size):
-        strip = image.crop((0, rows.start, image.width, rows.stop))
-        if image.has_transparency_data:
-            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
-        rgb.paste(strip.convert("RGB"), (0, rows.start))
-    return rgb
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def thumbnail(path: Path, scale: Scale = NO_SCALE, most: int = THUMBNAIL_SIDE) -> Image.Image:

@@ -13,12 +13,12 @@ import numpy as np
 from tcpl_plugin.data.decoding import UnreadableImageError, stored_pixels
 from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.scaling import Levels, levels_of
+from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.progress import progress_bar
 
 # Part of the key of what is remembered: raise it when a check or the measuring of levels changes.
 CHECKS_VERSION = 2
-FILES_AT_A_TIME = 1024
 
 
 class Inspection(NamedTuple):
@@ -33,22 +33,19 @@ def inspect_files(paths: Sequence[Path]) -> Inspection:
     """An image that was found sound is remembered in the cache by its digest, and not decoded for a check again."""
     digests, store = [_digest(path) for path in paths], RowStore(["sound images", CHECKS_VERSION], ["levels"])
     known = {digest: json.loads(value) for digest, value in store.read("levels", digests).items()}
-    levels = {digest: Levels(*found) for digest, found in known.items() if found}
-    new = [(path, digest) for path, digest in zip(paths, digests, strict=True) if digest not in known]
-    faults: dict[Path, str] = {}
-    with ThreadPoolExecutor() as pool, progress_bar("checking images", len(new)) as advance:
-        for start in range(0, len(new), FILES_AT_A_TIME):
-            part, sound = dict(new[start : start + FILES_AT_A_TIME]), {}
-            for (path, digest), found in zip(part.items(), pool.map(_fault_or_levels, part), strict=True):
-                if isinstance(found, str):
-                    faults[path] = found
-                else:
-                    sound[digest] = found
-            levels |= {digest: found for digest, found in sound.items() if found}
-            with suppress(OSError, TcplError):  # predicting must not need a writable home folder
-                store.write(list(sound), {"levels": [json.dumps(found).encode() for found in sound.values()]})
-            advance(len(part))
-    return Inspection(digests, faults, levels)
+    new = {path: digest for path, digest in zip(paths, digests, strict=True) if digest not in known}
+    faults, sound = {}, {}
+    with ThreadPoolExecutor(ranks.cores()) as pool, progress_bar("checking images", len(new)) as advance:
+        for path, found in zip(new, pool.map(_fault_or_levels, new), strict=True):
+            if isinstance(found, str):
+                faults[path] = found
+            else:
+                sound[new[path]] = found
+            advance(1)
+    if sound:
+        with suppress(TcplError):  # predicting must not need a writable home folder
+            store.write(list(sound), {"levels": [json.dumps(found).encode() for found in sound.values()]})
+    return Inspection(digests, faults, {digest: Levels(*found) for digest, found in (known | sound).items() if found})
 
 
 def _digest(path: Path) -> str:

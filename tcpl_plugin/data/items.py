@@ -2,7 +2,7 @@
 
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -18,17 +18,12 @@ Pixels = Image.Image | np.ndarray
 # Datasets are written for processes: few can be read by two threads, and two Subsets may share one open file.
 _reading = threading.RLock()
 
-if TYPE_CHECKING:
-    _Path = Path
-else:
-    _Path = type(Path())  # Path itself takes subclasses from Python 3.12
-
 
 class NotAnImageError(TcplError):
     """A fault in how the data is made, which skipping one image would not cure."""
 
 
-class Item(_Path):
+class Item(type(Path())):  # type: ignore[misc]  # Path itself takes subclasses only from Python 3.12
     """The image `dataset[index]`, read when it is needed. As a path it is only a name, such as <source>/12."""
 
     dataset: Any = None

@@ -4,8 +4,8 @@ import ast
 import logging
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections import Counter
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -19,22 +19,16 @@ logger = logging.getLogger(__name__)
 GAPS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
 # A list's folders are taken for its class names when at least this share of its rows agrees with them.
 FOLDER_AGREEMENT = 0.8
-_NOT_LABELLED = re.compile(r"(un|no|not|notyet)label(s|l?ed)?")
 
 
 class Row(NamedTuple):
-    line: int
-    path: PurePosixPath
-    label: str | None
-    drawn: str
-    gap: str = ""
-    """What was written in place of a label."""
-
-
-class ListClasses(NamedTuple):
-    names: list[str | None]
-    numbers: dict[str, int]
-    aliases: dict[str, list[str]]
+    line: int = 0
+    path: PurePosixPath = PurePosixPath()
+    cell: str = ""
+    """The label as it is written."""
+    classes: tuple[str, ...] = ()
+    """Those that it names: none for a gap, and several by mistake."""
+    drawn: str = ""
 
 
 def class_name(text: str) -> str:
@@ -43,7 +37,7 @@ def class_name(text: str) -> str:
 
 
 def means_unlabelled(name: str) -> bool:
-    return bool(_NOT_LABELLED.fullmatch(title_key(name)))
+    return bool(re.fullmatch(r"(un|no|not|notyet)label(s|l?ed)?", title_key(name)))
 
 
 def joins_classes(name: str, classes: Container[str]) -> bool:
@@ -52,56 +46,42 @@ def joins_classes(name: str, classes: Container[str]) -> bool:
     return len(parts) > 1 and all(part in classes for part in parts)
 
 
-def rows_of(file: Path, cells: Iterable[tuple[int, PurePosixPath, list[str], str]]) -> list[Row]:
-    """A row for each class that a line gives, or one without a label. `cells` are a line, path, labels and drawn."""
-    cells = list(cells)
-    written = {label for _, _, labels, _ in cells for label in labels}
-    # A folder of that name shows that a label is one class, whatever it looks like.
-    folders = {name for _, path, _, _ in cells for name in path.parent.parts}
-    meaning = {label: [label] if label in folders else _classes_in(label, written) for label in written}
-    if gaps := [f"line {line}: {label}" for line, _, labels, _ in cells for label in labels if label in GAPS - folders]:
-        logger.warning(
-            "In %s these labels are taken for gaps, unless the source has such a class:%s", file, bulleted(gaps)
-        )
-    rows = []
-    for line, path, labels, drawn in cells:
-        names = [name for label in labels for name in meaning[label] if not means_unlabelled(name)]
-        rows += [Row(line, path, name, drawn) for name in names] or [Row(line, path, None, drawn, "".join(labels))]
-    return rows
+def classes_in(file: Path, cells: set[str], folders: set[str]) -> dict[str, tuple[str, ...]]:
+    """The classes that each cell names. One that is a folder's name is one class, whatever it looks like."""
+
+    def read(cell: str) -> list[str]:
+        if cell in folders:
+            return [cell]
+        if cell.startswith(("[", "{")):  # a list as JSON or pandas writes it, or Label Studio's {"choices": [...]}
+            with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError):
+                value = ast.literal_eval(cell)
+                return list(map(str, value["choices"] if isinstance(value, dict) else value))
+        if "|" in cell or joins_classes(cell, cells):
+            return re.split(r"\s*[,;|]\s*", cell)
+        cell = re.sub(r"^(-?\d+)\.0$", r"\1", cell)  # as pandas writes the numbers of a column with gaps
+        return [] if cell in {"-1", *GAPS} else [cell]
+
+    if gaps := ", ".join(sorted(cells & GAPS - folders)):
+        logger.warning("In %s, %s is taken for no label, unless the source has such a class.", file, gaps)
+    return {cell: tuple(class_name(n) for n in read(cell) if n and not means_unlabelled(n)) for cell in cells}
 
 
-def _classes_in(cell: str, written: set[str]) -> list[str]:
-    if cell.startswith(("[", "{")):  # a list as JSON or pandas writes it, or Label Studio's {"choices": [...]}
-        with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError):
-            value = ast.literal_eval(cell)
-            return [str(name) for name in (value["choices"] if isinstance(value, dict) else value)]
-    if "|" in cell or joins_classes(cell, written):
-        return [name for name in re.split(r"\s*[,;|]\s*", cell) if name]
-    cell = re.sub(r"^(-?\d+)\.0$", r"\1", cell)  # as pandas writes the numbers of a column with gaps
-    return [] if cell in {"", "-1", *GAPS} else [cell]
-
-
-def classes_of(file: Path, rows: list[Row]) -> ListClasses:
-    """Each row's class. Numbers are named after their images' folders, if each number has a folder of its own."""
-    labelled = [(row, row.label, class_name(row.path.parent.name)) for row in rows if row.label is not None]
+def names_of_numbers(file: Path, rows: list[Row]) -> dict[str, str]:
+    """If all labels are numbers, a name for each: its images' folder if the folders are the classes, or the number."""
+    labelled = [(row, row.classes[0], class_name(row.path.parent.name)) for row in rows if row.classes]
     if not all(label.isdecimal() for _, label, _ in labelled):
-        return ListClasses([row.label and class_name(row.label) for row in rows], {}, {})
-    folders_of: dict[str, Counter[str]] = defaultdict(Counter)
-    for _, label, folder in labelled:
-        folders_of[label][folder] += 1
-    name_of = {label: folders.most_common(1)[0][0] for label, folders in folders_of.items()}
+        return {}
+    pairs = Counter((label, folder) for _, label, folder in labelled)
+    name_of = dict(pair for pair, _ in reversed(pairs.most_common()))
     strays = [
         f"line {row.line}: {row.path} has number {label}, which elsewhere means '{name_of[label]}'"
         for row, label, folder in labelled
         if folder != name_of[label]
     ]
-    aliases = {}
-    if len(set(name_of.values()) - {""}) < len(name_of) or len(strays) > (1 - FOLDER_AGREEMENT) * len(labelled):
+    is_one_to_one = sorted(name_of.values()) == sorted({folder for _, folder in pairs} - {""})
+    if not is_one_to_one or len(strays) > (1 - FOLDER_AGREEMENT) * len(labelled):
         longest = {int(label): label for label in sorted(name_of, key=len)}  # 01 and 1 are one class
-        name_of = {label: longest[int(label)] for label in name_of}
-    elif strays:
+        return {label: longest[int(label)] for label in name_of}
+    if strays:
         logger.warning("In %s some numbers contradict their folders; the numbers are used:%s", file, bulleted(strays))
-        taken = set(name_of.values())
-        aliases = {name_of[label]: others for label, f in folders_of.items() if (others := sorted(f.keys() - taken))}
-    numbers = {name: int(label) for label, name in name_of.items()}
-    return ListClasses([row.label and name_of[row.label] for row in rows], numbers, aliases)
+    return name_of

@@ -3,39 +3,22 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
-from tcpl_plugin.data.columns import NO_CHOICE, Columns, NoLabelsError, Table, is_a_title, names_an_image
-from tcpl_plugin.data.decoding import IMAGE_SUFFIXES
-from tcpl_plugin.data.labels import Row, rows_of
-from tcpl_plugin.data.tables import SEPARATORS, read_csv, read_json_lines
+from tcpl_plugin.data.columns import NO_CHOICE, Columns, NoLabelsError, Table, is_a_title
+from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, names_an_image
+from tcpl_plugin.data.labels import Row, classes_in
+from tcpl_plugin.data.tables import SEPARATORS, read_csv, read_json_lines, read_text
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.files import csv_text
 
-_AS_A_TABLE = "Save it as a CSV file with the columns path and label, or as JSON Lines (.jsonl)."
-_AS_OBJECTS = (
-    "Save its images as files in a folder for each class, or load it in Python and pass it to tcpl_plugin.train."
-)
+_AS_OBJECTS = "Save its images as files in a folder for each class, or pass them to tcpl_plugin.train in Python."
 OTHER_FORMATS = {
-    suffix: advice
-    for suffixes, advice in {
-        (".json",): f"a JSON file. {_AS_A_TABLE}",
-        (".xlsx", ".xls", ".ods", ".numbers"): "a spreadsheet. Save it as CSV, with the columns path and label.",
-        (".parquet",): f"a Parquet file. {_AS_OBJECTS} If it only lists files, save it as CSV.",
-        (".npz", ".npy"): f"a file of NumPy arrays. {_AS_OBJECTS}",
-        (
-            ".h5",
-            ".hdf5",
-            ".mat",
-            ".arrow",
-            ".feather",
-            ".pt",
-            ".pkl",
-            ".tfrecord",
-        ): f"a file of packed data. {_AS_OBJECTS}",
-        (".zip", ".tar", ".gz", ".tgz", ".7z"): "an archive. Unpack it, and give the folder.",
-    }.items()
-    for suffix in suffixes
+    ".json": "a JSON file. Save it as a CSV file with the columns path and label, or as JSON Lines (.jsonl).",
+    ".parquet": f"a Parquet file. {_AS_OBJECTS} If it only lists files, save it as CSV.",
+    **dict.fromkeys([".xlsx", ".xls", ".ods", ".numbers"], "a spreadsheet. Save it as CSV."),
+    **dict.fromkeys([".npz", ".npy"], f"a file of NumPy arrays. {_AS_OBJECTS}"),
+    **dict.fromkeys([".h5", ".hdf5", ".mat", ".arrow", ".pt", ".pkl", ".tfrecord"], f"packed data. {_AS_OBJECTS}"),
+    **dict.fromkeys([".zip", ".tar", ".gz", ".tgz", ".7z"], "an archive. Unpack it, and give the folder."),
 }
 _PATH_THEN_NUMBER = re.compile(r"(.+?)[\s,;]+(-?\d+)(?:\.0+)?")
 _PATH_THEN_NAME = re.compile(rf'(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))})"?)[\s,;]+([^\s,;].*)', re.IGNORECASE)
@@ -43,57 +26,46 @@ _PATH_THEN_NAME = re.compile(rf'(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))
 _SEVERAL_CELLS = re.compile(r".*\t.*|-?\d+[\s,;].*|.*([\s,;]+-?[\d.]+){2}")
 
 
-class Listing(NamedTuple):
-    rows: list[Row]
-    """A row that gives several classes comes once with each."""
-    why_unlabelled: str = ""
-    """A message, if the table's classes could not be read."""
-
-
-def read_list(file: Path, choice: Columns = NO_CHOICE) -> Listing:
+def read_list(file: Path, choice: Columns = NO_CHOICE) -> tuple[list[Row], str]:
+    """The rows, and a message if the table's classes could not be read."""
     table, choice = _table(file, choice)
     if not table.rows:
-        return Listing([])
-    path, why_unlabelled = table.path_column(choice), ""
+        return [], ""
+    column, blank, why_unlabelled = table.path_column(choice), [""] * len(table.rows), ""
     try:
-        labels = table.labels(choice, path)
+        cells = table.labels(choice, column)
     except NoLabelsError as error:
-        labels, why_unlabelled = [[] for _ in table.rows], str(error)
-    paths = [PurePosixPath(cell.replace("\\", "/")) for cell in table.cells(path)]
-    drawn = next(map(table.cells, table.titled(["drawn"])), [""] * len(paths))
-    rows = rows_of(file, zip(table.lines, paths, labels, drawn, strict=True))
-    if broken := [f"line {row.line}" for row in rows if not row.path.name or "\n" in f"{row.path}{row.label}"]:
+        cells, why_unlabelled = blank, str(error)
+    paths = [PurePosixPath(cell.replace("\\", "/")) for cell in table.cells(column)]
+    meaning = classes_in(file, set(cells), {name for path in paths for name in path.parent.parts})
+    drawn = next(map(table.cells, table.titled("drawn")), blank)
+    rows = list(map(Row, table.rows, paths, cells, map(meaning.__getitem__, cells), drawn))
+    if broken := [f"line {row.line}" for row in rows if not row.path.name or "\n" in f"{row.path}{row.cell}"]:
         raise TcplError(f"In {file} each row needs an image's path, and its class on the same line:{bulleted(broken)}")
-    return Listing(rows, why_unlabelled)
+    return rows, why_unlabelled
 
 
 def _table(file: Path, choice: Columns) -> tuple[Table, Columns]:
     """The file as a table, and the choice of columns that applies to it: none, for a plain list."""
     if (suffix := file.suffix.lower()) in OTHER_FORMATS:
         raise TcplError(f"{file} is not read, since it is {OTHER_FORMATS[suffix]}")
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise TcplError(
-            f"{file} is neither an image that we read nor a UTF-8 list. Save the list as UTF-8 text or CSV "
-            '(in Excel, "CSV UTF-8").'
-        ) from error
+    text = read_text(file)
     if suffix == ".jsonl":
         return read_json_lines(file, text), choice
     if suffix in (".csv", ".tsv"):
         return read_csv(file, text, choice), choice
-    lines = {n: line for n, line in enumerate(map(str.strip, text.split("\n")), 1) if line}
-    rows = {n: _path_and_label(line) for n, line in lines.items()}
-    rows = {
-        n: row
-        for n, row in rows.items()
-        if not lines[n].startswith("#") or (names_an_image(row[0]) and row[1].isdecimal())
-    }
-    first = next((lines[n] for n in rows), "")
+    lines = ["" if _is_comment(line.strip()) else line for line in text.split("\n")]
+    rows = {number: _path_and_label(line.strip()) for number, line in enumerate(lines, 1) if line.strip()}
+    first = next(filter(None, map(str.strip, lines)), "")
     if _has_columns(first, choice) or any(_SEVERAL_CELLS.fullmatch(label) for _, label in rows.values()):
-        kept = "\n".join(line if n in rows else "" for n, line in enumerate(text.split("\n"), 1))
-        return read_csv(file, kept, choice, SEPARATORS if re.search(f"[{SEPARATORS}]", first) else " "), choice
-    return Table(file, ["path", "label"], list(rows.values()), list(rows)), NO_CHOICE
+        separators = SEPARATORS if re.search(f"[{SEPARATORS}]", first) else " "
+        return read_csv(file, "\n".join(lines), choice, separators), choice
+    return Table(file, ["path", "label"], rows), NO_CHOICE
+
+
+def _is_comment(line: str) -> bool:
+    """A path may begin with # too."""
+    return line.startswith("#") and not ((row := _PATH_THEN_NUMBER.fullmatch(line)) and names_an_image(row[1]))
 
 
 def _has_columns(line: str, choice: Columns) -> bool:

@@ -3,6 +3,8 @@
 torchvision applies one amount to a whole batch, which would give every image of a step the same view.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -76,40 +78,25 @@ def warp(images: Tensor, matrices: Tensor, side: int, padding: str = "zeros") ->
     return sampled.add_(GREY).round_().to(torch.uint8)
 
 
-def _warp_by(images: Tensor, entries: dict[tuple[int, int], Tensor]) -> Tensor:
+def rotate(images: Tensor, degrees: Tensor) -> Tensor:
+    cos, sin, zero = degrees.deg2rad().cos(), degrees.deg2rad().sin(), torch.zeros_like(degrees)
+    return warp(images, torch.stack([cos, -sin, zero, sin, cos, zero], 1).view(-1, 2, 3), images.shape[-1])
+
+
+def _with_entry(row: int, column: int, factor: int, images: Tensor, amount: Tensor) -> Tensor:
     matrices = torch.eye(2, 3, device=images.device).repeat(len(images), 1, 1)
-    for (row, column), value in entries.items():
-        matrices[:, row, column] = value
+    matrices[:, row, column] = factor * amount
     return warp(images, matrices, images.shape[-1])
 
 
-def rotate(images: Tensor, degrees: Tensor) -> Tensor:
-    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
-    return _warp_by(images, {(0, 0): cos, (0, 1): -sin, (1, 0): sin, (1, 1): cos})
-
-
-def shear_x(images: Tensor, slope: Tensor) -> Tensor:
-    return _warp_by(images, {(0, 1): slope})
-
-
-def shear_y(images: Tensor, slope: Tensor) -> Tensor:
-    return _warp_by(images, {(1, 0): slope})
-
-
-def translate_x(images: Tensor, fraction: Tensor) -> Tensor:
-    return _warp_by(images, {(0, 2): -2 * fraction})
-
-
-def translate_y(images: Tensor, fraction: Tensor) -> Tensor:
-    return _warp_by(images, {(1, 2): -2 * fraction})
-
-
-def box_masks(boxes: Tensor, side: int) -> Tensor:
-    """Boxes (..., 4), as fractions left, top, right, bottom, to masks (..., side, side)."""
-    centres = (torch.arange(side, device=boxes.device) + 0.5) / side
-    left, top, right, bottom = boxes[..., None].unbind(-2)
-    return ((centres >= top) & (centres < bottom))[..., None] & ((centres >= left) & (centres < right))[..., None, :]
+# By a slope, and by a fraction of the side.
+shear_x, shear_y = partial(_with_entry, 0, 1, 1), partial(_with_entry, 1, 0, 1)
+translate_x, translate_y = partial(_with_entry, 0, 2, -2), partial(_with_entry, 1, 2, -2)
 
 
 def cutout(images: Tensor, boxes: Tensor) -> Tensor:
-    return images.masked_fill(box_masks(boxes, images.shape[-1])[:, None], GREY)
+    """Paint boxes (B, 4) grey. They are fractions: left, top, right, bottom."""
+    centres = (torch.arange(images.shape[-1], device=boxes.device) + 0.5) / images.shape[-1]
+    left, top, right, bottom = boxes[..., None].unbind(1)
+    rows, columns = (centres >= top) & (centres < bottom), (centres >= left) & (centres < right)
+    return images.masked_fill(rows[:, None, :, None] & columns[:, None, None], GREY)

@@ -15,6 +15,8 @@ ODD_IMAGES, ODD_REACH = 0.1, 2
 """Up to this share of the images, such as flashes, do not set a range if they pass the rest by this many spans."""
 KEPT_SHARE = 2 / 3
 """A range suits an image if it holds this much of its span. One with a bit too few holds half."""
+FEWEST_TO_DOUBT_A_RUN = 10
+"""Fewer images that a run's range does not suit may be dark frames of the same camera."""
 _ADVICE = "To choose, give --pixel-range=LOW,HIGH"
 
 
@@ -37,7 +39,7 @@ def domain_scale(
         }
         ranges = {kind: limits for kind, (limits, _) in found.items()}
         scale = Scale(ranges.get("integers"), ranges.get("floats"), any(chosen for _, chosen in found.values()))
-        _check_pictures(origin, deep, scale, is_measured=not (given or known))
+        _check_pictures(origin, deep, scale, 2 if not known else FEWEST_TO_DOUBT_A_RUN)
         by_path |= dict.fromkeys(deep, scale)
     first, *others = dict.fromkeys(by_path.values()) or [NO_SCALE]
     return JoinedScale(first.integers, first.floats, first.given, tuple(others), by_path) if others else first
@@ -82,11 +84,11 @@ def _without_odd_images(lows: list[float], highs: list[float]) -> Range:
     return min(end for end in lows if end >= low - reach), max(end for end in highs if end <= high + reach)
 
 
-def _check_pictures(origin: Path, deep: Mapping[Path, Levels], scale: Scale, is_measured: bool) -> None:
+def _check_pictures(origin: Path, deep: Mapping[Path, Levels], scale: Scale, fewest: int) -> None:
     lost = [f"{path} {fault}" for path, levels in deep.items() if (fault := scale.fault(levels))]
-    if is_measured and len(lost) > 1 and 2 * len(lost) >= len(deep):
+    if not scale.given and len(lost) >= max(fewest, len(deep) / 2):
         raise TcplError(
-            f"No one range of pixel values suits the images in {origin}. If they are from several cameras, give a "
+            f"Pixel values of {scale} do not suit the images in {origin}. If they are from several cameras, give a "
             f"folder or a list for each. {_ADVICE}:{bulleted(lost)}"
         )
     if lost:

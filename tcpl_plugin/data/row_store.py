@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.files import FullDiskError, cache_file, naming_a_full_disk
+from tcpl_plugin.utils.files import FullDiskError, cache_file
 
 SECONDS_TO_WAIT_FOR_A_LOCK = 600
 # A feature map spans tens of pages of the default size, and each is read by its own system call.
@@ -41,9 +41,8 @@ class RowStore:
 
     def write(self, digests: Sequence[str], values: Mapping[str, Sequence[bytes]]) -> None:
         """Add or replace these images' rows in every column: all of them, or none."""
-        with naming_a_full_disk(self.file):
-            self.file.parent.mkdir(parents=True, exist_ok=True)
         try:
+            self.file.parent.mkdir(parents=True, exist_ok=True)
             try:
                 self._insert(digests, values)
             except sqlite3.DatabaseError as error:
@@ -52,12 +51,8 @@ class RowStore:
                     raise
                 self.file.unlink(missing_ok=True)
                 self._insert(digests, values)
-        except sqlite3.DatabaseError as error:
-            if _code(error) == sqlite3.SQLITE_FULL:
-                raise FullDiskError(
-                    f"Could not write {self.file}: the disk is full. Make room, and try again."
-                ) from error
-            raise TcplError(
+        except (sqlite3.DatabaseError, OSError) as error:
+            raise (FullDiskError if _code(error) == sqlite3.SQLITE_FULL else TcplError)(
                 f"Could not write {self.file} ({error}). Make room on its disk, or set TCPL_CACHE to another folder."
             ) from error
 
@@ -85,7 +80,7 @@ class RowStore:
             yield database
 
 
-def _code(error: sqlite3.Error) -> int:
+def _code(error: Exception) -> int:
     """SQLite's primary result code."""
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
 

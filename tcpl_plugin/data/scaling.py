@@ -1,6 +1,6 @@
 """From pixel values that are deeper than 8 bits to a picture, by one scale for all the images of a domain."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -122,12 +122,6 @@ def fitted_range(levels: Levels) -> Range:
     return (levels.low, levels.high) if span else (levels.low - abs(levels.low), levels.high + abs(levels.high))
 
 
-def strips(width: int, height: int) -> Iterator[slice]:
-    """Rows few enough that a copy of them costs little."""
-    rows = max(1, PIXELS_AT_A_TIME // width)
-    return (slice(top, min(top + rows, height)) for top in range(0, height, rows))
-
-
 def to_picture(values: np.ndarray, scale: Scale = NO_SCALE) -> Image.Image:
     """An 8-bit image of mode L, RGB or RGBA, from values shaped as for `levels_of`. NaN becomes black."""
     values = values[..., 0] if values.shape[2:] == (1,) else values
@@ -137,7 +131,8 @@ def to_picture(values: np.ndarray, scale: Scale = NO_SCALE) -> Image.Image:
     if (limits := getattr(scale, kind)) is None:
         levels = levels_of(values)
         limits = fitted_range(levels) if levels and not np.isnan(levels.low) else (0, 1)
-    for rows in strips(values.shape[1], values.shape[0]):
+    step = max(1, PIXELS_AT_A_TIME // values.shape[1])  # so that the copies in float64 stay small
+    for rows in (slice(top, top + step) for top in range(0, len(values), step)):
         picture[rows] = _to_bytes(values[rows], limits)
         if values.shape[2:] == (4,):
             picture[rows, :, 3] = _to_bytes(values[rows, :, 3:], (0, 1) if kind == "floats" else SIXTEEN_BITS)[..., 0]

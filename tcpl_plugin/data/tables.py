@@ -4,10 +4,11 @@ import csv
 import io
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
-from tcpl_plugin.data.columns import Columns, Table, is_a_title, names_an_image
+from tcpl_plugin.data.columns import Columns, Table, is_a_title
+from tcpl_plugin.data.decoding import names_an_image
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.files import FORMULA_STARTS
 
@@ -16,9 +17,11 @@ LINES_SAMPLED = 50
 _LIKE_A_PATH = re.compile(r"\S*\w[/\\.]\w\S*")
 
 
-class Record(NamedTuple):
-    line: int
-    cells: list[str]
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TcplError(f'{file} is not UTF-8 text. If it is a list, save it so (in Excel, "CSV UTF-8").') from error
 
 
 def read_json_lines(file: Path, text: str) -> Table:
@@ -28,11 +31,9 @@ def read_json_lines(file: Path, text: str) -> Table:
             if line.strip():
                 objects[number] = {key: _cell(value) for key, value in json.loads(line).items()}
         except (ValueError, AttributeError, RecursionError) as error:
-            raise TcplError(
-                f'In {file}, line {number} is not a JSON object such as {{"file_name": "1.jpg"}}.'
-            ) from error
+            raise TcplError(f'In {file}, line {number} is no JSON object such as {{"file_name": "1.jpg"}}.') from error
     titles = list(dict.fromkeys(key for row in objects.values() for key in row))
-    return Table(file, titles, [[row.get(title, "") for title in titles] for row in objects.values()], list(objects))
+    return Table(file, titles, {line: [row.get(title, "") for title in titles] for line, row in objects.items()})
 
 
 def _cell(value: object) -> str:
@@ -41,53 +42,59 @@ def _cell(value: object) -> str:
 
 def read_csv(file: Path, text: str, choice: Columns, separators: str = SEPARATORS) -> Table:
     """Whatever stands above the header is a caption. Every line below it is a row."""
-    records = read_records(file, text, max(separators, key=lambda separator: _fit(text, separator)))
-    header, rows = _header_and_rows(records, choice)
-    if header and (long := [f"line {row.line}" for row in rows if any(row.cells[len(header) :])]):
+    records = read_records(file, text, names_an_image, separators)
+    header, start = _header(records, choice)
+    rows = {line: cells for line, cells in records.items() if line >= start}
+    width = len(header) or max(map(len, rows.values()), default=0)
+    if long := [f"line {line}" for line, cells in rows.items() if any(cells[width:])]:
         raise TcplError(
             f"In {file} these rows have more cells than the header. Give each column a title, and put quotes around "
             f"a cell that holds the separator:{bulleted(long)}"
         )
-    width = len(header) or max((len(row.cells) for row in rows), default=0)
-    cells = [(row.cells + [""] * width)[:width] for row in rows]
-    return Table(file, header or [""] * width, cells, [row.line for row in rows])
+    return Table(file, header or [""] * width, {line: (cells + [""] * width)[:width] for line, cells in rows.items()})
 
 
-def _fit(text: str, separator: str) -> tuple[int, int]:
-    """How many lines a separator splits so that an image's name stands alone, and how many it splits at all."""
-    lines = [line.split(separator) for line in text.split("\n", LINES_SAMPLED)[:LINES_SAMPLED] if separator in line]
-    return sum(any(names_an_image(cell.strip('" \t')) for cell in cells) for cells in lines), len(lines)
-
-
-def _header_and_rows(records: list[Record], choice: Columns) -> tuple[list[str], list[Record]]:
-    """The header stands above the first image, and has the most known titles or else the most cells."""
-    first_image = next((at for at, record in enumerate(records) if any(map(names_an_image, record.cells))), None)
+def _header(records: dict[int, list[str]], choice: Columns) -> tuple[list[str], int]:
+    """The line above the first image with the most known titles, or else the most cells; and where the rows start."""
+    first_image = next((line for line, cells in records.items() if any(map(names_an_image, cells))), None)
     chosen = {title for title in (choice.path, choice.label) if title and not title.isdecimal()}
-    above = [record.cells for record in records[: LINES_SAMPLED if first_image is None else first_image]]
-    counts = [(sum(is_a_title(cell) or cell in chosen for cell in cells), sum(map(bool, cells))) for cells in above]
+    above = {line: cells for line, cells in records.items() if line < (first_image or LINES_SAMPLED)}
+    counts = [(sum(is_a_title(c) or c in chosen for c in cells), sum(map(bool, cells))) for cells in above.values()]
     titles, filled = max(counts, default=(0, 0))
-    if not titles and (first_image is None or any(_LIKE_A_PATH.fullmatch(cells[0]) for cells in above)):
-        return [], records
+    if not titles and (first_image is None or any(_LIKE_A_PATH.fullmatch(cells[0]) for cells in above.values())):
+        return [], 1
     if not titles and filled < 2:
-        return [], records[first_image:]
-    at = counts.index((titles, filled))
-    return above[at], records[at + 1 :]
+        return [], first_image or 1
+    line = list(above)[counts.index((titles, filled))]
+    return above[line], line + 1
 
 
-def read_records(file: Path, text: str, separator: str) -> list[Record]:
-    """The lines that are not empty, without padding or the apostrophe that `csv_text` puts before a formula."""
+def read_records(
+    file: Path, text: str, is_key: Callable[[str], bool], separators: str = SEPARATORS
+) -> dict[int, list[str]]:
+    """The cells of each line that is not empty, without padding or the apostrophe that `csv_text` gives a formula.
+
+    The separator is the one that most often cuts out a cell for which `is_key` holds.
+    """
+
+    def fit(separator: str) -> tuple[int, int]:
+        lines = [line.split(separator) for line in text.split("\n", LINES_SAMPLED)[:LINES_SAMPLED] if separator in line]
+        return sum(any(is_key(cell.strip('" \t')) for cell in cells) for cells in lines), len(lines)
+
+    separator = max(separators, key=fit)
     padding = " \t".replace(separator, "")
     unpadded = re.sub(f'"[{padding}]+(?={separator}|$)', '"', text, flags=re.MULTILINE)  # strict csv takes none there
     reader = csv.reader(io.StringIO(unpadded), delimiter=separator, skipinitialspace=True, strict=True)
-    records, line = [], 1
+    records, line = {}, 1
     try:
         for cells in reader:
             swallowed = " ".join(cell.partition("\n")[2] for cell in cells).replace(separator, " ")
             if any(map(names_an_image, swallowed.split())):
                 raise csv.Error("it takes in the next row")
             if "".join(cells).strip():
-                cells = [cell.removeprefix("'") if cell[1:].startswith(FORMULA_STARTS) else cell for cell in cells]
-                records.append(Record(line, [cell.strip() for cell in cells]))
+                records[line] = [
+                    (c.removeprefix("'") if c[1:].startswith(FORMULA_STARTS) else c).strip() for c in cells
+                ]
             line = reader.line_num + 1
     except csv.Error as error:
         raise TcplError(

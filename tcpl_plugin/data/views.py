@@ -1,6 +1,6 @@
 """A domain's images as a model's inputs: clean, weakly or strongly augmented."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -10,8 +10,9 @@ from torch import Generator, Tensor
 from tcpl_plugin.data.augment import AugmentOptions, strong_view, weak_view
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.pixels import open_pixels
-from tcpl_plugin.utils.features import Encoded
+from tcpl_plugin.utils.features import Encoded, Features, concatenated
 from tcpl_plugin.utils.progress import progress_bar
+from tcpl_plugin.utils.transfer import send
 
 MEMORY_GIB = 4
 PASS_BATCH = 32
@@ -69,6 +70,15 @@ class ImageViews:
     def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Tensor:
         views = strong_view(self.pixels[indices], self.preprocessing.size, self.augment, generator)
         return self.preprocessing.normalise(views)
+
+
+def gathered(owners: Tensor, view: Callable[[int, Tensor], Encoded]) -> Encoded:
+    """One batch from several owners. `view` is given an owner's number and a mask of its places in the batch."""
+    inputs = concatenated([view(owner, owners == owner) for owner in owners.unique().tolist()])
+    order = owners.argsort(stable=True).argsort()
+    if isinstance(inputs, Features):
+        return Features(*(part[send(order, part.device)] for part in inputs))
+    return inputs[send(order, inputs.device)]
 
 
 def batches(title: str, views: Views, indices: Tensor | None = None, size: int = PASS_BATCH) -> Iterator[Tensor]:

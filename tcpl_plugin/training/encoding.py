@@ -95,7 +95,7 @@ def frozen_domains(
         images = ImageViews(domain.paths, preprocessing.scaled(domain.scale), config.augment, encoder.device, 0)
         views.append([EncodedView(images, domain.digests, encoder, member) for member in [None, *range(strong_views)]])
     fill([view for of_domain in views for view in of_domain])
-    return [CachedViews(clean, strong, encoder.device) for clean, *strong in views]
+    return list(map(CachedViews, views))
 
 
 def _encoder(config: Config, backbone: Backbone, size: int) -> Encoder:

@@ -34,7 +34,7 @@ def test_a_file_gives_texts_and_the_other_classes_keep_their_names(tmp_path, for
         (b"007,a stapler, open\n", "line 1: it has too many cells"),
         (b"007,stapler\n007,spy\n", "line 2: '007' has another text"),
         (b"class,text\n", "must have rows of class,text"),
-        ("café,bar".encode("cp1252"), "a UTF-8 CSV file"),
+        ("café,bar".encode("cp1252"), "is not UTF-8 text"),
     ],
 )
 def test_a_fault_is_named(tmp_path, contents, fault):

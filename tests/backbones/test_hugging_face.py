@@ -5,7 +5,6 @@ import hashlib
 import io
 import shutil
 import string
-from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 
 import huggingface_hub
@@ -97,6 +96,14 @@ def test_shuffled_patches_are_refused(published, monkeypatch, order, reason):
         create_backbone(published("vit_mae")[1], 32)
 
 
+def test_a_model_whose_file_lacks_layers_is_refused(published, tmp_path):
+    file = shutil.copytree(published("dinov2")[1], tmp_path / "model") / "model.safetensors"
+    save_file({key: part.clone() for key, part in load_file(file).items() if "query" not in key}, tmp_path / "less")
+    (tmp_path / "less").replace(file)
+    with pytest.raises(TcplError, match="lack 1 of its layers"):
+        create_backbone(str(file.parent), 32)
+
+
 def test_a_model_that_reads_no_images_is_refused(published):
     with pytest.raises(TcplError, match="gives no features for a 32-pixel image"):
         create_backbone(published("bert")[1], 32)
@@ -111,7 +118,7 @@ def test_the_cosines_are_the_models_own(published, monkeypatch, kind):
     expected, pooled = output.image_embeds @ output.text_embeds.T, create_backbone(folder, 32).encode(images).pooled
     assert not torch.allclose(*expected.T)
     torch.testing.assert_close(read_class_names(folder, TEXTS)(pooled), expected)
-    monkeypatch.setattr(text, "pretrained_model", None)  # the second time, they are cached
+    monkeypatch.setattr(text, "_embedded", None)  # the second time, they are cached
     torch.testing.assert_close(read_class_names(folder, TEXTS)(pooled), expected)
 
 
@@ -167,14 +174,9 @@ def test_adapters_are_merged(published, train):
     assert {stored[name].ndim for name in changed} == {2}
 
 
-@pytest.mark.parametrize("package", ["transformers", "sentencepiece", "protobuf"])
+@pytest.mark.parametrize("package", ["transformers", "sentencepiece"])
 def test_a_missing_package_is_named_with_its_extra(published, monkeypatch, package):
-    def distribution(name):
-        if name == package:
-            raise PackageNotFoundError
-        return True
-
-    monkeypatch.setattr(hub, "distribution", distribution)
+    monkeypatch.setattr(hub, "find_spec", lambda name: name != package or None)
     with pytest.raises(TcplError, match=rf"needs {package}\. Install tcpl-plugin with its extra: \[hf\]"):
         read_class_names(published("siglip")[1], ["never read before"])
 

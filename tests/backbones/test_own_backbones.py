@@ -130,9 +130,9 @@ def test_tokens_vectors_and_input_statistics():
     tokens.pretrained_cfg = {"mean": [0.1] * 3, "std": [0.2] * 3}
     backbone = create_backbone(own.name_of(tokens), 16)
     assert torch.equal(backbone(images), nn.Conv2d.forward(tokens, images))
-    assert (backbone.mean, backbone.std) == ((0.1,) * 3, (0.2,) * 3)
+    assert (backbone.preprocessing.mean, backbone.preprocessing.std) == ((0.1,) * 3, (0.2,) * 3)
     backbone = create_backbone(own.name_of(Giving(lambda maps: maps.amax((2, 3)))), 16)
-    assert (backbone(images).shape, backbone.mean) == ((2, 8, 1, 1), timm.data.IMAGENET_DEFAULT_MEAN)
+    assert (backbone(images).shape, backbone.preprocessing.mean) == ((2, 8, 1, 1), timm.data.IMAGENET_DEFAULT_MEAN)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -44,7 +43,13 @@ def domain(source):
 def cached(domain, strong_views=0, backbone=None, **changes):
     config = build_config(TINY | changes)
     backbone, size = backbone or starting_backbone(config, torch.device(config.device)), config.image_size
-    return frozen_views(config, domain, backbone, Preprocessing(size, size, backbone.mean, backbone.std), strong_views)
+    return frozen_views(
+        config,
+        domain,
+        backbone,
+        Preprocessing(size, size, backbone.preprocessing.mean, backbone.preprocessing.std),
+        strong_views,
+    )
 
 
 def everything(views, strong_views=0, indices=None):
@@ -93,7 +98,12 @@ def test_it_holds_what_the_backbone_gives(domain, own):
     config = build_config(TINY | {"backbone": "test_vit", "image_size": 32, "pooled_output": own})
     backbone, indices = starting_backbone(config, torch.device("cpu")), torch.tensor([7, 2, 7, 23])
     views = cached(domain, backbone=backbone, image_size=32)
-    images = ImageViews(domain.paths, Preprocessing(32, 32, backbone.mean, backbone.std), None, torch.device("cpu"))
+    images = ImageViews(
+        domain.paths,
+        Preprocessing(32, 32, backbone.preprocessing.mean, backbone.preprocessing.std),
+        None,
+        torch.device("cpu"),
+    )
     torch.testing.assert_close(views.clean(indices), backbone.encode(images.clean(indices)), rtol=1e-3, atol=1e-3)
     assert torch.equal(views.pooled().clean(indices).pooled, views.clean(indices).pooled)
 
@@ -201,7 +211,7 @@ def test_a_disk_that_fills_up_is_named_and_loses_no_earlier_row(monkeypatch):
     store = row_store.RowStore("key", ["number"])
     store.write(["a"], {"number": [b"1"]})
     monkeypatch.setattr(sqlite3, "connect", small)
-    with pytest.raises(TcplError, match="the disk is full"):
+    with pytest.raises(TcplError, match="disk is full"):
         store.write(["a", "b"], {"number": [b"2", bytes(2**20)]})
     assert store.read("number", "ab") == {"a": b"1"}
 
@@ -214,13 +224,6 @@ def test_an_image_that_was_found_sound_is_not_decoded_again(source, monkeypatch)
     assert sorted(decoded) == paths
 
 
-def test_it_says_how_long_the_rest_will_take(domain, monkeypatch, capsys):
-    monkeypatch.setattr(feature_cache, "time", SimpleNamespace(monotonic=count(0, 90).__next__))
-    cached(domain.subset(range(16)), 3)
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "64 views of images (240.0 KiB) will take about 3 min more" in line
-
-
 def test_a_disk_too_small_for_both_domains_is_named_before_anything_is_encoded(train, encoded, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=400 * 1024))
     with pytest.raises(TcplError, match=r"120 views of these images needs 450\.0 KiB in .+ 400\.0 KiB free"):
@@ -230,9 +233,10 @@ def test_a_disk_too_small_for_both_domains_is_named_before_anything_is_encoded(t
 
 def test_a_read_only_cache_serves_what_it_has_and_names_what_it_lacks(domain, cache, monkeypatch):
     sound, before = everything(cached(domain)), contents(cache)
-    monkeypatch.setattr(os, "access", lambda *_: False)
+    connect = sqlite3.connect
+    monkeypatch.setattr(sqlite3, "connect", lambda uri, **how: connect(uri.partition("=")[0] + "=ro", **how))
     assert differing(everything(cached(domain)), sound) == []
-    with pytest.raises(TcplError, match="lacks 24 views of these images, and cannot be written to"):
+    with pytest.raises(TcplError, match="set TCPL_CACHE to another folder"):
         cached(domain, 1)
     assert contents(cache) == before
 

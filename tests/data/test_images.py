@@ -244,14 +244,21 @@ def test_runs_and_thumbnails_inside_a_domain_are_no_data(request, trained, sourc
     assert read_domain(copy).digests == read_domain(source).digests
 
 
-def test_what_a_folder_loses_or_repeats_is_named(source, tmp_path, caplog):
+def test_a_class_folder_that_is_out_of_reach_is_not_left_out_unasked(source, tmp_path):
     copy = shutil.copytree(source, tmp_path / "day")
     (copy / "fox").symlink_to(tmp_path / "unplugged")
+    with pytest.raises(TcplError, match="fox is a link that leads nowhere"):
+        read_domain(copy)
+    assert len(read_domain(copy, skip_bad=True)) == 24
+
+
+def test_what_a_folder_loses_or_repeats_is_named(source, tmp_path, caplog):
+    copy = shutil.copytree(source, tmp_path / "day")
     shutil.copy(copy / "mug" / "2-0.png", copy / "back_pack" / "copy.png")
     for name in ("scan.dcm", "raw.DNG"):
         (copy / "mug" / name).touch()
     assert len(read_domain(copy)) == 25
-    assert all(words in caplog.text for words in ("fox -> ", "copy.png and ", "scan.dcm", "raw.DNG"))
+    assert all(words in caplog.text for words in ("copy.png and ", "scan.dcm", "raw.DNG"))
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_every_spelling_of_a_list_reads_as_its_folder(
 def test_any_bytes_give_rows_or_a_message(root, name, content):
     (root / name).write_bytes(content)
     with suppress(TcplError):
-        assert all(row.path.name for row in read_list(root / name).rows)
+        assert all(row.path.name for row in read_list(root / name)[0])
     with pytest.raises(TcplError, match=name):
         read_domain(root / name)
 
@@ -87,7 +87,7 @@ def test_paths_from_another_machine_are_rerooted_as_the_error_suggests(root, row
 
 def test_a_list_that_is_not_utf8_is_named(root):
     (root / "wide.txt").write_bytes(codecs.BOM_UTF16_LE + "day/mug/2-0.png 2".encode("utf-16-le"))
-    with pytest.raises(TcplError, match="Save the list as UTF-8"):
+    with pytest.raises(TcplError, match="is not UTF-8 text"):
         read_domain(root / "wide.txt")
 
 
@@ -97,11 +97,10 @@ def test_a_partly_labelled_target(root, rows, no_label):
     assert Classes(CLASSES, {}).labels(read_domain(file)).tolist() == [-1] * 6 + [2] * 3
 
 
-def test_classes_are_matched_by_name_and_other_numbers_are_pointed_out(root, rows, caplog):
+def test_classes_are_matched_by_name_whatever_their_numbers(root, rows):
     source = read_domain(written(root / "source.txt", [f"{path} {number}" for path, number in rows]))
     target = read_domain(written(root / "target.txt", [f"{path} {3 - number}" for path, number in rows]))
     assert Classes.of_source(source).labels(target).tolist() == [number for _, number in rows]
-    assert "'mug' is 1 there and 2 in the source" in caplog.text
 
 
 def test_a_number_that_contradicts_its_folder_is_pointed_out(root, rows, caplog):

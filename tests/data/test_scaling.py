@@ -183,6 +183,16 @@ def test_new_images_get_the_runs_range_or_a_message(train, tmp_path):
         measured.read(bright)
 
 
+def test_many_images_that_a_measured_range_would_blacken_get_a_message(tmp_path):
+    for number in range(10):
+        save(tmp_path / f"{number}.png", (RAMP * (4000 + number)).astype("u2"))
+    measured, chosen = Scale((0, 65535)), Scale((0, 65535), given=True)
+    with pytest.raises(TcplError, match=r"do not suit.*--pixel-range"):
+        read_domain(tmp_path, known_scales=[measured])
+    assert read_domain(tmp_path / "0.png", known_scales=[measured]).scale == measured  # one dark frame
+    assert read_domain(tmp_path, known_scales=[chosen]).scale == chosen
+
+
 def test_a_deep_tiff_that_only_pillow_can_unpack(tmp_path):
     Image.fromarray((RAMP * 4095).astype("u2")).save(tmp_path / "a.tif", compression="tiff_lzw")
     assert np.abs(pictures(tmp_path)[0][..., 0] - 255 * RAMP).max() < 2
@@ -204,7 +214,7 @@ def test_the_true_cause_or_the_picture(tmp_path):
 
 
 def test_large_images_take_turns(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "PIXELS_IN_MEMORY", 150)
+    monkeypatch.setattr(decoding, "MOST_PIXELS_IN_PARALLEL", 99)
     Image.new("RGB", (10, 10)).save(tmp_path / "a.jpg")
     events = []
 

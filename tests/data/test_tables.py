@@ -49,6 +49,9 @@ def as_source(file, **options):
         ("Width,Height,ClassId,Path", "4{i},41,{n},{path}"),
         ('"path" , "label" ', '"{path}" , "{label}" '),
         ("id,breed", "{id},{label}"),
+        ("id_code,diagnosis", "{id},{label}"),
+        ("lesion_id,image_id,dx,dx_type", "{i},{id},{label},{site}"),
+        ("path,label,species", "{path},{label},{site}"),
         ("", "{id},{label}"),
         ("Bild,Tier", "{path},{label}"),
         ("Our animals", "{path},{label}"),
@@ -79,6 +82,7 @@ def test_a_table_with_one_clear_reading(root, caplog, header, row):
         ("a.csv", "Bild,Tier", "{id},{label}", "Bild", None),
         ("a.csv", "", "{path},{site},{label}", "1", "3"),
         ("a.csv", "", "{label},{path}", "2", "1"),
+        ("a.csv", "path,species,breed", "{path},{label},{site}", None, "species"),
         ("a.txt", "", "{path}\t{label}\t{i}\t0\t30\t40", "1", "2"),
         ("a.txt", "", "{path} {label} {i} 0 30 40", "1", "2"),
         ("a.txt", "", "{path} {i} {n}", "1", "3"),
@@ -99,7 +103,8 @@ def test_a_number_before_each_path(root):
     file = table(root, "", "{i} {path}", "a.txt")
     with pytest.raises(TcplError, match="--path-column and --label-column"):
         read_domain(file)
-    assert read_domain(file, columns=Columns("2")).paths == sorted(root.glob("img/*/*"))
+    domain = read_domain(file, columns=Columns("2"))
+    assert (domain.paths, domain.names) == (sorted(root.glob("img/*/*")), [None] * 6)
 
 
 def test_a_target_needs_no_class_column(root, caplog):
@@ -215,14 +220,11 @@ def test_a_bad_first_row_is_named(root, rows, message):
         read_domain(table(root, f"path,label\n{rows}", "{path},{label}"))
 
 
-@pytest.mark.parametrize(
-    ("cells", "message"),
-    [("1,1,0", "two labels: cat on line 2 and dog on line 2"), ("#REF!,0,0", "'#REF!' under 'cat'")],
-)
-def test_a_row_that_is_not_one_hot_is_named(root, cells, message):
+@pytest.mark.parametrize("cells", ["1,1,0", "#REF!,0,0"])
+def test_a_row_that_is_not_one_hot_is_refused(root, cells):
     file = table(root, "path,cat,dog,fox", "{path},{hot}")
     file.write_text(file.read_text().replace("1,0,0", cells, 1))
-    with pytest.raises(TcplError, match=message):
+    with pytest.raises(TcplError, match="One-hot columns need only 0 and 1"):
         as_source(file)
 
 
@@ -235,7 +237,7 @@ def test_gaps_and_other_case(root, caplog):
     file = table(root, "path,label", "{path},{label}")
     file.write_text(file.read_text().replace(",cat", ",#N/A", 1).replace(",dog", ",NA", 1).replace(",fox", ",Fox", 1))
     assert read_domain(file).names == [None, "cat", None, "dog", "Fox", "fox"]
-    assert all(words in caplog.text for words in ("line 2: #N/A", "line 4: NA"))
+    assert "#N/A, NA is taken for no label" in caplog.text
     with pytest.raises(TcplError, match=r"(?s)only in case.*'Fox'"):
         Classes.of_source(read_domain(file).subset([1, 3, 4, 5]))
 
@@ -282,3 +284,11 @@ def test_numbers_that_a_spreadsheet_respelt_are_matched(root, classes, cells):
     files = sorted(root.glob("img/*/*"))[::2]
     (root / "a.csv").write_text("".join(f"{file},{cell}\n" for file, cell in zip(files, cells, strict=True)))
     assert Classes(classes, {}).labels(read_domain(root / "a.csv")).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("cells", [["0", "1", "2"], ["1", "2", "3"]], ids=["its numbers", "its names"])
+def test_a_source_list_whose_folders_are_other_numbers(root, tmp_path, cells):
+    files = [shutil.copy(file, tmp_path) for file in sorted(root.glob("img/*/*"))[::2]]
+    classes = Classes(["01", "02", "03"], {"01": 0, "02": 1, "03": 2})
+    domain = read_domain(numbered(tmp_path, "flat.txt", zip(files, cells, strict=True)))
+    assert (classes.labels(domain).tolist(), classes.given_names(domain)) == ([0, 1, 2], classes.names)
