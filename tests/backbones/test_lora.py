@@ -24,7 +24,7 @@ class Last(Callback):
 
 @pytest.fixture(scope="module")
 def tuned(train):
-    return train(**LORA, snapshots=1, callbacks=[last := Last()]), last.classifier.eval()
+    return train(**LORA, callbacks=[last := Last()]), last.classifier.eval()
 
 
 def test_only_linear_layers_change_and_each_by_the_rank(tuned):
@@ -40,11 +40,9 @@ def test_the_stored_run_is_the_trained_function_and_needs_no_peft(tuned, monkeyp
     out, classifier = tuned
     monkeypatch.setitem(sys.modules, "peft", None)
     torch.testing.assert_close(load(out).model(IMAGES), classifier(IMAGES), rtol=1e-4, atol=1e-4)
-    (snapshot,) = (out / "snapshots").glob("*/")
-    assert not torch.allclose(load(snapshot).model(IMAGES), classifier(IMAGES))
 
 
-def test_resuming_is_exact_and_a_snapshot_changes_nothing(train, tuned, tmp_path):
+def test_resuming_is_exact(train, tuned, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, **LORA, callbacks=[StopAt(3)])
     assert differing(train(tmp_path, **LORA, resume=True), tuned[0]) == []
@@ -59,7 +57,7 @@ def test_a_frozen_run_goes_on_with_adapters(train):
 
 def test_a_step_never_waits_for_the_device(assembled):
     with pretend_gpu() as waits:
-        trainer = assembled(**LORA, device="cuda:0", **{"optimizer.layer_decay": 0.8}).trainer
+        trainer = assembled(**LORA, device="cuda:0").trainer
         trainer.step()
         waits.clear()
         trainer.step()

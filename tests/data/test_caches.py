@@ -234,7 +234,7 @@ def test_a_disk_too_small_for_both_domains_is_named_before_anything_is_encoded(t
 def test_a_read_only_cache_serves_what_it_has_and_names_what_it_lacks(domain, cache, monkeypatch):
     sound, before = everything(cached(domain)), contents(cache)
     connect = sqlite3.connect
-    monkeypatch.setattr(sqlite3, "connect", lambda uri, **how: connect(uri.partition("=")[0] + "=ro", **how))
+    monkeypatch.setattr(sqlite3, "connect", lambda file, **how: connect(file.partition("=")[0] + "=ro", **how))
     assert differing(everything(cached(domain)), sound) == []
     with pytest.raises(TcplError, match="set TCPL_CACHE to another folder"):
         cached(domain, 1)

@@ -98,7 +98,7 @@ def test_a_target_without_labels(train, target, tmp_path, nested):
         shutil.copy(image, folder)
     run = train(target=tmp_path / "shots", report=True)
     assert read_json(run / "metrics.json")["target_accuracy"] is None
-    with pytest.raises(TcplError, match="has one of the run's classes"):
+    with pytest.raises(TcplError, match="has one of the run's classes" if nested else "has a label"):
         load(run).evaluate(tmp_path / "shots")
 
 

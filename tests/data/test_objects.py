@@ -87,7 +87,7 @@ def test_a_mixed_list_keeps_its_order_and_names_each_image(run, target):
 def test_evaluating_and_explaining_match_those_of_the_files(run, target, tmp_path):
     assert run.evaluate(Arrays(target)) == run.evaluate(ImageFolder(target)) == run.evaluate(target)
     file = target / "mug" / "2-0.png"
-    (ours,), (theirs,) = run.explain(Image.open(file), out=tmp_path / "why"), run.explain(file)
+    (ours,), (theirs,) = run.explain(Image.open(file), out=tmp_path / "why"), run.explain(file, out=tmp_path / "file")
     assert dataclasses.replace(ours, path=file) == theirs
     assert read_json(tmp_path / "why" / "explanations.json")[0]["path"] == "<images>/0"
     assert ours._repr_png_() == theirs._repr_png_()
