@@ -119,7 +119,8 @@ class ExampleHead(EvidenceHead):
         order, device = torch.cat(kept), self.centre.device
         rows = torch.zeros(in_use.shape, dtype=torch.long).masked_scatter(in_use, torch.arange(len(order)))
         self.centre.copy_(centre)
-        self.own_keys, self.learned_keys = self._keys(pooled[order].to(device))
+        own_keys, self.learned_keys = self._keys(pooled[order].to(device))
+        self.own_keys = own_keys.half().float()  # as they are stored
         self.rows = rows.to(device)
         self.images = examples.images[offered[order]][rows].masked_fill(~in_use, UNSET).to(device)
 
@@ -174,6 +175,11 @@ class ExampleHead(EvidenceHead):
         learned = (learned_keys * gain) @ self.learned.weight / _length(self._learned(pooled))
         height, width = maps.shape[2:]
         return ((share * own + (1 - share) * learned) @ maps.flatten(2)).unflatten(2, (height, width)) / height / width
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """The keys are most of the head's size. In use they are fp32, which a CPU multiplies faster."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}own_keys"] = self.own_keys.half()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """How many examples there are depends on the data."""

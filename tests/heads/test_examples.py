@@ -12,6 +12,7 @@ from tcpl_plugin.nn import ExampleHead, Examples, Features
 from tcpl_plugin.training.suspects import RIDGE, suspect_labels
 
 LABELS = torch.tensor([0] * 9 + [1] * 2 + [2])
+AS_STORED = {"atol": 2e-3, "rtol": 0}  # the examples are kept in half precision
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_a_score_is_ten_times_the_mean_similarity_to_the_three_nearest_by_the_ba
     similarity = 0.3 * own + 0.7 * F.cosine_similarity(head.features(maps)[:, None], head.features(source), dim=2)
     nearest = own[:, :9].topk(3).indices
     means = [similarity.gather(1, nearest).mean(1), similarity[:, 9:11].mean(1), similarity[:, 11], -torch.ones(6)]
-    torch.testing.assert_close(head.scores(head(maps)), 10 * torch.stack(means, 1))
+    torch.testing.assert_close(head.scores(head(maps)), 10 * torch.stack(means, 1), **AS_STORED)
     cited = head.origins().images[0, head.evidence(maps, torch.zeros(6, dtype=torch.long)).units]
     assert torch.equal(cited, nearest)
 
@@ -61,9 +62,9 @@ def test_a_cell_has_its_own_share_of_a_term_on_either_picture(head, source):
 
     maps, cited = torch.rand(1, 16, 4, 5), source[11:]
     evidence = head.evidence(maps, torch.tensor([2]))
-    torch.testing.assert_close(evidence.maps[0, 0].flatten(), shares(maps, cited))
+    torch.testing.assert_close(evidence.maps[0, 0].flatten(), shares(maps, cited), **AS_STORED)
     on_cited = head.cited_maps(maps.mean((2, 3)), Features.of(cited), evidence.similarity[:, 0], evidence.weight[:, 0])
-    torch.testing.assert_close(on_cited.flatten(), shares(cited, maps))
+    torch.testing.assert_close(on_cited.flatten(), shares(cited, maps), **AS_STORED)
 
 
 def test_a_box_lies_on_the_hottest_fifth_and_a_flat_map_has_none():
