@@ -16,10 +16,9 @@ from common import print_hardware, print_table, remembered
 from torch.nn import functional as F
 
 import tcpl_plugin
-from tcpl_plugin.evaluation.faithfulness import contributions, share_nearer
+from tcpl_plugin.evaluation.faithfulness import share_nearer
 from tcpl_plugin.heads.evidence import SOURCE
 from tcpl_plugin.runs.audit import audit
-from tcpl_plugin.runs.cited_maps import CitedMaps
 from tcpl_plugin.runs.prune import prune
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.passes import collect
@@ -87,7 +86,7 @@ def cited_pictures(run: StoredRun, target: Path) -> tuple[torch.Tensor, ...]:
     def measure(encoded: Features) -> list[torch.Tensor]:
         scores, classes = head.scores(head(encoded)).max(1)
         evidence = head.evidence(encoded, classes)
-        terms = contributions(evidence)
+        terms = evidence.contributions
         gaps = torch.cat([(terms.sum(1) - scores)[:, None], evidence.maps.sum((2, 3)) - terms], 1)
         return [encoded.pooled, classes, head.origins().images[classes[:, None], evidence.units], gaps.abs().amax(1)]
 
@@ -106,13 +105,11 @@ def evidence(bench: Bench, folder: Path, pair: str) -> dict[str, Any]:
         for pictures in cited.T
     ]
     rows = torch.randperm(len(pooled), generator=torch.Generator().manual_seed(0))[:32]
-    encoded = Features.of(run.encoded(run.read(target))[1].clean(rows))
-    terms = run.head.evidence(encoded, classes[rows])
-    on_copies = CitedMaps(run.classifier, run.card.preprocessing, run.store)(encoded, classes[rows], terms)[:, 0]
-    on_originals = run.head.cited_maps(
-        encoded.pooled, views.clean(cited[rows, 0]), terms.similarity[:, 0], terms.weight[:, 0]
-    )
-    centred = [maps.flatten(1) - maps.flatten(1).mean(1, keepdim=True) for maps in (on_copies, on_originals)]
+    copies = [run.store.picture(SOURCE, image) for image in cited[rows, 0].tolist()]
+    on_both = []  # maps that add up to 0, so that their cosine is their correlation
+    for pictures in (run.classifier.encode(run.views(copies).clean(torch.arange(32))), views.clean(cited[rows, 0])):
+        each = zip(pooled[rows], *Features.of(pictures), strict=True)
+        on_both.append(torch.stack([run.head.cited_map(x[None], Features(m[None], p[None]), 0) for x, m, p in each]))
     with tempfile.TemporaryDirectory() as out:
         halved = prune(StoredRun(run.folder.path), Path(out), fraction=0.5)
     return {
@@ -120,7 +117,7 @@ def evidence(bench: Bench, folder: Path, pair: str) -> dict[str, Any]:
         "images held": run.folder.read_metrics()["images_held"],
         "different pictures cited": len(cited.unique()),
         "% of the class nearer, own features": 100 * torch.cat(nearer).mean().item(),
-        "a copy's map against its original's": f"{F.cosine_similarity(*centred).mean():.2f}",
+        "a copy's map against its original's": f"{F.cosine_similarity(*(maps.flatten(1) for maps in on_both)).mean():.2f}",
         "accuracy": halved["accuracy_before"],
         "accuracy after prune --fraction 0.5": halved["accuracy_after"],
     }

@@ -38,10 +38,6 @@ PERTURBATIONS: dict[str, Callable[[Tensor, Generator], Tensor]] = {
 }
 
 
-def contributions(evidence: Evidence) -> Tensor:
-    return (evidence.similarity * evidence.weight).masked_fill(evidence.units == UNSET, 0)
-
-
 def share_nearer(images: Tensor, cited: Tensor, peers: Tensor) -> Tensor:
     """(N,). For each of N pairs of an image and a picture that it cites, the share of `peers` that are nearer to it."""
     images, cited, peers = (F.normalize(features.double()) for features in (images, cited, peers))
@@ -62,9 +58,16 @@ class Probe:
         self.units = _shown(self.evidence)
         """(B, SHOWN or fewer), or UNSET."""
 
+    def measures(self, swapped: EvidenceHead | None) -> dict[str, Tensor]:
+        """All that apply, by dotted names."""
+        groups = {"swap": {} if swapped is None else self.swap(swapped), "deletion": self.deletion()}
+        groups |= {f"stability.{change}": self.stability(change) for change in PERTURBATIONS}
+        found = {f"{group}.{name}": values for group, named in groups.items() for name, values in named.items()}
+        return found | {"shown_share": self.shown_share(), "labelled_share": self.labelled()}
+
     def shown_share(self) -> Tensor:
         """(B,). What is not shown counts by its size, whatever its sign, so that nothing hides by cancelling out."""
-        terms = contributions(self.evidence)
+        terms = self.evidence.contributions
         shown = (self.evidence.units[..., None] == self.units[:, None]).any(2)
         return (terms * shown).abs().sum(1) / (terms.abs().sum(1) + (self.score - terms.sum(1)).abs()).clamp(min=1e-9)
 
@@ -117,7 +120,7 @@ class Probe:
 
 
 def _shown(evidence: Evidence) -> Tensor:
-    ranked = contributions(evidence).masked_fill(evidence.units == UNSET, -torch.inf)
+    ranked = evidence.contributions.masked_fill(evidence.units == UNSET, -torch.inf)
     return evidence.units.gather(1, ranked.argsort(dim=1, descending=True, stable=True)[:, :SHOWN])
 
 

@@ -1,11 +1,10 @@
 """Which source images matter for a target domain, after the IDC paper. Time and memory are linear in the images."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+STRATEGIES = ("top", "proportional", "mixed")
 EVEN_SHARE = 0.9
 
 
@@ -15,40 +14,18 @@ def mean_similarity(source_features: Tensor, target_features: Tensor) -> Tensor:
     return (source_features @ centre / source_features.norm(dim=1).clamp(min=1e-12) + 1) / 2
 
 
-def _best_of_each_class(importance: Tensor, labels: Tensor, quotas: Tensor) -> Tensor:
-    chosen = torch.zeros_like(labels, dtype=torch.bool)
-    for label, quota in enumerate(quotas.tolist()):
-        members = (labels == label).nonzero()[:, 0]
-        chosen[members[importance[members].argsort(descending=True, stable=True)[:quota]]] = True
-    return chosen
+def most_important(importance: Tensor, labels: Tensor, count: int, strategy: str) -> Tensor:
+    """`count` rows, the most important first. Each class has a quota, and the best that are left fill the rest.
 
-
-def _fill_with_best(importance: Tensor, chosen: Tensor, count: int) -> Tensor:
-    return importance.masked_fill(chosen, torch.inf).argsort(descending=True, stable=True)[:count]
-
-
-def top(importance: Tensor, labels: Tensor, count: int) -> Tensor:
-    """The most important, whatever their class."""
-    return importance.argsort(descending=True, stable=True)[:count]
-
-
-def proportional(importance: Tensor, labels: Tensor, count: int) -> Tensor:
-    """Each class keeps its share of the source; the largest remainders round up."""
-    scaled = labels.bincount() * count
-    quotas, remainders = scaled // len(labels), scaled % len(labels)
-    quotas[remainders.argsort(descending=True, stable=True)[: count - int(quotas.sum())]] += 1
-    return _best_of_each_class(importance, labels, quotas).nonzero()[:, 0]
-
-
-def mixed(importance: Tensor, labels: Tensor, count: int) -> Tensor:
-    """90% of the quota evenly by class (at least one each, if it goes round), and the rest to the best left over."""
-    sizes = labels.bincount()
-    each = max(int(EVEN_SHARE * count / len(sizes)), int(count >= len(sizes)))
-    return _fill_with_best(importance, _best_of_each_class(importance, labels, sizes.clamp(max=each)), count)
-
-
-STRATEGIES: dict[str, Callable[[Tensor, Tensor, int], Tensor]] = {
-    "top": top,
-    "proportional": proportional,
-    "mixed": mixed,
-}
+    The quotas are none for `top`, each class's share of the source for `proportional`, and for `mixed` 90% of
+    `count` split evenly, with at least one each if that goes round.
+    """
+    sizes, order = labels.bincount(), importance.argsort(descending=True, stable=True)
+    even = sizes.clamp(max=max(int(EVEN_SHARE * count / len(sizes)), int(count >= len(sizes))))
+    shares, remainders = sizes * count // len(labels), sizes * count % len(labels)
+    shares[remainders.argsort(descending=True, stable=True)[: count - int(shares.sum())]] += 1
+    chosen = torch.zeros(len(order), dtype=torch.bool)
+    for label, quota in enumerate({"top": 0 * sizes, "proportional": shares, "mixed": even}[strategy].tolist()):
+        chosen[(labels[order] == label).nonzero()[:quota]] = True
+    chosen[(~chosen).nonzero()[: count - int(chosen.sum())]] = True
+    return order[chosen]

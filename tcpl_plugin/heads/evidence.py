@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class Evidence(NamedTuple):
     """The K terms, similarity × weight, of one class's score for each of B images."""
 
     units: Tensor
-    """(B, K). Which of the class's prototypes or slots; UNSET marks a term that does not exist."""
+    """(B, K). Which of the class's examples, prototypes or slots; UNSET marks a term that does not exist."""
     similarity: Tensor
     weight: Tensor
     boxes: Tensor | None = None
@@ -28,13 +28,9 @@ class Evidence(NamedTuple):
     maps: Tensor | None = None
     """(B, K, H, W). Each unit's similarity across the image."""
 
-
-class Matches(NamedTuple):
-    """B images against every unit of every class: (B, C, U), and boxes (B, C, U, 4) as in `Evidence`."""
-
-    similarity: Tensor
-    cosine: Tensor
-    boxes: Tensor | None = None
+    @property
+    def contributions(self) -> Tensor:
+        return (self.similarity * self.weight).masked_fill(self.units == UNSET, 0)
 
 
 class Origins(NamedTuple):
@@ -46,6 +42,10 @@ class Origins(NamedTuple):
     """(C, U). SOURCE or TARGET."""
     boxes: Tensor | None = None
     """(C, U, 4), as in `Evidence`."""
+
+    def key(self, label: int, unit: int) -> tuple[int, int]:
+        """The domain and image of one unit."""
+        return int(self.domains[label, unit]), int(self.images[label, unit])
 
     def in_use(self) -> list[tuple[int, int]]:
         """The domain and image of each unit in use, class by class."""
@@ -77,13 +77,14 @@ class Examples:
 
         return cls(labels.cpu(), torch.full(none.shape, SOURCE), torch.arange(len(labels)), encode, none, none)
 
+    @property
+    def doubted(self) -> Tensor:
+        """Marks the suspects, but for those of a class that has no other labelled image."""
+        return self.suspect & torch.isin(self.labels, self.labels[(self.domains == SOURCE) & ~self.suspect])
+
 
 class EvidenceHead(Head):
-    """Each class has U *units*, prototypes or slots, each tied to a training image."""
-
-    unit_name: ClassVar[str]
-    learns_values: ClassVar[bool] = False
-    """Whether `source_values` can say how well each source image stands for its class."""
+    """Each class has U *units*, examples, prototypes or slots, each tied to a training image."""
 
     def projection_points(self, epochs: float) -> list[float]:
         """Fractions of a run of `epochs` source epochs at which to `project`, besides its end."""
@@ -96,21 +97,7 @@ class EvidenceHead(Head):
     def evidence(self, encoded: Encoded, classes: Tensor) -> Evidence:
         raise NotImplementedError
 
-    def weakest_evidence(self, encoded: Encoded, classes: Tensor, count: int) -> Evidence | None:
-        """The class's units that would contribute least, for a head whose evidence leaves some units out."""
-        return None
-
-    def matches(self, encoded: Encoded) -> Matches:
-        raise NotImplementedError
-
     def origins(self) -> Origins:
-        raise NotImplementedError
-
-    def unit_weights(self) -> Tensor:
-        """(C, U). What each unit's similarity is multiplied by in its own class's score, up to a common factor."""
-        raise NotImplementedError
-
-    def source_values(self, features: Tensor, labels: Tensor) -> Tensor:
         raise NotImplementedError
 
     def remove(self, units: Tensor) -> None:

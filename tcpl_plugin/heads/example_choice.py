@@ -12,11 +12,10 @@ K_MEANS_ROUNDS = 5
 
 
 def candidates(examples: Examples, quota: int) -> Tensor:
-    """The rows worth encoding, in order. A suspect is among them only if its class has nothing else."""
-    labelled, chosen = examples.domains == SOURCE, [torch.arange(0)]
+    """The rows worth encoding, in order."""
+    labelled, chosen = (examples.domains == SOURCE) & ~examples.doubted, [torch.arange(0)]
     for label in examples.labels[labelled].unique():
         members = (labelled & (examples.labels == label)).nonzero()[:, 0]
-        members = members if examples.suspect[members].all() else members[~examples.suspect[members]]
         chosen += [members[examples.of_target[members]], members[_strided(len(members), CANDIDATES_A_PLACE * quota)]]
     return torch.cat(chosen).unique()
 

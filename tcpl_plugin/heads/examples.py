@@ -56,10 +56,8 @@ class ExampleHead(EvidenceHead):
     """
 
     options_type = ExampleOptions
-    unit_name = "example"
-    centre: Tensor
     own_keys: Tensor
-    """(N, D). The backbone's features of the examples, less `centre` and of length 1."""
+    """(N, D). The backbone's features of the examples, of length 1."""
     learned_keys: Tensor
     """(N, width), of length 1."""
     rows: Tensor
@@ -73,7 +71,6 @@ class ExampleHead(EvidenceHead):
         self.learned = nn.Linear(in_features, width, bias=False)
         self.norm = nn.BatchNorm1d(width)
         self.classifier = nn.Linear(width, num_classes, bias=False)
-        self.register_buffer("centre", torch.zeros(in_features))
         self.register_buffer("own_keys", torch.zeros(0, in_features))
         self.register_buffer("learned_keys", torch.zeros(0, width))
         self.register_buffer("rows", torch.zeros(num_classes, CITED, dtype=torch.long))
@@ -110,15 +107,14 @@ class ExampleHead(EvidenceHead):
         if not len(offered := candidates(examples, quota)):
             raise TcplError("The head needs labelled images to cite, and has none.")
         pooled = torch.cat([encoded.pooled.cpu() for _, encoded in examples.encode(offered)])
-        labels, centre, kept = examples.labels[offered], pooled.mean(0), []
+        labels, kept = examples.labels[offered], []
         for label in range(self.num_classes):
             members = (labels == label).nonzero()[:, 0]
-            kept.append(members[well_spread(pooled[members] - centre, examples.of_target[offered[members]], quota)])
+            kept.append(members[well_spread(pooled[members], examples.of_target[offered[members]], quota)])
         sizes = torch.tensor([len(members) for members in kept])
         in_use = torch.arange(max(CITED, int(sizes.max()))) < sizes[:, None]
-        order, device = torch.cat(kept), self.centre.device
+        order, device = torch.cat(kept), self.rows.device
         rows = torch.zeros(in_use.shape, dtype=torch.long).masked_scatter(in_use, torch.arange(len(order)))
-        self.centre.copy_(centre)
         own_keys, self.learned_keys = self._keys(pooled[order].to(device))
         self.own_keys = own_keys.half().float()  # as they are stored
         self.rows = rows.to(device)
@@ -138,10 +134,10 @@ class ExampleHead(EvidenceHead):
         return Evidence(units.masked_fill(weight == 0, UNSET), similarity, weight, hottest_boxes(maps), maps)
 
     @in_fp32
-    def cited_maps(self, pooled: Tensor, cited: Features, similarity: Tensor, weight: Tensor) -> Tensor:
-        """(N, H, W). For N terms, the map on the `cited` picture of its likeness to the image's `pooled` features."""
-        shares = self._shares(Features.of(cited), *(key[:, None] for key in self._keys(pooled)))[:, 0]
-        return adding_up_to(shares, similarity) * weight[:, None, None]
+    def cited_map(self, pooled: Tensor, cited: Features, similarity: float) -> Tensor:
+        """(H, W). Each cell's share, on one `cited` picture, of its `similarity` to an image's `pooled` (1, D)."""
+        shares = self._shares(cited, *(key[:, None] for key in self._keys(pooled)))[0, 0]
+        return adding_up_to(shares, shares.new_tensor(similarity))
 
     def origins(self) -> Origins:
         return Origins(self.images, torch.full_like(self.images, SOURCE))
@@ -155,12 +151,12 @@ class ExampleHead(EvidenceHead):
         return self.norm(self.learned(pooled))
 
     def _keys(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        return F.normalize(pooled - self.centre), F.normalize(self._learned(pooled))
+        return F.normalize(pooled), F.normalize(self._learned(pooled))
 
     @in_fp32
     def _terms(self, pooled: Tensor, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The examples, similarities and weights (B, C, 3). Fewer than three examples share the whole weight."""
-        to_all = F.linear(F.normalize(pooled - self.centre), self.own_keys)[:, self.rows]
+        to_all = F.linear(F.normalize(pooled), self.own_keys)[:, self.rows]
         own, units = to_all.masked_fill(self.images == UNSET, -3).topk(CITED)
         learned = F.linear(F.normalize(features.float()), self.learned_keys)[:, self.rows].gather(2, units)
         exists, share = (own > -2).float(), self.options.backbone_share
@@ -171,7 +167,7 @@ class ExampleHead(EvidenceHead):
         """(B, K, H, W). Each cell's share of the similarity to K keys, but for a part that all cells have alike."""
         (maps, pooled), share = features, self.options.backbone_share
         gain = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()  # type: ignore[operator]
-        own = own_keys / _length(pooled - self.centre)
+        own = own_keys / _length(pooled)
         learned = (learned_keys * gain) @ self.learned.weight / _length(self._learned(pooled))
         height, width = maps.shape[2:]
         return ((share * own + (1 - share) * learned) @ maps.flatten(2)).unflatten(2, (height, width)) / height / width

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.heads.base import HeadOutput, Step
-from tcpl_plugin.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Matches, Origins
+from tcpl_plugin.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Origins
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.heads.memory_bank import SHARPNESS, MemoryBank
 from tcpl_plugin.utils.features import Encoded
@@ -50,8 +50,6 @@ class MemoryHead(LinearHead, EvidenceHead):
     """
 
     options_type = MemoryOptions
-    unit_name = "source image"
-    learns_values = True
 
     def __init__(self, in_features: int, num_classes: int, options: MemoryOptions | None = None) -> None:
         super().__init__(in_features, num_classes, options)
@@ -110,6 +108,7 @@ class MemoryHead(LinearHead, EvidenceHead):
         return Evidence(slots, reading.similarity, self.bank.weights(reading, classes))
 
     def weakest_evidence(self, encoded: Encoded, classes: Tensor, count: int) -> Evidence:
+        """The slots of each image's class that would contribute least, as the paper's figure 5 shows them."""
         similarity = self._within(self.features(encoded), classes)
         weight = self.bank.values[classes] * self.bank.read(similarity).share[:, :1]
         empty = self.bank.images[classes] == UNSET
@@ -118,15 +117,8 @@ class MemoryHead(LinearHead, EvidenceHead):
         units = slots.masked_fill(empty.gather(1, slots), UNSET)
         return Evidence(units, similarity.gather(1, slots), weight.gather(1, slots))
 
-    def matches(self, encoded: Encoded) -> Matches:
-        similarity = self.bank.similarities(self.features(encoded))
-        return Matches(similarity, 2 * similarity - 1)
-
     def origins(self) -> Origins:
         return Origins(self.bank.images, torch.full_like(self.bank.images, SOURCE))
-
-    def unit_weights(self) -> Tensor:
-        return self.bank.values
 
     def source_values(self, features: Tensor, labels: Tensor) -> Tensor:
         """The value of the class's nearest slot, which for an image in the bank is its own."""

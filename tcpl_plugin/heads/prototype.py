@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
-from tcpl_plugin.heads.evidence import SOURCE, TARGET, Evidence, EvidenceHead, Examples, Matches, Origins
+from tcpl_plugin.heads.evidence import SOURCE, TARGET, Evidence, EvidenceHead, Examples, Origins
 from tcpl_plugin.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.heads.projection import assign_images, assign_patches, nearest_images, nearest_patches
 from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
@@ -66,7 +66,7 @@ class PrototypeOptions(LinearOptions):
     teacher: bool = True
     """Train a linear classifier beside the prototypes and distil it into them. It has no part in a prediction."""
     projection: Literal["distinct", "nearest"] = "distinct"
-    """nearest moves each prototype onto its nearest patch, as published. distinct gives each another image's."""
+    """nearest takes each prototype's nearest patch, as published. distinct gives each another image, and no suspect."""
     projection_start: float = Field(default=0.6, ge=0, le=1)
     """Share of the run before the first projection."""
     projections: Repeats = 2
@@ -96,7 +96,6 @@ class PrototypeHead(EvidenceHead):
     """
 
     options_type = PrototypeOptions
-    unit_name = "prototype"
     needs_patches = True
     in_use: Tensor
     origin_images: Tensor
@@ -135,11 +134,10 @@ class PrototypeHead(EvidenceHead):
     def forward(self, encoded: Encoded) -> HeadOutput:
         embedded = self._embed(encoded)
         patches = self._pool(embedded)
-        if self.options.similarity == "cosine":
-            similarities = cosines = self._best(self._compare(F.normalize(patches, dim=2)), encoded)[0]
-        else:  # one product serves both
-            products, lengths = self._compare(patches), patches.norm(dim=2).clamp(min=1e-12)
-            similarities = self._best(products, encoded)[0]
+        products = self._compare(self._comparable(patches))
+        similarities = cosines = _at(products, self._winners(products, encoded))
+        if self.options.similarity == "dot":  # one product serves both
+            lengths = patches.norm(dim=2).clamp(min=1e-12)
             winners = self._winners((products / lengths[..., None, None]).detach(), encoded)
             cosines = _at(products, winners) / lengths.gather(1, winners.flatten(1)).view_as(winners)
         detail = torch.stack([similarities, cosines.masked_fill(~self.in_use, -1)], 1)
@@ -192,12 +190,13 @@ class PrototypeHead(EvidenceHead):
     @torch.no_grad()
     def project(self, examples: Examples) -> None:
         """Projection: one pass finds each prototype's image, and a second, over those images alone, its patch."""
-        offered = ((examples.domains == SOURCE) | self.options.guessed_evidence).nonzero()[:, 0]
+        distinct = self.options.projection == "distinct"
+        allowed = (examples.domains == SOURCE) | self.options.guessed_evidence
+        offered = (allowed & ~examples.doubted if distinct else allowed).nonzero()[:, 0]
         best_match = torch.zeros(len(examples.labels), self.options.per_class)
         for rows, encoded in examples.encode(offered):
             best_match[rows] = self._own_class_cosines(encoded, examples.labels[rows])[1].amax(1).cpu()
         best_match[examples.domains == TARGET] *= self.options.target_weight
-        distinct = self.options.projection == "distinct"
         found = (assign_images if distinct else nearest_images)(best_match[offered], examples.labels[offered])
         assigned = {int(offered[row]): prototypes for row, prototypes in found.items()}
         # A class with fewer patches than prototypes leaves some prototypes out of use.
@@ -218,33 +217,20 @@ class PrototypeHead(EvidenceHead):
         self.in_use.copy_(self.origin_images != UNSET)
 
     def evidence(self, encoded: Encoded, classes: Tensor) -> Evidence:
-        patches = self._comparable_patches(encoded)
+        patches = self._comparable(self._pool(self._embed(encoded)))
         by_patch = F.normalize(self.prototypes, dim=2)[classes] @ patches.transpose(1, 2)
         winners = self._winners(by_patch.transpose(1, 2)[:, :, None], encoded, self.in_use[classes][:, None])[:, 0]
         similarity = by_patch.gather(2, winners[..., None])[..., 0]
         units = torch.where(self.in_use[classes], torch.arange(self.options.per_class, device=classes.device), UNSET)
-        return Evidence(units, similarity, self.unit_weights()[classes], *self._locate(by_patch, winners, encoded))
-
-    def matches(self, encoded: Encoded) -> Matches:
-        patches = self._comparable_patches(encoded)
-        similarity, winners = self._best(self._compare(patches), encoded)
-        cosine = self._compare(F.normalize(patches, dim=2)).amax(1)
-        return Matches(similarity, cosine, self._windows(encoded)[1][winners])
+        weights = self._shares() if self.weights is None else self._shares() * self.weights.diagonal().T
+        return Evidence(units, similarity, weights[classes], *self._locate(by_patch, winners, encoded))
 
     def origins(self) -> Origins:
         return Origins(self.origin_images, self.origin_domains, self.origin_boxes)
 
-    def unit_weights(self) -> Tensor:
-        return self._shares() if self.weights is None else self._shares() * self.weights.diagonal().T
-
     def remove(self, units: Tensor) -> None:
         self.in_use &= ~units
         self.origin_images.masked_fill_(units, UNSET)
-
-    def _best(self, similarities: Tensor, encoded: Encoded) -> tuple[Tensor, Tensor]:
-        """From (B, N, C, M), each prototype's similarity at the patch that it takes, and which patch that is."""
-        winners = self._winners(similarities, encoded)
-        return _at(similarities, winners), winners
 
     def _winners(self, similarities: Tensor, encoded: Encoded, in_use: Tensor | None = None) -> Tensor:
         if self.options.max_overlap == 1:
@@ -284,9 +270,6 @@ class PrototypeHead(EvidenceHead):
 
     def _pool(self, embedded: Tensor) -> Tensor:
         return pool_windows(embedded, self.options.pool_sizes, self.options.pooling)
-
-    def _comparable_patches(self, encoded: Encoded) -> Tensor:
-        return self._comparable(self._pool(self._embed(encoded)))
 
     def _comparable(self, patches: Tensor) -> Tensor:
         return F.normalize(patches, dim=-1) if self.options.similarity == "cosine" else patches

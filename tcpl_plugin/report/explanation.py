@@ -22,6 +22,11 @@ class Picture:
     """A run's copy of a training image, and what is marked on it. Boxes are in fractions of its width and height."""
 
     file: Path
+    origin: Path
+    """Where it lay when the run was trained."""
+    domain: str
+    labelled: bool
+    """Whether a person gave it its class. Otherwise that is the model's own guess."""
     seen: Box
     """The part that the model sees, which `map` spans."""
     region: Box | None = None
@@ -39,7 +44,6 @@ class Term:
     similarity: float
     weight: float
     contribution: float
-    domain: str
     origin: Path
     """The training image, where it lay when the run was trained."""
     picture: Picture = field(repr=False)
@@ -49,8 +53,14 @@ class Term:
     """The same, in fractions."""
     map: np.ndarray | None = field(default=None, repr=False, compare=False)
     """(H, W). Where on the explained image the likeness lies."""
-    labelled: bool = True
-    """Whether a person gave the training image its class. Otherwise it is the model's own guess."""
+
+    @property
+    def domain(self) -> str:
+        return self.picture.domain
+
+    @property
+    def labelled(self) -> bool:
+        return self.picture.labelled
 
 
 @dataclass(frozen=True)

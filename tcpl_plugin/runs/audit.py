@@ -4,11 +4,12 @@ import copy
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tcpl_plugin.config.settings import build_config
 from tcpl_plugin.data.domains import Data, Domain
@@ -18,7 +19,7 @@ from tcpl_plugin.evaluation.faithfulness import PERTURBATIONS, SHOWN, Probe, sha
 from tcpl_plugin.heads.evidence import EvidenceHead, Examples
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone
-from tcpl_plugin.training.passes import collect
+from tcpl_plugin.training.passes import collect, pooled_features
 from tcpl_plugin.utils.devices import without_tf32
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Features
@@ -29,6 +30,8 @@ SAMPLE = 128
 SECOND_BACKBONE = "facebook/dinov2-small"
 FEWEST_PEERS = 8
 """Of a class's labelled images that a cited one is compared with. In all there are about two for each sampled image."""
+Citation = tuple[int, int, tuple[int, int]]
+"""An image's row in the sample, its class, and the key of a picture that it cites."""
 
 # What each figure says, and where it begins to be good. For nearness, less is better.
 BARS = {
@@ -64,29 +67,23 @@ def audit(
     """
     if sample < 1:
         raise TcplError("--sample must be 1 or more.")
-    head, images = run.head, run.read(data).in_content_order()  # which is a random order
+    origins, images = run.head.origins(), run.read(data).in_content_order()  # which is a random order
     images, labelled = images.subset(range(min(sample, len(images)))), _source(run, source)
     preprocessing, views = run.card.preprocessing, run.views(images.paths, images.scale)
-    generator, found, cited = generator_for(0, "audit"), defaultdict[str, list[Tensor]](list), []
-    swapped = _with_random_pictures(run, labelled)
-    for indices in batches("auditing", views):
-        probe = Probe(
-            run.classifier, preprocessing.normalise, preprocessing.centre(views.pixels[indices]).cpu(), generator
-        )
-        groups = {"swap": {} if swapped is None else probe.swap(swapped), "deletion": probe.deletion()}
-        groups |= {f"stability.{change}": probe.stability(change) for change in PERTURBATIONS}
-        measures = {f"{group}.{name}": values for group, named in groups.items() for name, values in named.items()}
-        for name, values in (
-            measures | {"shown_share": probe.shown_share(), "labelled_share": probe.labelled()}
-        ).items():
+    generator, swapped = generator_for(0, "audit"), _with_random_pictures(run, labelled)
+    found, cited = defaultdict[str, list[Tensor]](list), []
+    for rows in batches("auditing", views):
+        pixels = preprocessing.centre(views.pixels[rows]).cpu()
+        probe = Probe(run.classifier, preprocessing.normalise, pixels, generator)
+        for name, values in probe.measures(swapped).items():
             found[name].append(values.float().cpu())
-        rows, terms = (probe.units != UNSET).nonzero().T
-        label, unit = probe.classes[rows], probe.units[rows, terms]
-        origins = [part[label, unit].tolist() for part in (head.origins().domains, head.origins().images)]
-        cited += zip(indices[rows.cpu()].tolist(), label.tolist(), zip(*origins, strict=True), strict=True)
+        for row, label, units in zip(rows.tolist(), probe.classes.tolist(), probe.units.tolist(), strict=True):
+            cited += [(row, label, origins.key(label, unit)) for unit in units if unit != UNSET]
     figures: dict[str, Any] = {"sample": len(images), "different_pictures": len({key for *_, key in cited})}
-    for name, encode in {"own": _own_features(run), "second": _second_features(run, second_backbone, labelled)}.items():
-        figures[f"nearness.{name}"] = labelled and encode and _nearness(run, images, cited, labelled, encode)
+    figures |= {"nearness.own": None, "nearness.second": None}
+    if labelled is not None:
+        for name, encode in _judges(run, second_backbone).items():
+            figures[f"nearness.{name}"] = _nearness(run, images, cited, labelled, encode)
     figures |= {name: round(torch.cat(values).mean().item(), 6) for name, values in found.items()}
     for name in ("same_answer", "same_pictures", "map_correlation"):
         if f"stability.noise.{name}" in figures:
@@ -96,34 +93,22 @@ def audit(
 
 
 def _nearness(
-    run: StoredRun,
-    images: Domain,
-    cited: list[tuple[int, int, tuple[int, int]]],
-    source: Domain,
-    encode: Callable[[Domain], Tensor],
+    run: StoredRun, images: Domain, cited: list[Citation], source: Domain, encode: Callable[[Domain], Tensor]
 ) -> float | None:
-    """The mean share of a class's source images that are nearer to an image than a picture which it cites.
-
-    `cited` has a row of `images`, a class and a picture's key for each citation. Pictures from outside the source
-    are left out.
-    """
+    """The mean share of a class's source images that are nearer to an image than a source picture which it cites."""
     row_of = {name: row for row, path in enumerate(source.paths) for name in (source.digests[row], path)}
-    rows = [
-        (image, c, row_of.get(run.store.digest(*key), row_of.get(run.store.original(*key)))) for image, c, key in cited
-    ]
+    rows = [(*at, row_of.get(run.store.digest(*key), row_of.get(run.store.original(*key)))) for *at, key in cited]
     if not (rows := [row for row in rows if row[2] is not None]):
         return None
     (image, label, picture), labels = torch.tensor(rows).T, run.card.classes.labels(source)
     count = max(FEWEST_PEERS, 2 * len(images) // len(label.unique()))
     peers = {c: (labels == c).nonzero()[:count, 0] for c in label.unique().tolist()}
     needed = torch.cat([picture, *peers.values()]).unique()
-    of_images, of_source = encode(images), encode(source.subset(needed.tolist()))
-
-    def shares(c: int) -> Tensor:
-        pictures, others = (of_source[torch.searchsorted(needed, part)] for part in (picture[label == c], peers[c]))
-        return share_nearer(of_images[image[label == c]], pictures, others)
-
-    return torch.cat([shares(c) for c in peers]).mean().item()
+    of_images, of_source, shares = encode(images), encode(source.subset(needed.tolist())), []
+    for c, others in peers.items():
+        pictures = (of_source[torch.searchsorted(needed, part)] for part in (picture[label == c], others))
+        shares.append(share_nearer(of_images[image[label == c]], *pictures))
+    return torch.cat(shares).mean().item()
 
 
 def _source(run: StoredRun, moved_to: Data | None) -> Domain | None:
@@ -136,30 +121,22 @@ def _source(run: StoredRun, moved_to: Data | None) -> Domain | None:
         return None
 
 
-def _own_features(run: StoredRun) -> Callable[[Domain], Tensor]:
-    return lambda domain: collect("encoding", *run.encoded(domain), lambda encoded: [encoded.pooled])[0]
-
-
-def _second_features(run: StoredRun, name: str | None, source: Domain | None) -> Callable[[Domain], Tensor] | None:
-    if name is None or source is None:
-        return None
-    if name == run.card.backbone:
-        logger.warning("%s is the run's own backbone. Name another with --second-backbone.", name)
-        return None
-    config = build_config({"backbone": name})
+def _judges(run: StoredRun, second: str | None) -> dict[str, Callable[[Domain], Tensor]]:
+    """Each backbone that judges nearness, as a function from images to their pooled features."""
+    judges = {"own": lambda domain: pooled_features(*run.encoded(domain))}
+    if second == run.card.backbone:
+        logger.warning("%s is the run's own backbone. Name another with --second-backbone.", second)
+    if second in (None, run.card.backbone):
+        return judges
     try:
-        backbone = starting_backbone(config, run.device)
+        backbone = starting_backbone(config := build_config({"backbone": second}), run.device)
     except TcplError as error:
-        if name != SECOND_BACKBONE:
+        if second != SECOND_BACKBONE:
             raise
         logger.warning("Nearness by a second backbone is not measured. %s", error)
-        return None
-
-    def encode(domain: Domain) -> Tensor:
-        views = frozen_views(config, domain, backbone, preprocessing_of(config, backbone)).pooled()
-        return Features.of(views.clean(torch.arange(len(domain)))).pooled.cpu()
-
-    return encode
+        return judges
+    cached = partial(frozen_views, config, backbone=backbone, preprocessing=preprocessing_of(config, backbone))
+    return judges | {"second": lambda domain: pooled_features(run.classifier.on(nn.Identity()), cached(domain))}
 
 
 def _with_random_pictures(run: StoredRun, source: Domain | None) -> EvidenceHead | None:

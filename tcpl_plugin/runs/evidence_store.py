@@ -1,7 +1,6 @@
 """A run's own copies of the training images that its evidence points to, so that it explains without the data."""
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
@@ -17,6 +16,8 @@ from tcpl_plugin.utils.errors import damaged
 from tcpl_plugin.utils.progress import progress_bar
 
 END_OF_A_JPEG = b"\xff\xd9"
+Copy = tuple[bytes, Path, str | None]
+"""A small picture, and its original's path and digest."""
 
 
 class EvidenceStore:
@@ -34,34 +35,25 @@ class EvidenceStore:
 
         The images in `originals` are another run's copies already.
         """
-        copies = originals or {}
 
-        def digest(domain: int, image: int) -> str | None:
-            return digests[image] if digests and domain == SOURCE else None
+        def copy(domain: int, image: int) -> Copy:
+            (path, scale), digest = images[domain][image], digests[image] if digests and domain == SOURCE else None
+            if originals and path in originals:
+                return path.read_bytes(), originals[path], digest
+            return (_shrunk if digest else _shrunk.__wrapped__)(path, scale, digest), path, digest
 
-        def content(domain: int, image: int) -> bytes:
-            (path, scale), key = images[domain][image], digest(domain, image)
-            if path in copies:
-                return path.read_bytes()
-            return (_shrunk if key else _shrunk.__wrapped__)(path, scale, key)
-
-        self._fill(head, content, lambda domain, image: copies.get(path := images[domain][image][0], path), digest)
+        self._fill(head, copy)
 
     def copy_from(self, other: "EvidenceStore", head: Head) -> None:
         """Take over the pictures that the head still points to, and no others."""
-        self._fill(head, lambda *key: other.picture(*key).read_bytes(), other.original, other.digest)
+        self._fill(head, lambda *key: (other.picture(*key).read_bytes(), other.original(*key), other.digest(*key)))
 
     def check(self, head: Head) -> None:
         """Each picture must be there and whole. Decoding thousands would take longer than most commands do."""
         for key in set(evidence_images(head)):
             self.original(*key)
-            try:
-                with self.picture(*key).open("rb") as file:
-                    file.seek(-len(END_OF_A_JPEG), os.SEEK_END)
-                    if file.read() != END_OF_A_JPEG:
-                        raise damaged(self.picture(*key))
-            except OSError as error:
-                raise damaged(self.picture(*key)) from error
+            if not (file := self.picture(*key)).is_file() or not file.read_bytes().endswith(END_OF_A_JPEG):
+                raise damaged(file)
 
     def picture(self, domain: int, image: int) -> Path:
         return self.folder / _name(domain, image)
@@ -76,23 +68,15 @@ class EvidenceStore:
         """Of the original, if the run has it on record."""
         return self._digests.get(_name(domain, image))
 
-    def _fill(
-        self,
-        head: Head,
-        content: Callable[[int, int], bytes],
-        original: Callable[[int, int], Path],
-        digest: Callable[[int, int], str | None],
-    ) -> None:
-        keys, threads = sorted(set(evidence_images(head))), ThreadPoolExecutor(ranks.cores())
-        try:
-            with progress_bar("copying evidence", len(keys)) as advance:
-                for key, picture in zip(keys, threads.map(lambda key: content(*key), keys), strict=True):
-                    RUN_OUTPUT.write_bytes(self.picture(*key), picture)
-                    advance(1)
-        finally:
-            threads.shutdown(cancel_futures=True)
-        RUN_OUTPUT.write_text(self._digests_file, json.dumps({_name(*key): digest(*key) for key in keys}, indent=0))
-        RUN_OUTPUT.write_text(self._paths_file, json.dumps({_name(*k): str(original(*k)) for k in keys}, indent=0))
+    def _fill(self, head: Head, copy: Callable[[int, int], Copy]) -> None:
+        keys, paths, digests = sorted(set(evidence_images(head))), {}, {}
+        with ThreadPoolExecutor(ranks.cores()) as threads, progress_bar("copying evidence", len(keys)) as advance:
+            for key, (picture, path, digest) in zip(keys, threads.map(lambda key: copy(*key), keys), strict=True):
+                RUN_OUTPUT.write_bytes(self.picture(*key), picture)
+                paths[_name(*key)], digests[_name(*key)] = str(path), digest
+                advance(1)
+        RUN_OUTPUT.write_text(self._digests_file, json.dumps(digests, indent=0))
+        RUN_OUTPUT.write_text(self._paths_file, json.dumps(paths, indent=0))
 
     @cached_property
     def _paths(self) -> dict[str, str]:
@@ -105,7 +89,7 @@ class EvidenceStore:
 
 @lru_cache(maxsize=4096)
 def _shrunk(path: Path, scale: Scale, digest: str | None) -> bytes:
-    """Remembered, since snapshots and comparisons copy the same images again."""
+    """Remembered by its digest, since the runs of a comparison copy the same images."""
     return jpeg_bytes(thumbnail(path, scale))
 
 

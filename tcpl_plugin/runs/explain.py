@@ -1,9 +1,7 @@
 """Turning a head's evidence into explanations: for the report, `explain`, `suggest` and the drop-in classifiers."""
 
-from collections.abc import Collection, Iterable, Sequence
-from functools import cache
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -11,30 +9,35 @@ from torch import Tensor
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Box, in_pixels, open_image
 from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import Views, batches
+from tcpl_plugin.heads import ExampleHead, MemoryHead
 from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
 from tcpl_plugin.heads.example_maps import hottest_boxes, pools_by_mean
 from tcpl_plugin.report.explanation import Explanation, Picture, Rival, Term
-from tcpl_plugin.runs.cited_maps import CitedMaps
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.passes import evaluating
+from tcpl_plugin.training.passes import collect, evaluating
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.features import Features
 
 WEAKEST_SHOWN = 2
+PICTURES_REMEMBERED = 512
 WHOLE_INPUT = (0, 0, 1, 1)
 Size = tuple[int, int]
 
 
-class Citation(NamedTuple):
-    """The training image behind an example, a prototype or a slot. The fields are those of a `Term`."""
+def citations(classifier: Classifier, views: Views) -> tuple[Tensor, Evidence]:
+    """Each image's best class, and that class's evidence without the maps."""
+    head = with_evidence(classifier.head)
 
-    domain: str
-    origin: Path
-    picture: Picture
-    labelled: bool
+    def measure(features: Features) -> list[Tensor]:
+        winners = head.scores(head(features)).argmax(1)
+        return [winners, *(part for part in head.evidence(features, winners)[:4] if part is not None)]
+
+    winners, *parts = collect("citing", classifier, views, measure)
+    return winners, Evidence(*parts)
 
 
 class Explainer:
@@ -42,10 +45,11 @@ class Explainer:
 
     def __init__(self, classifier: Classifier, card: ModelCard, store: EvidenceStore) -> None:
         self.classifier, self.head, self.card, self.store = classifier, with_evidence(classifier.head), card, store
-        self.names, self.preprocessing = card.classes.names, card.preprocessing
-        self._origins = self.head.origins()
-        self._cited_maps = CitedMaps(classifier, self.preprocessing, store)
-        self._size = cache(lambda picture: open_image(picture).size)
+        self.names, self.preprocessing, self.origins = card.classes.names, card.preprocessing, self.head.origins()
+        self._size = cache(lambda file: open_image(file).size)
+        # A run keeps no feature maps, so a cited picture's are made from its copy, which has 8 bits.
+        prepare, device = self.preprocessing.scaled(NO_SCALE), self.origins.images.device
+        self._encoded = lru_cache(PICTURES_REMEMBERED)(lambda file: classifier.encode(prepare(file)[None].to(device)))
 
     def explain(
         self,
@@ -60,12 +64,12 @@ class Explainer:
         `rivals`. Only the winner and `why_not` get maps on their cited pictures, each of which must be encoded.
         """
         (classifier, views), asked, explanations = encoded, self.numbers(why_not), []
-        number = {name: label for label, name in enumerate(self.names)}
-        others = [[number[name] for name in names if name in number] for names in rivals] or [[]] * len(images)
         with evaluating(self.classifier):
             for indices in batches("explaining", views):
-                rows, features = indices.tolist(), classifier.encode(views.clean(indices))
-                explanations += self._batch(images.subset(rows), features, asked, [others[row] for row in rows])
+                batch = classifier.encode(views.clean(indices))
+                for row, maps, pooled in zip(indices.tolist(), *batch, strict=True):
+                    others = self.numbers([name for name in rivals[row] if name in self.names]) if rivals else []
+                    explanations.append(self._one(images, row, Features(maps[None], pooled[None]), asked, others))
         return explanations
 
     def numbers(self, names: Sequence[str]) -> list[int]:
@@ -74,16 +78,19 @@ class Explainer:
                 raise TcplError(f"The run has no class '{name}' to ask about.{suggestion(name, self.names)}")
         return [self.names.index(name) for name in names]
 
-    def citation(self, label: int, unit: int, spread: Tensor | None = None) -> Citation:
-        """`spread` (H, W) is a map on the picture."""
-        images, domains, boxes = self._origins
-        key = int(domains[label, unit]), int(images[label, unit])
-        file, box = self.store.picture(*key), None if boxes is None else boxes[label, unit]
-        size, box = self._size(file), box if spread is None else hottest_boxes(spread[None, None])[0, 0]
-        seen = self.preprocessing.seen(size)
-        picture = Picture(file, seen, self.region(box, size), None if spread is None else spread.numpy())
-        domain = DOMAINS[TARGET if key[1] in self.card.labelled_target else key[0]]
-        return Citation(domain, self.store.original(*key), picture, key[0] == SOURCE)
+    def picture(self, label: int, unit: int, spread: Tensor | None = None) -> Picture:
+        """The training image behind an example, a prototype or a slot. `spread` (H, W) is a map on it."""
+        key, boxes = self.origins.key(label, unit), self.origins.boxes
+        size, box = self._size(file := self.store.picture(*key)), None if boxes is None else boxes[label, unit]
+        return Picture(
+            file=file,
+            origin=self.store.original(*key),
+            domain=DOMAINS[TARGET if key[1] in self.card.labelled_target else key[0]],
+            labelled=key[0] == SOURCE,
+            seen=self.preprocessing.seen(size),
+            region=self.region(box if spread is None else hottest_boxes(spread[None, None])[0, 0], size),
+            map=None if spread is None else spread.cpu().numpy(),
+        )
 
     def region(self, box: Tensor | None, size: Size) -> Box | None:
         """From fractions of the model's input to those of the image. A box around everything marks nothing."""
@@ -91,75 +98,48 @@ class Explainer:
             return None
         return self.preprocessing.in_whole_image(edges, size)
 
-    def _batch(
-        self, images: Domain, features: Features, asked: list[int], others: list[list[int]]
-    ) -> list[Explanation]:
-        decision = self.classifier.decide(features, self.head(features))
-        scores, winners = decision.scores, decision.scores.argmax(1)
-        runners_up = scores.scatter(1, winners[:, None], -torch.inf).argmax(1).tolist()
-        sizes = [open_image(path, images.scale).size for path in images.paths]
-        weakest = self.head.weakest_evidence(features, winners, WEAKEST_SHOWN)
-        explanations = []
-        for row, (winner, runner_up) in enumerate(zip(winners.tolist(), runners_up, strict=True)):
-            own, own_scores = Features(*(part[row, None] for part in features)), scores[row].float().cpu().numpy()
-            labels = list(dict.fromkeys([winner, *asked, *others[row], runner_up]))
-            terms = self._evidence(own, labels, sizes[row], with_cited_maps={winner, *asked})
-            evidence, score = terms.pop(winner), float(own_scores[winner])
-            explanations.append(
-                Explanation(
-                    path=images.paths[row],
-                    label=self.card.classes.predicted_names[decision.labels[row]],
-                    nearest=self.names[winner],
-                    score=score,
-                    confidence=float(decision.confidence[row]),
-                    rest=score - sum(term.contribution for term in evidence),
-                    evidence=evidence,
-                    runner_up=self.names[runner_up],
-                    scores=own_scores,
-                    rivals={self.names[c]: Rival(float(own_scores[c]), found) for c, found in terms.items()},
-                    weakest=[] if weakest is None else self._terms(_row(weakest, row), winner, sizes[row]),
-                    seen=self.preprocessing.seen(sizes[row]),
-                    exact_maps=all(term.picture.map is None for term in evidence) or pools_by_mean(own),
-                    scale=images.scale,
-                )
+    def _one(self, images: Domain, row: int, own: Features, asked: list[int], others: list[int]) -> Explanation:
+        head, decision = self.head, self.classifier.decide(own, self.head(own))
+        scores, size = decision.scores[0].cpu(), open_image(images.paths[row], images.scale).size
+        winner, runner_up = scores.argsort(descending=True, stable=True)[:2].tolist()
+        classes, found = torch.arange(len(scores), device=own.pooled.device)[:, None], {}
+        for label in dict.fromkeys([winner, *asked, *others, runner_up]):
+            terms = self._terms(
+                head.evidence(own, classes[label]), label, size, own if label in (winner, *asked) else None
             )
-        return explanations
+            found[self.names[label]] = Rival(float(scores[label]), terms)
+        best = found.pop(self.names[winner])
+        weakest = head.weakest_evidence(own, classes[winner], WEAKEST_SHOWN) if isinstance(head, MemoryHead) else None
+        return Explanation(
+            path=images.paths[row],
+            label=self.card.classes.predicted_names[decision.labels[0]],
+            nearest=self.names[winner],
+            score=best.score,
+            confidence=float(decision.confidence[0]),
+            rest=best.score - sum(term.contribution for term in best.evidence),
+            evidence=best.evidence,
+            runner_up=self.names[runner_up],
+            scores=scores.numpy(),
+            rivals=found,
+            weakest=[] if weakest is None else self._terms(weakest, winner, size),
+            seen=self.preprocessing.seen(size),
+            exact_maps=not isinstance(head, ExampleHead) or pools_by_mean(own),
+            scale=images.scale,
+        )
 
-    def _evidence(
-        self, own: Features, labels: list[int], size: Size, with_cited_maps: Collection[int]
-    ) -> dict[int, list[Term]]:
-        """The terms of each of some classes, for one image."""
-        classes = torch.tensor(labels, device=own.pooled.device)
-        evidence = self.head.evidence(Features(*(part.expand(len(labels), *part.shape[1:]) for part in own)), classes)
-        terms = {}
-        for row, label in enumerate(labels):
-            one = _row(evidence, slice(row, row + 1))
-            cited = self._cited_maps(own, classes[row, None], one) if label in with_cited_maps else None
-            terms[label] = self._terms(_row(one, 0), label, size, None if cited is None else cited[0].cpu())
-        return terms
-
-    def _terms(self, evidence: Evidence, label: int, size: Size, cited_maps: Tensor | None = None) -> list[Term]:
-        """`evidence` is one image's, with no batch axis."""
-        units, similarities, weights = (part.tolist() for part in evidence[:3])
+    def _terms(self, evidence: Evidence, label: int, size: Size, own: Features | None = None) -> list[Term]:
+        """From the evidence for one image. Given its `own` features, the cited pictures get maps too."""
         terms = []
-        for position, (unit, similarity, weight) in enumerate(zip(units, similarities, weights, strict=True)):
-            if unit == UNSET:
-                continue
-            region = self.region(None if evidence.boxes is None else evidence.boxes[position], size)
+        for position in (evidence.units[0] != UNSET).nonzero()[:, 0].tolist():
+            unit, similarity, weight = (part[0, position].item() for part in evidence[:3])
+            region, spread = self.region(None if evidence.boxes is None else evidence.boxes[0, position], size), None
+            if own is not None and isinstance(self.head, ExampleHead):
+                cited = self._encoded(self.store.picture(*self.origins.key(label, unit)))
+                spread = self.head.cited_map(own.pooled, cited, similarity) * weight
+            box = None if region is None else in_pixels(region, *size)
+            heat = None if evidence.maps is None else evidence.maps[0, position].cpu().numpy()
+            picture = self.picture(label, unit, spread)
             terms.append(
-                Term(
-                    unit=unit,
-                    similarity=similarity,
-                    weight=weight,
-                    contribution=similarity * weight,
-                    box=None if region is None else in_pixels(region, *size),
-                    region=region,
-                    map=None if evidence.maps is None else evidence.maps[position].cpu().numpy(),
-                    **self.citation(label, unit, None if cited_maps is None else cited_maps[position])._asdict(),
-                )
+                Term(unit, similarity, weight, similarity * weight, picture.origin, picture, box, region, heat)
             )
         return sorted(terms, key=lambda term: -term.contribution)
-
-
-def _row(evidence: Evidence, row: int | slice) -> Evidence:
-    return Evidence(*(None if part is None else part[row] for part in evidence))  # type: ignore[arg-type]

@@ -9,20 +9,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.evaluation.faithfulness import contributions
 from tcpl_plugin.evaluation.predictions import predict, target_metrics
 from tcpl_plugin.heads.evidence import evidence_images
 from tcpl_plugin.runs.checking import check
+from tcpl_plugin.runs.explain import citations
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.lineage import DIGEST_LENGTH, TargetRecord, read_source_features
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.runs.writer import RunContents, write_run
-from tcpl_plugin.training.passes import collect
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
-from tcpl_plugin.utils.features import Features
 
 
 def prune(
@@ -52,15 +49,21 @@ def prune(
     run.store.check(head)
     originals = {key: run.store.original(*key) for key in evidence_images(head)}
     paths = _paths_named(images, [*originals.values(), *map(Path, metrics.get("suspect_labels") or ())], run)
-    doomed = _units_named(units, run)
-    doomed[in_use] |= torch.tensor([originals[key] in paths for key in evidence_images(head)])
+    names, doomed = run.unit_names(in_use), torch.zeros_like(in_use)
+    if unknown := [f"'{name}'.{suggestion(name, names)}" for name in units if name not in names]:
+        raise TcplError(f"The run has no such evidence. Name each piece as CLASS:NUMBER:{bulleted(unknown)}")
+    pieces = zip(names, evidence_images(head), strict=True)
+    doomed[in_use] = torch.tensor([name in units or originals[key] in paths for name, key in pieces])
     if emptied := list(compress(run.card.classes.names, in_use.any(1) & ~(in_use & ~doomed).any(1))):
         raise TcplError(f"Each class must keep some evidence, and these would have none:{bulleted(emptied)}")
     domain, folder = run.training_domain("target", target), RunFolder(out)
     with folder.writing(inputs=[*run.inputs(), domain.origin, *domain.paths]):
         answers_before, _, before = _measured(run, domain)
         if fraction:
-            use = _use(run, domain).masked_fill(doomed, -torch.inf).masked_fill(~in_use, torch.inf)
+            winners, cited = citations(*run.encoded(domain))
+            places = winners[:, None], cited.units.clamp(min=0)
+            use = torch.zeros(in_use.shape).index_put(places, cited.contributions, accumulate=True)
+            use = use.masked_fill(doomed, -torch.inf).masked_fill(~in_use, torch.inf)
             doomed |= use.argsort(stable=True).argsort() < (fraction * in_use.sum(1, keepdim=True)).long()
         head.remove(doomed.to(run.device))
         gone = originals.keys() - set(evidence_images(head))
@@ -73,7 +76,8 @@ def prune(
         }
         # Only the target is at hand to measure again.
         metrics = {name: value for name, value in metrics.items() if not name.startswith("test_")} | after
-        metrics["images_held"] = len({originals[key] for key in originals.keys() - gone} | _labelled_paths(run))
+        labelled = {Path(label.path) for label in run.labels.values()}
+        metrics["images_held"] = len({originals[key] for key in originals.keys() - gone} | labelled)
         pruned = {*record.pruned, *map(str, paths | {originals[key] for key in gone})}
         pruned |= {digest[:DIGEST_LENGTH] for key in gone if (digest := run.store.digest(*key))}
         contents = RunContents(
@@ -92,21 +96,6 @@ def prune(
     return change
 
 
-def _labelled_paths(run: StoredRun) -> set[Path]:
-    return {Path(label.path) for label in run.labels.values()}
-
-
-def _units_named(names: Sequence[str], run: StoredRun) -> Tensor:
-    in_use = run.units_in_use()
-    position_of = dict(zip(run.unit_names(in_use), in_use.nonzero().tolist(), strict=True))
-    if unknown := [f"'{name}'.{suggestion(name, position_of)}" for name in names if name not in position_of]:
-        raise TcplError(f"The run has no such evidence. Name each piece as CLASS:NUMBER:{bulleted(unknown)}")
-    marks = torch.zeros_like(in_use)
-    for name in names:
-        marks[tuple(position_of[name])] = True
-    return marks
-
-
 def _paths_named(images: Sequence[Path], known: Iterable[Path], run: StoredRun) -> set[Path]:
     """An image is named by where it lies, or by the end of the path that it had in training."""
     known, named = set(known), set[Path]()
@@ -118,19 +107,6 @@ def _paths_named(images: Sequence[Path], known: Iterable[Path], run: StoredRun) 
             raise TcplError(f"{image} {fault}. {run.folder.evidence / 'paths.json'} lists them.")
         named |= found
     return named
-
-
-def _use(run: StoredRun, domain: Domain) -> Tensor:
-    """(C, U). All that each piece of evidence contributes to the winning scores on a domain."""
-    head = run.head
-
-    def measure(encoded: Features) -> list[Tensor]:
-        winners = head.scores(head(encoded)).argmax(1)
-        evidence = head.evidence(encoded, winners)
-        return [winners, evidence.units.clamp(min=0), contributions(evidence)]
-
-    winners, units, amounts = collect("weighing", *run.encoded(domain), measure)
-    return torch.zeros(run.units_in_use().shape).index_put((winners[:, None], units), amounts, accumulate=True)
 
 
 def _measured(run: StoredRun, domain: Domain) -> tuple[np.ndarray, TargetRecord, dict[str, Any]]:

@@ -91,7 +91,9 @@ def test_selection_at_visdas_size_never_builds_that_matrix():
     source, target, labels = torch.randn(150_000, 8), torch.randn(55_000, 8), torch.arange(150_000) % 12
     with Watch():
         importance = selection.mean_similarity(source, target)
-        assert [len(choose(importance, labels, 150)) for choose in selection.STRATEGIES.values()] == [150] * 3
+        assert [len(selection.most_important(importance, labels, 150, name)) for name in selection.STRATEGIES] == [
+            150
+        ] * 3
     assert 0 < max(sizes) <= source.numel()
 
 
@@ -101,7 +103,7 @@ def test_selection_at_visdas_size_never_builds_that_matrix():
 )
 def test_strategies(strategy, expected):
     importance, labels = -torch.arange(40.0), torch.tensor([0] * 30 + [1] * 10)
-    assert sorted(selection.STRATEGIES[strategy](importance, labels, 10).tolist()) == list(expected)
+    assert selection.most_important(importance, labels, 10, strategy).tolist() == list(expected)
 
 
 @pytest.mark.parametrize("measure", MEASURES)

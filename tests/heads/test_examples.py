@@ -32,8 +32,8 @@ def head(source):
 
 
 def test_a_score_is_ten_times_the_mean_similarity_to_the_three_nearest_by_the_backbone(head, source):
-    maps, centre = torch.rand(6, 16, 4, 5), source.mean((0, 2, 3))
-    own = F.cosine_similarity(maps.mean((2, 3))[:, None] - centre, source.mean((2, 3)) - centre, dim=2)
+    maps = torch.rand(6, 16, 4, 5)
+    own = F.cosine_similarity(maps.mean((2, 3))[:, None], source.mean((2, 3)), dim=2)
     similarity = 0.3 * own + 0.7 * F.cosine_similarity(head.features(maps)[:, None], head.features(source), dim=2)
     nearest = own[:, :9].topk(3).indices
     means = [similarity.gather(1, nearest).mean(1), similarity[:, 9:11].mean(1), similarity[:, 11], -torch.ones(6)]
@@ -57,13 +57,13 @@ def test_a_cell_has_its_own_share_of_a_term_on_either_picture(head, source):
     def shares(maps, other):
         cells, pooled = maps[0].flatten(1).T, maps.mean((2, 3))
         learned = head.features(cells[..., None, None]) @ F.normalize(head.features(other))[0]
-        own = (cells - head.centre) @ F.normalize(other.mean((2, 3)) - head.centre)[0]
-        return 10 * (0.7 * learned / head.features(maps).norm() + 0.3 * own / (pooled - head.centre).norm()) / 20
+        own = cells @ F.normalize(other.mean((2, 3)))[0]
+        return 10 * (0.7 * learned / head.features(maps).norm() + 0.3 * own / pooled.norm()) / 20
 
     maps, cited = torch.rand(1, 16, 4, 5), source[11:]
     evidence = head.evidence(maps, torch.tensor([2]))
     torch.testing.assert_close(evidence.maps[0, 0].flatten(), shares(maps, cited), **AS_STORED)
-    on_cited = head.cited_maps(maps.mean((2, 3)), Features.of(cited), evidence.similarity[:, 0], evidence.weight[:, 0])
+    on_cited = 10 * head.cited_map(maps.mean((2, 3)), Features.of(cited), evidence.similarity[0, 0].item())
     torch.testing.assert_close(on_cited.flatten(), shares(cited, maps), **AS_STORED)
 
 

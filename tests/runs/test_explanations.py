@@ -19,7 +19,6 @@ from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.evaluation import faithfulness
-from tcpl_plugin.evaluation.neighbours import Neighbours, own_class_share
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
@@ -43,7 +42,7 @@ def test_the_evidence_adds_up_to_the_score_that_predict_used(tcpl, trained, trai
     (scores, winners), others = stored.classifier(images).max(1), torch.zeros(24)
     if head not in HEADS:
         crossing = stored.head.weights[winners] * (torch.arange(3) != winners[:, None])[..., None]
-        others = (crossing * stored.head.matches(stored.classifier.encode(images)).similarity).sum((1, 2))
+        others = (crossing * stored.head(stored.classifier.encode(images)).detail[:, 0]).sum((1, 2))
     for item, score, from_other_classes in zip(explained, scores.tolist(), others.tolist(), strict=True):
         assert item["score"] == pytest.approx(score, abs=1e-4)
         assert sum(term["similarity"] * term["weight"] for term in item["evidence"]) == pytest.approx(
@@ -158,11 +157,6 @@ def test_the_share_of_peers_that_are_nearer_than_a_cited_picture():
     assert faithfulness.share_nearer(torch.tensor([[3.0, 0]] * 4), peers, peers).tolist() == [0, 0.25, 0.5, 0.75]
 
 
-def test_a_prototypes_share_of_own_class_neighbours():
-    nearest = Neighbours(torch.tensor([[[0], [0]], [[1], [2]], [[2], [1]]]), torch.ones(3, 2, 1), None)
-    assert own_class_share(nearest, torch.tensor([0, 1, 0, 0, 1])).flatten().tolist() == pytest.approx([2 / 3, 0])
-
-
 @pytest.mark.parametrize("head", EXPLAINING)
 def test_audit(tcpl, trained, target, head):
     found = json.loads(tcpl("audit", trained(head), target, "--second-backbone", "none").out)
@@ -225,17 +219,36 @@ def test_pruning_a_fraction_takes_the_least_used_of_each_class(tcpl, trained, tm
     assert read_json(tmp_path / "metrics.json")["images_held"] == len(pictures) < before.sum()
 
 
-def test_a_pruned_image_stays_out_of_a_later_run_though_the_source_has_moved(tcpl, trained, train, source, tmp_path):
-    assert tcpl("prune", trained("examples"), "--images", "mug/2-0.png", "--out", tmp_path / "pruned").status == 0
+@pytest.mark.parametrize("head", EXPLAINING)
+def test_a_pruned_image_stays_out_of_later_runs_though_the_source_moves(tcpl, trained, train, source, tmp_path, head):
+    def held(run):
+        return {Path(path).name for path in read_json(run / "evidence" / "paths.json").values()}
+
+    name = min(name for name in held(trained(head)) if name.startswith("2-"))
+    assert tcpl("prune", trained(head), "--images", f"mug/{name}", "--out", tmp_path / "pruned").status == 0
     later = train(from_run=tmp_path / "pruned", source=shutil.copytree(source, tmp_path / "moved"))
-    held = {Path(path).name for path in read_json(later / "evidence" / "paths.json").values()}
-    assert held == {path.name for path in source.glob("*/*")} - {"2-0.png"}
+    assert name not in held(later) | held(train(from_run=later, source=source))
+    if head != "prototype":
+        assert len(held(later)) == 23
 
 
-def test_a_wrong_label_is_listed_never_cited_and_can_be_pruned(tcpl, trained, train, source, tmp_path):
+def test_a_pruned_picture_of_the_target_stays_out(tcpl, trained, train, target, tmp_path):
+    def guesses(run):
+        return [path for path in read_json(run / "evidence" / "paths.json").values() if str(target) in path]
+
+    settings = {"prototype.guessed_evidence": True, "prototype.target_weight": 5, "prototype.per_class": 9}
+    first = train(head="prototype", weights=trained("prototype"), **settings)
+    assert tcpl("prune", first, "--images", guesses(first)[0], "--out", tmp_path).status == 0
+    assert set() < set(guesses(train(from_run=tmp_path))) <= set(map(str, target.glob("*/*"))) - {guesses(first)[0]}
+
+
+@pytest.mark.parametrize("head", ["examples", "prototype"])
+def test_a_wrong_label_is_listed_never_cited_and_can_be_pruned(tcpl, trained, train, source, tmp_path, head):
     mixed = shutil.copytree(source, tmp_path / "mixed")
     stray = (mixed / "mug" / "2-0.png").rename(mixed / "back_pack" / "stray.png")
-    run = train(source=mixed, weights=trained("examples"), freeze_backbone=True)
+    run = train(
+        source=mixed, weights=trained("examples"), freeze_backbone=True, head=head, **{"prototype.per_class": 9}
+    )
     assert read_json(run / "metrics.json")["suspect_labels"] == [str(stray)]
     assert set(read_json(run / "evidence" / "paths.json").values()) == set(map(str, mixed.glob("*/*"))) - {str(stray)}
     assert tcpl("prune", run, "--images", stray, "--out", tmp_path / "pruned").status == 0

@@ -18,7 +18,8 @@ from tcpl_plugin.heads.evidence import EvidenceHead, evidence_images
 from tcpl_plugin.report import charts
 from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.commands import Commands
-from tcpl_plugin.report.run_report import Report, write_pages
+from tcpl_plugin.report.run_report import write_pages
+from tcpl_plugin.report.site import Site
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.explain import Explainer
 from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
@@ -30,6 +31,7 @@ from tcpl_plugin.runs.pages.class_table import class_table, telling_changes
 from tcpl_plugin.runs.pages.galleries import build_gallery
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.task import Task
+from tcpl_plugin.utils.outputs import PAGE_PICTURES
 
 CASES_SHOWN = 4
 LABELS_TO_SUGGEST = 20
@@ -66,7 +68,15 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
     features, source = torch.from_numpy(outcome.predictions.pooled), read_source_features(folder.source_features)
     health = examine(target.paths, target.scale, features, None if source is None else source[0])
     rows, columns = class_table(task, after, before)
-    report = Report(
+    scales, cases = {path: scale for side in task.pictures for path, scale in side}, _cases(outcome, explainer)
+    RUN_OUTPUT.clear(folder.report.parent, folder.report.parent / PAGE_PICTURES)
+    site = Site(folder.report.parent, RUN_OUTPUT, scales, [case.path for group in cases.values() for case in group])
+    write_pages(
+        site,
+        task.classes.names,
+        commands,
+        None if explainer is None else build_gallery(explainer, target, (outcome.classifier, outcome.views)),
+        cases,
         title=outcome.config.task_name,
         health=faults.health_in_words(health, len(target)),
         faults=faults.health_strips(health, target),
@@ -81,13 +91,11 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
         unknown_groups=faults.unknown_groups(target, features, is_unknown),
         suspects=faults.suspects_of(task, metrics["suspect_labels"], cited),
         images_held=metrics["images_held"],
-        gallery=None if explainer is None else build_gallery(explainer, target, (outcome.classifier, outcome.views)),
-        cases=_cases(outcome, explainer),
         figures=_figures(outcome),
-        charts=_charts(outcome, folder.read_log()),
+        charts={
+            title: site.chart(title.lower(), chart) for title, chart in _charts(outcome, folder.read_log()).items()
+        },
     )
-    scales = {path: scale for side in task.pictures for path, scale in side}
-    write_pages(report, task.classes.names, commands, scales, folder.report.parent, RUN_OUTPUT)
 
 
 def _accuracies(metrics: dict[str, Any]) -> dict[str, str]:
