@@ -109,7 +109,9 @@ def evidence(bench: Bench, folder: Path, pair: str) -> dict[str, Any]:
     on_both = []  # maps that add up to 0, so that their cosine is their correlation
     for pictures in (run.classifier.encode(run.views(copies).clean(torch.arange(32))), views.clean(cited[rows, 0])):
         each = zip(pooled[rows], *Features.of(pictures), strict=True)
-        on_both.append(torch.stack([run.head.cited_map(x[None], Features(m[None], p[None]), 0) for x, m, p in each]))
+        on_both.append(
+            torch.stack([run.head.cited_map(x[None], Features(m[None], p[None]), 0) for x, m, p in each]).flatten(1)
+        )
     with tempfile.TemporaryDirectory() as out:
         halved = prune(StoredRun(run.folder.path), Path(out), fraction=0.5)
     return {
@@ -117,7 +119,7 @@ def evidence(bench: Bench, folder: Path, pair: str) -> dict[str, Any]:
         "images held": run.folder.read_metrics()["images_held"],
         "different pictures cited": len(cited.unique()),
         "% of the class nearer, own features": 100 * torch.cat(nearer).mean().item(),
-        "a copy's map against its original's": f"{F.cosine_similarity(*(maps.flatten(1) for maps in on_both)).mean():.2f}",
+        "a copy's map against its original's": f"{F.cosine_similarity(*on_both).mean():.2f}",
         "accuracy": halved["accuracy_before"],
         "accuracy after prune --fraction 0.5": halved["accuracy_after"],
     }

@@ -45,7 +45,7 @@ def write_pages(
     cases: dict[str, list[Case]],
     **shown: Any,
 ) -> None:
-    """`shown` is the rest of what report.html shows. The gallery has pages of its own, so that the first stays small."""
+    """`shown` is the rest of what report.html shows. The gallery has pages of its own, so the first stays small."""
     numbered = [(position, *entry) for position, entry in enumerate((gallery or {}).items())]
     pages = [numbered[start : start + CLASSES_A_PAGE] for start in range(0, len(numbered), CLASSES_A_PAGE)]
     for number, page in enumerate(pages, 1):

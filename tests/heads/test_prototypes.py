@@ -49,7 +49,7 @@ def test_the_teacher_teaches_its_answer_as_firmly_as_it_holds_it_and_never_flatt
 
 @pytest.mark.parametrize("changes", [{}, {"recipe": "tcpl-paper"}, {"freeze_backbone": True}], ids=str)
 def test_each_prototype_is_a_distinct_recorded_patch_of_its_own_class(train, changes):
-    out = train(steps=30, **changes)
+    out = train(steps=30, head="prototype", **changes)
     run, accepted = StoredRun(out, "cpu"), torch.load(out / "checkpoint.pt")["trainer"]["store"]
     head, places = run.classifier.head, set()
     for label, name in enumerate(CLASSES):
@@ -113,7 +113,7 @@ def test_a_class_with_few_images_uses_them_all():
 
 def test_a_class_with_fewer_patches_than_prototypes_uses_only_as_many(train, tmp_path):
     source = write_domain(tmp_path / "few", seed=3, counts=[1, 8, 8])
-    run = train(source=source, image_size=8, pseudo_labels=False, **{"prototype.per_class": 6})
+    run = train(source=source, head="prototype", image_size=8, pseudo_labels=False, **{"prototype.per_class": 6})
     assert (StoredRun(run).classifier.head.origin_images != UNSET).sum(1).tolist() == [4, 6, 6]
 
 
