@@ -17,18 +17,15 @@ from sklearn.metrics import roc_auc_score
 
 import tcpl_plugin
 from tcpl_plugin.config import recipes
-from tcpl_plugin.evaluation.accuracy import rejection_curve
 from tcpl_plugin.nn import MemoryHead, Step
 from tcpl_plugin.training.assembly import assemble
 from tcpl_plugin.training.task import read_task
 
 MISLABELLED, OFF_TOPIC = 0.2, 0.1
-SLOTS, NEIGHBOURS = 160, 4  # room for every image
-WAYS = {
-    "Fixed values (SIM)": {"score": "sum", "value_lr": 0},
-    "IDC: squared, 1e-5": {"score": "sum", "loss": "squared", "value_lr": 1e-5},
-    "Squared, 1e-4": {"score": "sum", "loss": "squared", "value_lr": 1e-4},
-    "Logistic, 1e-4 (ours)": {"score": "mean", "loss": "logistic", "value_lr": 1e-4},
+STEPS, SLOTS, NEIGHBOURS = 4000, 176, 4  # the paper's steps and neighbours, and room for every image
+OTHER_WAYS = {
+    "Squared loss at 1e-4": {"score": "sum", "loss": "squared", "value_lr": 1e-4},
+    "Logistic loss at 1e-4 (ours)": {"score": "mean", "loss": "logistic", "value_lr": 1e-4},
 }
 COLUMNS = ["Accuracy", "Surest tenth", "AUROC, mislabelled", "AUROC, off-topic", "Faulty share of the score"]
 
@@ -37,40 +34,41 @@ class Memories(tcpl_plugin.Loss):
     def __init__(self, features_dim: int, num_classes: int, options: None = None) -> None:
         super().__init__(features_dim, num_classes, options)
         sizes = {"width": features_dim, "slots": SLOTS, "neighbours": NEIGHBOURS}
-        self.heads = [MemoryHead(1, num_classes, MemoryHead.options_type(**sizes, **way)) for way in WAYS.values()]
+        self.heads = {
+            name: MemoryHead(1, num_classes, MemoryHead.options_type(**sizes, **way))
+            for name, way in OTHER_WAYS.items()
+        }
 
     def loss(self, step: Step) -> torch.Tensor:
-        for head in self.heads:
+        for head in self.heads.values():
             head.observe(step)
         return torch.zeros(())
 
 
-def write_source(file: Path, source: Path, off_topic: Path | None, seed: int) -> dict[Path, str]:
-    """List the source, with faults if there is a folder of off-topic images. Returns each image's kind."""
+def write_source(file: Path, source: Path, off_topic: Path, seed: int) -> dict[Path, str]:
+    """List the source with its faults. Returns each image's kind."""
     chance, images = random.Random(seed), sorted(source.glob("*/*"))
     labels, kinds = {image: image.parent.name for image in images}, dict.fromkeys(images, "sound")
     classes = sorted(set(labels.values()))
-    if off_topic is not None:
-        for image in chance.sample(images, round(MISLABELLED * len(images))):
-            labels[image] = chance.choice([name for name in classes if name != labels[image]])
-            kinds[image] = "mislabelled"
-        for image in chance.sample(sorted(off_topic.glob("*/*")), round(OFF_TOPIC * len(images))):
-            labels[image], kinds[image] = chance.choice(classes), "off-topic"
+    for image in chance.sample(images, round(MISLABELLED * len(images))):
+        labels[image], kinds[image] = chance.choice([name for name in classes if name != labels[image]]), "mislabelled"
+    for image in chance.sample(sorted(off_topic.glob("*/*")), round(OFF_TOPIC * len(images))):
+        labels[image], kinds[image] = chance.choice(classes), "off-topic"
     with file.open("w", newline="", encoding="utf-8") as stream:
         csv.writer(stream).writerows([("path", "label"), *labels.items()])
     return kinds
 
 
-def measure(source: Path, target: Path, off_topic: Path | None, steps: int, seed: int) -> dict[str, list[float]]:
+def measure(source: Path, target: Path, off_topic: Path, seed: int) -> dict[str, list[float]]:
     with tempfile.TemporaryDirectory() as folder:
         kind_of = write_source(listed := Path(folder) / "source.csv", source, off_topic, seed)
-        settings = {"source": listed, "target": target, "steps": steps, "seed": seed, "memory.slots": SLOTS}
+        settings = {"source": listed, "target": target, "steps": STEPS, "seed": seed, "memory.slots": SLOTS}
         settings |= {"backbone": "resnet18.a1_in1k", "freeze_backbone": True, "alignment": ["dann", "memories"]}
         config = recipes.resolve("idc-paper", settings)
         task = read_task(config)
     trainer = assemble(config, task, torch.device("cpu")).trainer
     training, head = trainer.training, trainer.training.classifier.head
-    for _ in range(steps):
+    for _ in range(STEPS):
         trainer.step()
         training.run_callbacks()
     inputs, truth = training.target.clean(torch.arange(len(task.target))), task.target_labels
@@ -78,42 +76,42 @@ def measure(source: Path, target: Path, off_topic: Path | None, steps: int, seed
 
     def accuracies(scores: torch.Tensor) -> list[float]:
         certainty, answers = scores.max(1)
-        curve = rejection_curve((answers == truth).numpy(), certainty.numpy())
-        return [curve["accuracy"][curve["rates"].index(rate)] for rate in (0, 0.9)]
+        right = 100.0 * (answers == truth)[certainty.argsort(descending=True)]
+        return [right.mean().item(), right[: len(right) // 10].mean().item()]
 
     def auroc(kind: str) -> float:
         among = filled.numpy() & np.isin(kinds, ["sound", kind])
         return 100 * roc_auc_score(kinds[among] == "sound", head.bank.values.numpy()[among])
 
+    values = {"Fixed values (SIM)": torch.ones_like(head.bank.values), "IDC": NEIGHBOURS * head.bank.values}
+    for name, other in training.method.terms["memories"].heads.items():
+        assert torch.equal(other.bank.images[filled], head.bank.images[filled])
+        values[name] = other.bank.values / other.bank.first_value
     with torch.no_grad():
         output = head.eval()(inputs)
         rows = {"Linear classifier": accuracies(output.logits.double().softmax(1))}
-        for name, other in zip(WAYS, training.method.terms["memories"].heads, strict=True):
-            assert torch.equal(other.bank.images[filled], head.bank.images[filled])
-            head.bank.values.copy_(other.bank.values / other.bank.first_value / NEIGHBOURS)
-            rows[name] = accuracies(scores := head.scores(output))
-            if off_topic is not None:
-                evidence = head.evidence(inputs, answers := scores.argmax(1))
-                terms = (evidence.similarity * evidence.weight).abs()
-                faulty = torch.from_numpy(kinds != "sound")[answers[:, None], evidence.units]
-                rows[name] += [auroc("mislabelled"), auroc("off-topic"), 100 * float(terms[faulty].sum() / terms.sum())]
+        for name, learned in values.items():
+            head.bank.values.copy_(learned / NEIGHBOURS)
+            scores = head.scores(output)
+            evidence = head.evidence(inputs, answers := scores.argmax(1))
+            terms = (evidence.similarity * evidence.weight).abs()
+            faulty = torch.from_numpy(kinds != "sound")[answers[:, None], evidence.units]
+            share = 100 * float(terms[faulty].sum() / terms.sum())
+            rows[name] = [*accuracies(scores), auroc("mislabelled"), auroc("off-topic"), share]
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder that holds office31 and pacs")
-    parser.add_argument("--tasks", nargs="+", default=["amazon:webcam", "webcam:amazon"], metavar="SOURCE:TARGET")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("source", type=Path, help="a folder of class folders")
+    parser.add_argument("target", type=Path)
+    parser.add_argument("off_topic", type=Path, help="a folder of folders of other images")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    data = arguments.data.resolve()
-    pairs = [[data / "office31" / name for name in task.split(":")] for task in arguments.tasks]
     tcpl_plugin.register_loss("memories", Memories)
-    for off_topic, steps in [(None, 600), (data / "pacs" / "art", 600), (data / "pacs" / "art", 4000)]:
-        runs = [measure(*pair, off_topic, steps, seed) for pair in pairs for seed in arguments.seeds]
-        means = [[name, *np.mean([run[name] for run in runs], 0).tolist()] for name in runs[0]]
-        header = [f"{'Faulty' if off_topic else 'Sound'} source, {steps} steps", *COLUMNS[: len(means[-1]) - 1]]
-        print_table(header, [row + [""] * (len(header) - len(row)) for row in means])
+    folders = (folder.resolve() for folder in (arguments.source, arguments.target, arguments.off_topic))
+    rows = measure(*folders, arguments.seed)
+    print_table(["", *COLUMNS], ([name, *row, *[""] * (len(COLUMNS) - len(row))] for name, row in rows.items()))
     print_hardware()
 
 
