@@ -37,7 +37,7 @@ function showImages() {
     displayed = item;
   }
   byId("given").textContent = name ? `Your label: ${name}${isNewClass(name) ? ", a new class" : ""}` : "";
-  byId("progress").textContent = `Image ${current + 1} of ${all}; ${done === all ? "all labelled. Save them." : `${done} labelled.`}`;
+  byId("progress").textContent = `Image ${current + 1} of ${all}; ${done === all && isUnsaved() ? "all labelled. Save them." : `${done} labelled.`}`;
   showChoices();
 }
 
