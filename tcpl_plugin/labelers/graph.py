@@ -1,6 +1,6 @@
 """The target's nearest-neighbour graph, in an embedding that both domains share."""
 
-import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,11 +8,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 WIDTH = 128
-NEIGHBOURS = 5
-# A larger target is dealt into parts of at most this size, so that the search takes time in step with the images.
-LARGEST_SEARCH = 8192
+"""Principal components that are kept. The rest are mostly noise, and cost time."""
+NEIGHBOURS = 6
+"""Links from each image. The link to its r-th nearest weighs 1 / r."""
+SMOOTHING = 8.0
+"""The weight of an image's links together, against 1 for the image itself."""
+COPY_RADIUS = 0.25
+"""Images nearer to each other than this share of the usual distance count as one."""
+
+# These bound time and memory.
+LARGEST_SEARCH = 16384
 ROWS_AT_A_TIME = 1024
 PRODUCTS_AT_A_TIME = 2**22
+SOLVER_STEPS = 20
 
 
 class Embedding(NamedTuple):
@@ -45,33 +53,80 @@ def nearest(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
+def near_copies(points: Tensor) -> Tensor:
+    """(N,). Numbers the groups of near-copies among unit vectors from 0, and gives each point its group's number."""
+    least = 1 - COPY_RADIUS**2 * points.var(0, correction=0).sum() - 1e-5
+    first = torch.arange(len(points))
+    for region in _regions(points):
+        members, rows = points[region], max(1, PRODUCTS_AT_A_TIME // len(region))
+        for start in range(0, len(region), rows):
+            is_near = (members[start : start + rows] @ members[: start + rows].T >= least).numpy()
+            is_near[:, start:] |= torch.eye(len(is_near), dtype=torch.bool).numpy()
+            first[region[start : start + rows]] = region[is_near.argmax(1)]
+    # One step only: following every chain would join a whole video, or a dense class, into one image.
+    return first[first].unique(return_inverse=True)[1]
+
+
+def _regions(points: Tensor, rows: Tensor | None = None) -> Iterator[Tensor]:
+    """Halve a large set along its widest axis, so that searching takes time in step with the number of points."""
+    rows = torch.arange(len(points)) if rows is None else rows
+    if len(rows) <= LARGEST_SEARCH:
+        yield rows
+        return
+    for half in rows[points[rows, points[rows].var(0).argmax()].argsort(stable=True)].chunk(2):
+        yield from _regions(points, half)
+
+
 class Graph:
-    """Links each point to its nearest others, in both directions. Calling it averages over each point's links."""
+    """Links each target point to its nearest points of either domain.
 
-    def __init__(self, points: Tensor) -> None:
-        points, parts, pairs = F.normalize(points - points.mean(0), dim=1), math.ceil(len(points) / LARGEST_SEARCH), []
-        for start in range(parts):
-            members = torch.arange(start, len(points), parts)
-            found = members[nearest(points[members], points[members], NEIGHBOURS + 1)[1]]
-            pairs.append(torch.stack([members[:, None].expand_as(found), found]).flatten(1))
-        links = torch.cat(pairs, 1)
-        links = links[:, (links[0] != links[1]) | (len(points) == 1)]
-        rows, columns = torch.cat([links, links.flip(0)], 1)
-        degrees = rows.bincount(minlength=len(points))
-        self._neighbours, self._starts = columns[rows.argsort(stable=True)], degrees.cumsum(0) - degrees
+    Where the domains overlap, source images take up the links, and the target's own graph has little say.
 
-    def __call__(self, values: Tensor) -> Tensor:
-        return F.embedding_bag(self._neighbours, values.contiguous(), self._starts, mode="mean")
+    Args:
+        target: (T, W) unit vectors.
+        source: (S, W) unit vectors, or none.
+    """
 
-    def diffused(self, values: Tensor, share: float = 0.9, rounds: int = 20) -> Tensor:
-        """Label propagation: `share` of each value comes from the neighbours, and the rest from where it began."""
+    def __init__(self, target: Tensor, source: Tensor | None = None) -> None:
+        source, size = target[:0] if source is None else source, len(target)
+        count = min(NEIGHBOURS, size + len(source) - 1)
+        found = torch.empty(size, count, dtype=torch.long)
+        for region in _regions(target):
+            numbers = torch.cat([region, size + torch.arange(len(source))])
+            found[region] = numbers[nearest(target[region], torch.cat([target[region], source]), count + 1)[1][:, 1:]]
+        rows, in_target = torch.arange(size)[:, None].expand_as(found), found < size
+        weights = F.normalize(1 / torch.arange(1.0, count + 1), p=1, dim=0).expand_as(found)
+        self._to_source = _Sums(size, rows[~in_target], found[~in_target] - size, weights[~in_target])
+        rows, columns, weights = rows[in_target], found[in_target], weights[in_target]
+        # A link that only one end asks for counts half: outliers and hubs make most of those.
+        self._to_target = _Sums(size, torch.cat([rows, columns]), torch.cat([columns, rows]), weights.repeat(2) / 2)
+        self._degrees = self._to_target(torch.ones(size, 1))
+        self._totals = (self._degrees + self._to_source(torch.ones(len(source), 1))).clamp(min=1e-6)
+
+    def from_target(self, values: Tensor) -> Tensor:
+        """The target's part of the mean over each point's links, of `values` (T, N)."""
+        return self._to_target(values) / self._totals
+
+    def from_source(self, values: Tensor) -> Tensor:
+        """The source's part of that mean, of `values` (S, N)."""
+        return self._to_source(values) / self._totals
+
+    def smoothed(self, values: Tensor) -> Tensor:
+        """The x that solves (I + SMOOTHING · L) x = `values` (T, N), where L is the target's graph Laplacian."""
         spread = values
-        for _ in range(rounds):
-            spread = (1 - share) * values + share * self(spread)
+        for _ in range(SOLVER_STEPS):
+            spread = self._to_target(spread).mul_(SMOOTHING).add_(values).div_(1 + SMOOTHING * self._degrees)
         return spread
 
-    def agreement(self, predictions: Tensor) -> float:
-        """How far neighbours share a prediction, beyond chance: at most 1, and lower where a cluster is split."""
-        members = F.one_hot(predictions.unique(return_inverse=True)[1]).float()
-        shares, alike = members.mean(0), (self(members) * members).sum(0) / members.sum(0)
-        return float((shares * (alike - shares) / (1 - shares + 1e-6)).sum())
+
+class _Sums:
+    """A sparse matrix of `size` rows. Calling it multiplies."""
+
+    def __init__(self, size: int, rows: Tensor, columns: Tensor, weights: Tensor) -> None:
+        order, counts = rows.argsort(stable=True), rows.bincount(minlength=size)
+        self.columns, self.weights, self.starts = columns[order], weights[order], counts.cumsum(0) - counts
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return F.embedding_bag(
+            self.columns, values.contiguous(), self.starts, mode="sum", per_sample_weights=self.weights
+        )

@@ -42,10 +42,6 @@ def fit_probe(features: Tensor, labels: Tensor, num_classes: int, seed: int = 0)
     return lambda asked: torch.cat([head(part[..., None, None]).logits for part in asked.split(1024)])
 
 
-def probe_logits(source: Tensor, labels: Tensor, target: Tensor, num_classes: int, seed: int) -> Tensor:
-    return fit_probe(source, labels, num_classes, seed)(target)
-
-
 def text_scale(cosines: Tensor, labels: Tensor) -> float:
     """What turns the cosines to class names into logits: the factor under which the source's labels are likeliest."""
     chance, right = 1 / cosines.shape[1], (cosines.argmax(1) == labels).float()

@@ -23,7 +23,6 @@ class LabelStore(nn.Module):
     proposed: Tensor
     probabilities: Tensor
     baseline: Tensor
-    outlier_share: Tensor
     labeler: Tensor
     """The bytes of a name, since some loops store tensors only."""
 
@@ -36,7 +35,6 @@ class LabelStore(nn.Module):
         self.register_buffer("accepted", torch.zeros(count, dtype=torch.bool))
         self.register_buffer("has_proposal", torch.tensor(False))
         self.register_buffer("probabilities", torch.zeros(count, num_classes, dtype=torch.half))
-        self.register_buffer("outlier_share", torch.zeros(()))
         self.register_buffer("labeler", torch.zeros(LONGEST_NAME, dtype=torch.uint8))
 
     @property
@@ -46,7 +44,7 @@ class LabelStore(nn.Module):
     @property
     def proposal(self) -> Proposal:
         name = bytes(self.labeler.tolist()).rstrip(b"\0").decode()
-        return Proposal(self.proposed, self.probabilities.float(), self.baseline, name, float(self.outlier_share))
+        return Proposal(self.proposed, self.probabilities.float(), self.baseline, name)
 
     def keep(self, proposal: Proposal) -> None:
         """The baseline and the labeler's name stay those of the first proposal, made before adapting."""
@@ -55,7 +53,6 @@ class LabelStore(nn.Module):
             self.labeler.copy_(torch.tensor(list(proposal.labeler.encode().ljust(LONGEST_NAME, b"\0"))))
         self.proposed.copy_(proposal.labels)
         self.probabilities.copy_(proposal.probabilities)
-        self.outlier_share.fill_(proposal.outlier_share)
         self.has_proposal.fill_(True)
 
     def replace(self, labels: Tensor, passed: Tensor | None = None, accepted: Tensor | None = None) -> None:

@@ -1,0 +1,127 @@
+"""The default labeler: label propagation, then a clustering of the target that starts from the source's classes."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tcpl_plugin.labelers.arrays import Array, checked
+from tcpl_plugin.labelers.probe import fit_probe
+from tcpl_plugin.labelers.propagation import propagated
+from tcpl_plugin.labelers.space import Space
+
+MAJORITY = 0.5
+"""Once one class has this share of the target, clustering would split it, and propagation's answers stand."""
+ROUNDS = 10
+"""Of clustering. Each is sharper than the last, so that early mistakes can be undone."""
+SHARPNESS = 20.0
+"""Logits for each unit of cosine to a cluster's centre, in the last round."""
+TARGET_LINKS = 2.5
+"""Logits for a class that all of an image's neighbours are given, if they are target images."""
+SOURCE_LINKS = 10.0
+"""The same if they are source images, whose labels are known."""
+SOURCE_PULL = 3.0
+"""A class's source mean counts as this many images of its cluster."""
+SHRINKAGE = 0.15
+"""Added to the scatter within classes before it is inverted, as a share of its mean variance."""
+BALANCE = 0.6
+"""How firmly the clusters' sizes are drawn to the expected class shares, from 0 (not at all) to 1 (exactly)."""
+
+SINKHORN_STEPS = 5
+
+
+def clustering(
+    source_features: Array, source_labels: Array, target_features: Array, *, even: bool = False, seed: int = 0
+) -> Tensor:
+    """Our default labeler. It propagates the source-only answers, and clusters the target unless one class dominates.
+
+    Args:
+        source_features: (S, D) pooled features.
+        source_labels: (S,) classes, as numbers or names.
+        target_features: (T, D), from the same backbone.
+        even: You know that the target has about as many images of each class.
+        seed: Of the source-only classifier.
+
+    Returns:
+        Probabilities (T, C), with the classes in sorted order.
+
+    Example:
+        labels = clustering(source_features, source_labels, target_features).argmax(1)
+    """
+    source, labels, target, classes = checked(source_features, source_labels, target_features)
+    space, logits = Space.of(source, labels, target), fit_probe(source, labels, len(classes), seed)(target)
+    return clustered(space, space.merged(logits), even)[space.groups]
+
+
+def clustered(space: Space, logits: Tensor, even: bool = False, evidence: Tensor | None = None) -> Tensor:
+    """Probabilities (G, C) from the baseline's logits (G, C).
+
+    Args:
+        even: The target is known to have about as many images of each class.
+        evidence: Logits (G, C) that owe nothing to the source, such as those of the class names.
+    """
+    size, count = logits.shape
+    evidence = torch.zeros(()) if evidence is None else evidence
+    logits = logits + evidence
+    start = propagated(space, logits - logits.mean(0) if even else logits)
+    sizes = torch.ones(count) if even else start.argmax(1).bincount(minlength=count).float()
+    largest, limit = float(sizes.max() / sizes.sum()), 1 if even else MAJORITY
+    if largest >= limit:
+        return start
+    # The nearer a class comes to a majority, the more an image is held to its first answer.
+    evidence = evidence + largest / (limit - largest) * start.clamp(min=1e-9).log()
+    expected, graph = sizes if even else expected_shares(sizes), space.graph
+    # With no source, the baseline's answers say where the classes lie.
+    anchors, members = (space.source, F.one_hot(space.labels, count).float()) if len(space.source) else (space.target, start)
+    means, scatter = _means_and_scatter(anchors, members)
+    from_source, shares = SOURCE_LINKS * graph.from_source(members), start
+    for done in range(1, ROUNDS + 1):
+        own = SHARPNESS * _cosines(space.target, space.smoothed, shares, means, scatter) + evidence
+        shares = (math.sqrt(done / ROUNDS) * own + TARGET_LINKS * graph.from_target(shares) + from_source).softmax(1)
+        shares = rebalanced(shares, expected)
+    return shares
+
+
+def expected_shares(sizes: Tensor) -> Tensor:
+    """The class shares (C,) to expect of a target in which a classifier counts `sizes` (C,).
+
+    A shift makes even classes look a little uneven, so nearly even counts are evened out, and very uneven ones kept.
+    """
+    same_class = (sizes * (sizes - 1)).sum() / (sizes.sum() * (sizes.sum() - 1))
+    evenness = 1 / (len(sizes) * same_class).clamp(min=1)
+    return F.normalize((sizes + 1) ** (1 - evenness), p=1, dim=0)
+
+
+def rebalanced(probabilities: Tensor, expected: Tensor) -> Tensor:
+    """Rescale the columns towards the `expected` shares (C,), by unbalanced optimal transport (Chizat et al., 2018)."""
+    scales = expected
+    for _ in range(SINKHORN_STEPS):
+        sizes = (1 / (probabilities @ scales)) @ probabilities
+        scales = F.normalize((expected / (sizes + 1e-9)) ** BALANCE, p=1, dim=0)
+    return F.normalize(probabilities * scales, p=1, dim=1)
+
+
+def _means_and_scatter(points: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean (C, W) of each class, and the covariance (W, W) within classes, by memberships (N, C)."""
+    sums = members.T @ points
+    means = sums / (members.sum(0)[:, None] + 1e-6)
+    return means, (points.T @ points - means.T @ sums) / len(points)
+
+
+def _cosines(points: Tensor, smoothed: Tensor, shares: Tensor, means: Tensor, scatter: Tensor) -> Tensor:
+    """(G, C): to each cluster's centre, once the shift is taken out and the scatter within classes is whitened."""
+    centres, target_scatter = _means_and_scatter(points, shares)
+    weights, gaps = shares.mean(0), centres - means
+    # The scatter of both domains about their common class means, so what parts the domains counts as noise.
+    noise = (scatter + target_scatter) / 2 + (gaps.T * weights) @ gaps / 4
+    noise.diagonal().add_(SHRINKAGE * noise.diagonal().mean() + 1e-5)
+    whiten = torch.linalg.solve_triangular(torch.linalg.cholesky(noise), torch.eye(len(noise)), upper=False).T
+    # The shift is measured against the classes that the target holds, not against all of them.
+    origin, shift = means.mean(0), weights @ gaps
+
+    def whitened(rows: Tensor) -> Tensor:
+        return F.normalize((rows - origin) @ whiten, dim=1)
+
+    centres = F.normalize(shares.T @ whitened(points - shift) + SOURCE_PULL * whitened(means), dim=1)
+    return whitened(smoothed - shift) @ centres.T

@@ -1,0 +1,76 @@
+"""Selective pseudo-labeling (SPL)."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tcpl_plugin.labelers.arrays import Array, checked
+from tcpl_plugin.labelers.graph import Embedding
+from tcpl_plugin.labelers.space import group_means
+
+KMEANS_STEPS = 5
+
+
+def selective_pseudo_labeling(
+    source_features: Array, source_labels: Array, target_features: Array, *, rounds: int = 10, width: int = 128
+) -> Tensor:
+    """Learn a projection that draws each class together, and refit it as each class's surest target images join.
+
+    An image's answer comes from the nearest source class mean or from a k-means of the target, whichever is surer. It
+    expects every class to be in the target, and splits a dominant one.
+
+    Args:
+        source_features: (S, D) pooled features.
+        source_labels: (S,) classes, as numbers or names.
+        target_features: (T, D), from the same backbone.
+        rounds: In round k, the surest k / `rounds` of each class's target images join the source.
+        width: Principal components that are kept.
+
+    Returns:
+        Probabilities (T, C), with the classes in sorted order.
+
+    Reference:
+        Wang and Breckon, "Unsupervised domain adaptation via structured prediction based selective pseudo-labeling",
+        AAAI 2020.
+
+    Example:
+        labels = selective_pseudo_labeling(source_features, source_labels, target_features).argmax(1)
+    """
+    source, labels, target, classes = checked(source_features, source_labels, target_features)
+    embed = Embedding.fit(source, target, width=width)
+    source, target, count = embed(source), embed(target), len(classes)
+    probabilities = _predicted(source, labels, target, locality_preserving_projection(source, labels), count)
+    for done in range(1, rounds + 1):
+        sureness, answers = probabilities.max(1)
+        joins = surest_of_each_class(sureness, answers, done / rounds)
+        known = torch.cat([source, target[joins]]), torch.cat([labels, answers[joins]])
+        probabilities = _predicted(source, labels, target, locality_preserving_projection(*known), count)
+    return F.normalize(probabilities, p=1, dim=1)
+
+
+def locality_preserving_projection(points: Tensor, labels: Tensor) -> Tensor:
+    """(W, W): the p that solve X'DX p = λ (X'LX + I) p, for the graph that links all points of the same class."""
+    points, sizes = points.double(), labels.bincount()
+    sums = group_means(points, labels) * sizes[:, None]
+    total = (points.T * sizes[labels]) @ points
+    factor = torch.linalg.cholesky(total - sums.T @ sums + torch.eye(len(total)))
+    inverse = torch.linalg.inv(factor)
+    return (inverse.T @ torch.linalg.eigh(inverse @ total @ inverse.T).eigenvectors).float()
+
+
+def surest_of_each_class(sureness: Tensor, answers: Tensor, share: float) -> Tensor:
+    """(T,). Marks the surest `share` of the images that have each answer, rounded up."""
+    order = sureness.argsort(descending=True, stable=True)
+    ordered, by_class = answers[order].sort(stable=True)
+    ranks = torch.arange(len(order)) - torch.searchsorted(ordered, ordered)
+    return (ranks < share * answers.bincount()[ordered])[order[by_class].argsort()]
+
+
+def _predicted(source: Tensor, labels: Tensor, target: Tensor, projection: Tensor, count: int) -> Tensor:
+    both = torch.cat([source, target]) @ projection
+    source, target = F.normalize(both - both.mean(0), dim=1).split([len(source), len(target)])
+    centres = means = F.normalize(group_means(source, labels, count), dim=1)
+    for _ in range(KMEANS_STEPS):
+        found = group_means(target, (target @ centres.T).argmax(1), count)
+        centres = torch.where(found.any(1, keepdim=True), F.normalize(found, dim=1), centres)
+    return torch.maximum((-torch.cdist(target, means)).softmax(1), (-torch.cdist(target, centres)).softmax(1))
