@@ -14,9 +14,9 @@ def worth_labelling(pooled: Tensor, confidence: Tensor, labelled: Tensor, count:
 
     points = Embedding.fit(pooled)(pooled)
     graph = Graph(points)
-    points = graph.diffused(points, 0.5, 3)
+    points = (points + graph.smoothed(points)) / 2
     # A label also answers for its neighbours.
-    weights = (1 - confidence + LEAST_DOUBT) / (1 + 10 * graph(labelled.float()[:, None])[:, 0])
+    weights = (1 - confidence + LEAST_DOUBT) / (1 + 10 * graph.from_target(labelled.float()[:, None])[:, 0])
     free = (~labelled).nonzero()[: max(LARGEST_SEARCH, 4 * count), 0]
     points, weights = points[free], weights[free]
     groups = KMeans(min(count, len(points.unique(dim=0))), n_init=3, random_state=seed)

@@ -163,7 +163,7 @@ class Fixed(Head):
 def decided(asked, unknown):
     """By a head that is always sure, for a target whose fourth group is of no class."""
     target, labels = clusters(80, 0, classes=4)
-    proposal = Proposal(labels, F.one_hot(labels % 3).float(), labels, "given", 0.25)
+    proposal = Proposal(labels, F.one_hot(labels % 3).float(), labels, "given")
     confidence = fit_confidence(clusters(30, 1), target, proposal, torch.ones(1, 32))
     classifier, features = Classifier(nn.Identity(), Fixed(32, 3), confidence, unknown), Features(None, asked)
     return classifier.decide(features, classifier.head(features))
