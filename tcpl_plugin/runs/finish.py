@@ -22,7 +22,6 @@ from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.lineage import DIGEST_LENGTH, TargetRecord
 from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.runs.writer import RunContents, write_run
-from tcpl_plugin.training.assembly import Baseline
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.labelling import labelling_of
 from tcpl_plugin.training.passes import find_suspects, pooled_features
@@ -47,8 +46,8 @@ class Trained:
     training: Training
     adapts: bool = False
     """Whether a loop that is not ours adapted it, whatever `training` did."""
-    baseline: Baseline | None = None
-    test_views: Views | None = None
+    test: tuple[Views, Tensor | None] | None = None
+    """The views of the task's test images, and the baseline's class for each."""
 
 
 @ranks.alone()
@@ -72,11 +71,11 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
     checked = [check(record, card, task.target, task.target_labels.numpy(), predictions)]
     metrics = metrics | target_metrics(checked[0].scores)
     warnings = _warnings(trained, predictions, baseline)
-    if task.test is not None and trained.test_views is not None:
-        checked.append(check(record, card, task.test[0], task.test[1].numpy(), predict(on_views, trained.test_views)))
+    if task.test is not None and trained.test is not None:
+        checked.append(check(record, card, task.test[0], task.test[1].numpy(), predict(on_views, trained.test[0])))
         metrics |= target_metrics(checked[1].scores, "test")
         warnings += [f"In {task.test[0].origin}: {note}" for note in checked[1].notes]
-    metrics |= most_precise(*checked) | _of_the_method(trained, predictions, adapted) | _of_the_images(trained)
+    metrics |= most_precise(*checked) | _described(trained, predictions, adapted)
     for warning in warnings:
         logger.warning("%s", warning)
     write_run(folder, RunContents(config, classifier, card, metrics, fill, record, source, log=training.records))
@@ -103,20 +102,34 @@ def calibrated(
     return with_confidence(classifier, preprocessing, source, target, training.store.proposal, **choices), source
 
 
+def _baseline(config: Config, training: Training) -> tuple[str, str]:
+    """The name of the model that the gain is measured against, and what it is in words."""
+    if labelling_of(training).inputs.own_logits is not None:
+        return (
+            "own-model",
+            "the run that this one went on from" if config.from_run else "your own classifier, as it came",
+        )
+    if config.freeze_backbone:
+        return "source-only", "a classifier trained on the source alone, on the same frozen backbone"
+    if config.starts_trained:
+        return "source-only", "a classifier trained on the source alone, on the backbone before fine-tuning"
+    return "source-only", "this model halfway through training, before it had any pseudo-label"
+
+
 def _record(trained: Trained, predictions: Predictions, adapted: bool) -> TargetRecord:
-    task, baseline = trained.task, trained.baseline or Baseline.source_only(trained.config)
+    task, (name, description) = trained.task, _baseline(trained.config, trained.training)
 
     def by_digest(domain: Domain, answers: Any) -> dict[str, int]:
         return {key[:DIGEST_LENGTH]: answer for key, answer in zip(domain.digests, answers.tolist(), strict=True)}
 
     before: dict[str, int] = {}
-    if adapted or baseline.name != Baseline.name:  # a source-only run is its own baseline
+    if adapted or name != "source-only":  # a source-only run is its own baseline
         before = by_digest(task.target, trained.training.store.baseline)
-        if task.test is not None and baseline.test_answers is not None:
-            before = by_digest(task.test[0], baseline.test_answers) | before
+        if task.test is not None and trained.test is not None and trained.test[1] is not None:
+            before = by_digest(task.test[0], trained.test[1]) | before
     return TargetRecord(
-        baseline_name=baseline.name,
-        baseline_description=baseline.description,
+        baseline_name=name,
+        baseline_description=description,
         baseline=before,
         answers=by_digest(task.target, predictions.classes),
         source=sorted({key[:DIGEST_LENGTH] for key in [*task.earlier_source, *task.source.digests]}),
@@ -126,29 +139,22 @@ def _record(trained: Trained, predictions: Predictions, adapted: bool) -> Target
     )
 
 
-def _of_the_method(trained: Trained, predictions: Predictions, adapted: bool) -> dict[str, Any]:
-    config, store, classes = trained.config, trained.training.store, trained.card.classes
-    names, self_trains = classes.predicted_names if config.unknown else classes.names, trained.training.self_trains
+def _described(trained: Trained, predictions: Predictions, adapted: bool) -> dict[str, Any]:
+    """The metrics that need no label of the target."""
+    config, task, training = trained.config, trained.task, trained.training
+    names = task.classes.predicted_names if config.unknown else task.classes.names
     shares = np.bincount(predictions.classes, minlength=len(names)) / len(predictions.classes)
-    labeler = "committee" if config.uses_committee else store.proposal.labeler or config.labeler
-    return {
-        "adapted": adapted,
-        "baseline_description": (trained.baseline or Baseline.source_only(config)).description,
-        "labeler": labeler if self_trains else None,
-        "labels": len(trained.task.labels_given),
-        "pseudo_labels_accepted": store.shares()["accepted"] if self_trains else None,
-        "class_shares": dict(zip(names, shares.tolist(), strict=True)),
-        "unknown_share": float((predictions.classes == len(classes.names)).mean()),
-    }
-
-
-def _of_the_images(trained: Trained) -> dict[str, Any]:
-    task = trained.task
+    labeler = "committee" if config.uses_committee else training.store.proposal.labeler or config.labeler
     paths = [(task.originals or {}).get(path, path) for part in task.taught for path in part.paths]
-    suspects = find_suspects(trained.training).tolist() if paths else []
     labelled = {(SOURCE, image) for image in range(len(task.source), len(paths))}
     return {
-        "suspect_labels": sorted(map(str, compress(paths, suspects))),
+        "adapted": adapted,
+        "labeler": labeler if training.self_trains else None,
+        "labels": len(task.labels_given),
+        "pseudo_labels_accepted": training.store.shares()["accepted"] if training.self_trains else None,
+        "class_shares": dict(zip(names, shares.tolist(), strict=True)),
+        "unknown_share": float((predictions.classes == len(task.classes.names)).mean()),
+        "suspect_labels": sorted(map(str, compress(paths, find_suspects(training).tolist()))),
         "images_held": len(set(evidence_images(trained.classifier.head)) - labelled) + len(task.labels_given),
     }
 

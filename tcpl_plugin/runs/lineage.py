@@ -65,7 +65,3 @@ class TargetRecord:
 
     def predictions_before(self, digests: list[str]) -> list[int | None]:
         return [self.baseline.get(digest[:DIGEST_LENGTH]) for digest in digests]
-
-    def were_labelled(self, digests: list[str]) -> list[bool]:
-        labelled = set(self.labelled)
-        return [digest[:DIGEST_LENGTH] in labelled for digest in digests]

@@ -91,7 +91,7 @@ class Parent:
         # The source-only baseline can be made again only from the backbone that it was made from.
         has_baseline = run.config().freeze_backbone and run.target_record.baseline_name == "source-only"
         features = read_source_features(run.folder.source_features)
-        return EarlierModel(run.classifier, run.card.head, run.card.preprocessing, features, not has_baseline)
+        return EarlierModel(run.classifier, run.card.preprocessing, features, not has_baseline)
 
     def _labelled_evidence(self) -> dict[int, int]:
         """Each image's class, by its number in the run."""

@@ -163,8 +163,7 @@ def _run(
         head_options=assembly.classifier.head.options.model_dump(mode="json"),
         calibration=_linear_calibration(assembly),
     )
-    trained = Trained(config, task, assembly.classifier, card, training, False, assembly.baseline, assembly.test_views)
-    return finish(trained, folder, metrics)
+    return finish(Trained(config, task, assembly.classifier, card, training, test=assembly.test), folder, metrics)
 
 
 @ranks.alone()

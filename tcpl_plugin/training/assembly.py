@@ -39,10 +39,10 @@ class EarlierModel:
     """That of the run which --from names."""
 
     classifier: Classifier
-    head_name: str
     preprocessing: Preprocessing
     source_features: tuple[Tensor, Tensor] | None
     is_baseline: bool
+    """Whether the new run is measured against this one, since the source-only model cannot be made again."""
 
     def logits(self, backbone: nn.Module, views: Views) -> Tensor:
         """(N, C), with the `backbone` that fits these views."""
@@ -52,34 +52,19 @@ class EarlierModel:
 
 
 @dataclass(frozen=True)
-class Baseline:
-    """The model that a run's gain is measured against."""
-
-    name: str = "source-only"
-    description: str = ""
-    test_answers: Tensor | None = None
-
-    @classmethod
-    def source_only(cls, config: Config) -> "Baseline":
-        if config.freeze_backbone:
-            return cls(description="a classifier trained on the source alone, on the same frozen backbone")
-        if not config.starts_trained:
-            return cls(description="this model halfway through training, before it had any pseudo-label")
-        return cls(description="a classifier trained on the source alone, on the backbone before fine-tuning")
-
-
-@dataclass(frozen=True)
 class Assembly:
     classifier: Classifier
     """Takes images. With a frozen backbone, the trainer's own classifier shares its head and takes cached maps."""
     preprocessing: Preprocessing
     trainer: Trainer
     held_out: Tensor
-    baseline: Baseline
-    test_views: Views | None
+    """Marks the source images that no batch draws."""
+    test: tuple[Views, Tensor | None] | None
+    """The test images, and the baseline's class for each."""
 
 
 def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierModel | None = None) -> Assembly:
+    """Load the backbone, encode the images if it is frozen, and build the training that starts from the seed."""
     backbone, preprocessing, own = _start(config, task, device, earlier)
     if config.tune == "lora":
         add_adapters(backbone, config.lora, config.backbone, preprocessing.size)
@@ -94,14 +79,12 @@ def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierM
     source, target, test = _views(config, task, backbone, preprocessing)
     inputs = LabelerInputs(len(task.source), task.given, text, has_source=task.has_source)
     if earlier is not None:
-        _warm_start(head, config.head, earlier)
+        _warm_start(head, earlier.classifier.head)
         inputs.stored_source = None if task.has_source else earlier.source_features
-    baseline, logits = Baseline.source_only(config), []
+    logits = []  # of a baseline that exists already, on the target and on any test images
     if own is not None:
-        baseline = Baseline("own-model", "your own classifier, as it came")
         logits = [own.logits(domain) for domain in [task.target, *(task.test or ())[:1]]]
     elif earlier is not None and (earlier.is_baseline or not (task.has_source or inputs.stored_source)):
-        baseline = Baseline("own-model", "the run that this one went on from")
         logits = [earlier.logits(classifier.backbone, views) for views in (target, test) if views is not None]
     if logits:  # a class that only the user's labels have is less likely than any other
         inputs.own_logits = F.pad(logits[0], (0, head.num_classes - logits[0].shape[1]), value=logits[0].min().item())
@@ -113,11 +96,9 @@ def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierM
     training = build_training(config, method, source, task.labels, target, inputs, **fields)
     if task.taught and not labelling_of(training).starts_untrained:  # now, since a backbone learns wrong labels too
         training.suspects = find_suspects(training)
-    if test is not None:
-        answers = logits[1].argmax(1) if logits else _source_only_answers(training, test)
-        baseline = replace(baseline, test_answers=answers)
+    tested = None if test is None else (test, logits[1].argmax(1) if logits else _source_only_answers(training, test))
     trainer = Trainer(training, config, config.starts_trained)
-    return Assembly(Classifier(backbone, head), preprocessing, trainer, held_out, baseline, test)
+    return Assembly(Classifier(backbone, head), preprocessing, trainer, held_out, tested)
 
 
 def _start(
@@ -160,11 +141,11 @@ def _source_only_answers(training: Training, test: Views) -> Tensor | None:
     return labelling.source_only(training)(pooled_features(training.classifier, test)).argmax(1)
 
 
-def _warm_start(head: Head, name: str, earlier: EarlierModel) -> None:
+def _warm_start(head: Head, earlier: Head) -> None:
     """Copy what the two heads share. A new class keeps its fresh weights, and the evidence is chosen anew."""
-    if (name, head.features_dim) != (earlier.head_name, earlier.classifier.head.features_dim):
+    if (type(head), head.features_dim) != (type(earlier), earlier.features_dim):
         return
-    stored, learned = earlier.classifier.head.state_dict(), dict(head.named_parameters())
+    stored, learned = earlier.state_dict(), dict(head.named_parameters())
     for key, values in head.state_dict().items():
         if key in stored and (key in learned or "running_" in key) and values.ndim == stored[key].ndim:
             shared = tuple(map(slice, map(min, values.shape, stored[key].shape)))

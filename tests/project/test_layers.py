@@ -15,5 +15,6 @@ def test_no_module_imports_from_a_layer_above_it():
         layer = file.relative_to(PROJECT).with_suffix("").parts[1]
         imports = re.findall(r"from tcpl_plugin(?:\.(\w+)| import (.+))", file.read_text(encoding="utf-8"))
         names = [name for module, several in imports for name in (module or several).split(", ")]
+        names = [name for name in names if not name.startswith("__")]
         upward += [(file.name, name) for name in names if not layer.startswith("__") and depth[name] < depth[layer]]
     assert upward == []
