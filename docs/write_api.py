@@ -7,31 +7,40 @@ from pathlib import Path
 from typing import Any
 
 import tcpl_plugin
-from tcpl_plugin import nn
+from tcpl_plugin import labelers, nn
 from tcpl_plugin.runs.run import Run
-from tcpl_plugin.tllib.classifiers import DropInClassifier, DropInMddClassifier
 
 FILE = Path(__file__).with_name("api.md")
 OPENING = """# Python API
 
-These names are in `tcpl_plugin`, and those of the last section in `tcpl_plugin.nn`. B is the batch, C the classes,
-D the backbone's width and S the image size. [examples/](../examples) has four whole scripts. This page is written from
-the docstrings by `python docs/write_api.py`.
+These names are in `tcpl_plugin`, unless a section says otherwise. B is the batch, C the classes and D the backbone's
+width. [examples/](../examples) has whole scripts. This page is written from the docstrings by
+`python docs/write_api.py`.
 """
-# Each name, with the members that are shown.
+LABELERS = "source_only label_propagation selective_pseudo_labeling clustering committee"
+# Each section's module and its names.
 SECTIONS = {
-    "Training and using a run": {"train": "", "load": "", "Run": "classes model transform predict evaluate explain"}
-    | {"Callback": "on_step on_log", "TcplError": "", "main": ""},
-    "In your own loop": {
-        "PrototypeClassifier": "attach extra_loss get_parameters explain save",
-        **dict.fromkeys(["MemoryBankClassifier", "PrototypeMDDClassifier", "MemoryBankMDDClassifier"], ""),
-        **dict.fromkeys(["ConsistencyPseudoLabeler", "register"], ""),
-    },
-    "Your own parts": {"Loss": "loss", "Head": "scores losses", "Options": ""}
-    | dict.fromkeys(["register_loss", "register_head", "register_backbone"], ""),
-    "Plain torch": dict.fromkeys(nn.__all__, ""),
+    "Training and using a run": (tcpl_plugin, "train load Run Callback TcplError main"),
+    "In your own loop": (
+        tcpl_plugin,
+        "DropInClassifier DropInMDDClassifier PrototypeClassifier PrototypeMDDClassifier MemoryBankClassifier "
+        "MemoryBankMDDClassifier PseudoLabeler ConsistencyPseudoLabeler Preprocessing register",
+    ),
+    "Your own parts": (
+        tcpl_plugin,
+        "register_labeler Head register_head Loss register_loss Options register_backbone",
+    ),
+    "Labelling features": (tcpl_plugin, "pseudo_label"),
+    "The labelers": (labelers, LABELERS),
+    "Plain torch": (nn, " ".join(nn.__all__)),
 }
-DESCRIBED_BY_BASE = {"PrototypeClassifier": DropInClassifier, "PrototypeMDDClassifier": DropInMddClassifier}
+MEMBERS = {
+    "Run": "classes model transform predict evaluate explain",
+    "Callback": "on_step on_log",
+    "DropInClassifier": "attach extra_loss get_parameters explain save",
+    "Loss": "loss",
+    "Head": "scores losses",
+}
 
 
 def signature(thing: Any) -> str:
@@ -44,24 +53,28 @@ def signature(thing: Any) -> str:
 
 def markdown(docstring: str) -> str:
     text, _, example = inspect.cleandoc(docstring).partition("\n\nExample:\n")
+    text, _, result = text.partition("\n\nReturns:\n")
     text, _, arguments = text.partition("\n\nArgs:\n")
+    result = result and f"Returns: {textwrap.dedent(result)}"
     arguments = re.sub(r"^(\S+):", r"- `\1`:", textwrap.dedent(arguments), flags=re.MULTILINE).replace("\n    ", "\n  ")
-    return "\n\n".join(filter(None, [text, arguments, example and f"```python\n{textwrap.dedent(example)}\n```"]))
+    return "\n\n".join(
+        filter(None, [text, arguments, result, example and f"```python\n{textwrap.dedent(example)}\n```"])
+    )
 
 
-def entry(name: str, members: str) -> list[str]:
-    thing = Run if name == "Run" else getattr(nn if name in nn.__all__ else tcpl_plugin, name)
+def entry(name: str, thing: Any) -> list[str]:
     parts = [f"### {name}", *[f"`{name}{signature(thing)}`"] * bool(signature(thing)), markdown(thing.__doc__)]
-    parts += [markdown(DESCRIBED_BY_BASE[name].__doc__)] if name in DESCRIBED_BY_BASE else []
-    for member in members.split():
+    for member in MEMBERS.get(name, "").split():
         parts += [f"#### `.{member}{signature(getattr(thing, member))}`", markdown(getattr(thing, member).__doc__)]
     return parts
 
 
 def page() -> str:
     parts = [OPENING.strip()]
-    for title, names in SECTIONS.items():
-        parts += [f"## {title}", *(part for name, members in names.items() for part in entry(name, members))]
+    for title, (module, names) in SECTIONS.items():
+        parts += [f"## {title}", *[f"These are in `{module.__name__}`."] * (module is not tcpl_plugin)]
+        for name in names.split():
+            parts += entry(name, Run if name == "Run" else getattr(module, name))
     return "\n\n".join(parts) + "\n"
 
 

@@ -35,7 +35,7 @@ class TargetRecord:
     """What a run knows of particular images, by the start of their digests."""
 
     baseline_name: str = "source-only"
-    baseline_description: str = ""
+    baseline_description: str = "a classifier trained on the source alone"
     baseline: dict[str, int] = field(default_factory=dict)
     """The baseline's class for each target and test image. Empty if the run is its own baseline."""
     answers: dict[str, int] = field(default_factory=dict)

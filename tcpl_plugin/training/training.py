@@ -24,11 +24,16 @@ class Callback:
     """What happens between steps. Subclass it, and write either method or both.
 
     Example:
-        class Printer(tcpl_plugin.Callback):
-            def on_log(self, training, record):
-                print(record["step"], "of", training.steps, record["losses"])
+        from torch.utils.tensorboard import SummaryWriter
 
-        tcpl_plugin.train("photos", "sketches", out="run", callbacks=[Printer()])
+        writer = SummaryWriter("logs")
+
+        class Board(tcpl_plugin.Callback):
+            def on_log(self, training, record):
+                for name, value in record["losses"].items():
+                    writer.add_scalar(f"loss/{name}", value, record["step"])
+
+        tcpl_plugin.train("photos", "sketches", out="run", callbacks=[Board()])
     """
 
     def on_step(self, training: "Training") -> None:
