@@ -21,7 +21,7 @@ val_transform = timm.data.create_transform(**timm.data.resolve_model_data_config
 transform = T.Compose([T.RandomHorizontalFlip(), val_transform])
 source, target = ImageFolder(source_folder, transform), ImageFolder(target_folder, transform)
 
-classifier = tcpl_plugin.ExampleClassifier(backbone, len(source.classes)).to(device)
+classifier = tcpl_plugin.DropInClassifier(backbone, len(source.classes)).to(device)
 coral = Coral(classifier.features_dim, len(source.classes))
 optimizer = torch.optim.AdamW(classifier.get_parameters(1e-3))
 labeler = tcpl_plugin.PseudoLabeler(target, refreshes=1)

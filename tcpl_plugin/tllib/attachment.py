@@ -10,11 +10,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tcpl_plugin.config.settings import Config
+from tcpl_plugin.config.settings import build_config
 from tcpl_plugin.heads.base import HeadOutput
 from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.tllib.batches import IndexedBatches
+from tcpl_plugin.tllib.datasets import LoopDataset
 from tcpl_plugin.tllib.loop_data import LoopData
+from tcpl_plugin.tllib.state import State, taken
+from tcpl_plugin.tllib.transforms import mirrors, preprocessing_of
 from tcpl_plugin.training.builder import build_method, build_training
 from tcpl_plugin.training.callbacks import Projection
 from tcpl_plugin.training.classifier import Classifier
@@ -23,22 +26,29 @@ from tcpl_plugin.training.passes import find_suspects
 from tcpl_plugin.training.training import LOG_EVERY, Training
 from tcpl_plugin.utils.errors import TcplError
 
-Progress = dict[str, Tensor]
+Settings = dict[str, Any]
 
 
 class Attachment:
     """Ties a classifier to the source batches of its loop. It starts work when first needed, on the model's device."""
 
-    def __init__(self, classifier: Classifier, batches: IndexedBatches, data: LoopData, config: Config) -> None:
-        self.batches, self.data, self.config = batches, data, config
-        self.method = build_method(config, classifier)
+    def __init__(
+        self, model: Classifier, batches: IndexedBatches, target: Any, transform: Any, settings: Settings, loaded: State
+    ) -> None:
+        if target is None and "unknown" in settings:
+            raise TcplError("Other classes are found in a target. Give `attach` a pseudo-labeler or target=.")
+        source = LoopDataset(batches.dataset, "source", transform)
+        target = None if target is None else LoopDataset(target, "target", transform)
+        preprocessing = preprocessing_of(transform, [source] if target is None else [source, target])
+        self.data = LoopData(source, target, model.head.num_classes, preprocessing)
+        self.config = build_config({"augment.flip": target is not None and mirrors(target)} | settings)
+        self.batches, self.method = batches, build_method(self.config, model)
         self.target_batches: IndexedBatches | None = None
         """The loop's own, if it lets us see them."""
         self.on_settled: Callable[[dict[str, Any]], None] = lambda record: None
         self.images_seen, self.seconds, self.saw_target = 0, 0.0, False
         self.awaits_backward, self._callbacks_due, self._is_copy = False, True, False
-        self._loaded: Progress = {}
-        self._stepped_on, self._began = batches.latest, 0.0
+        self._loaded, self._stepped_on, self._began = loaded, batches.latest, 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a pickled classifier must not take its loader and datasets along
@@ -66,11 +76,7 @@ class Attachment:
         method, seed = self.method.to(self.device), torch.initial_seed() % 2**63
         training = build_training(self.config, method, source, self.data.labels, target, seed=seed)
         self._restore(training)
-        if (
-            training.suspects is None
-            and self.config.starts_trained
-            and isinstance(training.classifier.head, EvidenceHead)
-        ):
+        if self.config.starts_trained and isinstance(training.classifier.head, EvidenceHead):
             training.suspects = find_suspects(training)  # before the backbone has learned the wrong labels
         return training
 
@@ -141,7 +147,7 @@ class Attachment:
         Projection.project(ended)
         return ended
 
-    def progress(self) -> Progress:
+    def progress(self) -> State:
         """All but the classifier's weights that the next step depends on."""
         if not self.has_started:
             return self._loaded
@@ -152,18 +158,17 @@ class Attachment:
         parts |= {} if training.suspects is None else {"suspects": training.suspects}
         return {name: torch.tensor(int(number)) for name, number in numbers.items()} | parts
 
-    def load(self, progress: Progress) -> None:
+    def load(self, progress: State) -> None:
         self._loaded = progress
         if self.has_started:
             self._restore(self.training)
 
     def _restore(self, training: Training) -> None:
-        loaded, self._loaded = self._loaded, {}
+        loaded, self._loaded = dict(self._loaded), {}
         if not loaded or loaded["data"] != self.data.identity:
             return
         training.steps_done, training.seed = int(loaded["step"]), int(loaded["seed"])
         self._callbacks_due, self.saw_target = bool(loaded["callbacks_due"]), bool(loaded["saw_target"])
         training.suspects = loaded["suspects"].cpu().bool() if "suspects" in loaded else training.suspects
-        for prefix, part in {"store.": training.store, "terms.": self.method.terms}.items():
-            own = {name.removeprefix(prefix): value for name, value in loaded.items() if name.startswith(prefix)}
-            part.load_state_dict(own, strict=False)
+        training.store.load_state_dict(taken(loaded, "store."), strict=False)
+        self.method.terms.load_state_dict(taken(loaded, "terms."), strict=False)

@@ -1,12 +1,12 @@
 """Our heads behind the constructor and the contract of tllib's `ImageClassifier`. Nothing here imports tllib."""
 
-import json
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -20,55 +20,30 @@ from tcpl_plugin.heads.evidence import EvidenceHead
 from tcpl_plugin.losses.mdd import Mdd, MddOptions
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.runs.migrate import migrate
-from tcpl_plugin.tllib.attachment import Attachment, Progress
+from tcpl_plugin.tllib import state
+from tcpl_plugin.tllib.attachment import Attachment, Settings
 from tcpl_plugin.tllib.batches import IndexedBatches
-from tcpl_plugin.tllib.datasets import LoopDataset
 from tcpl_plugin.tllib.explaining import LoopExplainer
 from tcpl_plugin.tllib.extra_loss import ExtraLoss
-from tcpl_plugin.tllib.loop_data import LoopData
 from tcpl_plugin.tllib.pseudo_labelers import PseudoLabeler
 from tcpl_plugin.tllib.saving import save_run
-from tcpl_plugin.tllib.settings import check_attach_settings
-from tcpl_plugin.tllib.transforms import mirrors, preprocessing_of
+from tcpl_plugin.tllib.settings import IN_ATTACH
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.formats import FORMAT
+from tcpl_plugin.utils.errors import TcplError, suggestion
 
 
-class _AsMaps(nn.Module):
-    def __init__(self, backbone: nn.Module) -> None:
+class _Apply(nn.Module):
+    """A function as a layer. Its `owner` follows the layer to a device, and into eval mode."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], owner: nn.Module | None = None) -> None:
         super().__init__()
-        self._backbone = (backbone,)  # in a tuple, so that its weights are not stored a second time
-
-    def forward(self, output: Tensor) -> Tensor:
-        return as_maps(output, self._backbone[0])
-
-
-class _Embedding(nn.Module):
-    def __init__(self, head: Head) -> None:
-        super().__init__()
-        self.head = head
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return self.head.embedding(maps)
+        self.forward, self.owner = function, owner
 
 
 def options_it_has(head: str, **options: Any) -> dict[str, Any]:
     """Those of tllib's sizes that this head has an option for."""
     build_config({"head": head})  # which refuses a name that is not registered
     return {name: value for name, value in options.items() if name in HEADS[head].options_type.model_fields}
-
-
-def _become(head: Head, other: Head) -> None:
-    """In place, and with the same parameter objects, since an optimizer may hold them already."""
-    other.to(next(head.parameters(), torch.zeros(()))).train(head.training)
-    for name, parameter in list(other.named_parameters()):
-        owner, _, leaf = name.rpartition(".")
-        kept = head.get_parameter(name)
-        kept.data, kept.grad = parameter.data, None
-        setattr(other.get_submodule(owner), leaf, kept)
-    vars(head).update({name: value for name, value in vars(other).items() if "hook" not in name})
 
 
 class DropInClassifier(nn.Module):
@@ -84,11 +59,11 @@ class DropInClassifier(nn.Module):
         pool_layer: In place of the mean over the maps, for a head that reads no patches.
         finetune: Whether the backbone is pretrained. It then learns at a tenth of the rate, and the target is
             labelled from the first step.
-        head: The name of one of our heads, or of one that you have registered.
+        head: The name of one of our heads, or of one that you have registered. By default, the nearest examples.
         **options: The head's recipe keys, such as `per_class=5`.
 
     Example:
-        classifier = tcpl_plugin.DropInClassifier(backbone, 31, head="linear")
+        classifier = tcpl_plugin.DropInClassifier(timm.create_model("resnet18", pretrained=True), 31)
     """
 
     head_name = "examples"
@@ -114,14 +89,14 @@ class DropInClassifier(nn.Module):
         self._options = options_it_has(self.head_name, width=bottleneck_dim) | options
         self._stored_defaults: dict[str, Any] = {}
         self.head = self._new_head()
-        self.pool_layer = nn.Sequential(_AsMaps(backbone))
+        self.pool_layer = nn.Sequential(_Apply(partial(as_maps, network=backbone)))
         if pool_layer is not None and not isinstance(pool_layer, nn.Identity):
             if self.head.needs_patches:
                 warnings.warn(f"The {self.head_name} head pools patches itself; pool_layer is not used.", stacklevel=2)
             else:
                 self.pool_layer.insert(0, pool_layer)
         self._attachment: Attachment | None = None
-        self._loaded: Progress = {}
+        self._progress: dict[str, Tensor] = {}  # loaded before `attach`
         self._explainer: LoopExplainer | None = None
         self._extra_loss, self._trained_unattached = ExtraLoss(), False
 
@@ -132,7 +107,7 @@ class DropInClassifier(nn.Module):
     @property
     def bottleneck(self) -> nn.Module:
         """From `pool_layer`'s output to the features that predictions are made from."""
-        return _Embedding(self.head)
+        return _Apply(self.head.embedding, self.head)
 
     def get_parameters(self, base_lr: float = 1.0) -> list[dict[str, Any]]:
         """Two groups for an optimizer: the backbone's parameters, and the rest.
@@ -153,7 +128,7 @@ class DropInClassifier(nn.Module):
 
     def attach(
         self,
-        source_loader: DataLoader[Any] | IndexedBatches,
+        source_loader: DataLoader[Any],
         val_transform: Any,
         steps: int,
         pseudo_labeler: PseudoLabeler | None = None,
@@ -179,12 +154,12 @@ class DropInClassifier(nn.Module):
             source_images, labels = next(batches)
             logits, features = classifier(torch.cat([source_images, target_images]))
         """
-        settings = check_attach_settings(flattened(settings)) | {"pseudo_labels": pseudo_labeler is not None}
+        for key in settings.keys() - IN_ATTACH:
+            raise TcplError(f"`attach` takes {', '.join(IN_ATTACH)}, and not '{key}'.{suggestion(key, IN_ATTACH)}")
+        settings["pseudo_labels"] = pseudo_labeler is not None
         if pseudo_labeler is not None:
             target, settings = pseudo_labeler.target, pseudo_labeler.settings | settings
-        batches = source_loader if isinstance(source_loader, IndexedBatches) else IndexedBatches(source_loader)
-        self._attach(batches, val_transform, steps, target, settings)
-        return batches
+        return self._attach(IndexedBatches(source_loader), val_transform, steps, target, settings).batches
 
     def extra_loss(self) -> Tensor:
         """Our losses of the forward passes since the last call, as a scalar to add to the loop's own.
@@ -247,37 +222,29 @@ class DropInClassifier(nn.Module):
             return self.head.scores(self._look(x))
         attachment, self._explainer = self._attachment, None
         self._trained_unattached = attachment is None
-        if attachment is None or (stepped := attachment.step(x)) is None:
-            output = self._look(x)
-            already_saw_the_target = attachment is not None and "target" in attachment.method.needs
-            stepped = output, {} if already_saw_the_target else self.head.target_losses(output)
-        else:
-            self._extra_loss.begin_step()
-        output, losses = stepped
-        logits = self._extra_loss.carried_by(output.logits, losses)
+        if attachment is not None and (stepped := attachment.step(x)) is not None:
+            output, zero = stepped[0], self._extra_loss.carrier(stepped[1], begins_step=True)
+        else:  # some scripts show the target in a call of its own
+            output, saw_it = self._look(x), attachment is not None and "target" in attachment.method.needs
+            zero = self._extra_loss.carrier(
+                {} if saw_it else self.head.target_losses(output), begins_step=not attachment
+            )
+        logits = output.logits + zero
         if attachment is not None and logits.requires_grad:
             logits.register_hook(attachment.on_backward)
-        return logits, self._second_output(output)
+        return logits, self._second_output(output) + zero
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_explainer": None}
 
     def _attach(
-        self, batches: IndexedBatches, val_transform: Any, steps: int, target: Any, settings: dict[str, Any]
+        self, batches: IndexedBatches, transform: Any, steps: int, target: Any, settings: Settings
     ) -> Attachment:
-        if target is None and "unknown" in settings:
-            raise TcplError("Other classes are found in a target. Give `attach` a pseudo-labeler or target=.")
-        source = LoopDataset(batches.dataset, "source")
-        target = None if target is None else LoopDataset(target, "target")
-        defaults = {"pretrained": self.finetune, "augment.flip": target is not None and mirrors(target)}
-        config = build_config(defaults | settings | {"head": self.head_name, "steps": steps})
-        preprocessing = preprocessing_of(val_transform, [source] if target is None else [source, target])
-        data = LoopData(source, target, self.num_classes, val_transform, preprocessing)
         classifier = Classifier(nn.Sequential(self.backbone, self.pool_layer), self.head)
-        attachment = self._attachment = Attachment(classifier, batches, data, config)
-        attachment.load(self._loaded)
-        self._loaded, self._explainer = {}, None
-        return attachment
+        settings = {"pretrained": self.finetune} | settings | {"head": self.head_name, "steps": steps}
+        self._attachment = Attachment(classifier, batches, target, transform, settings, self._progress)
+        self._progress, self._explainer = {}, None
+        return self._attachment
 
     def _attached(self, verb: str) -> Attachment:
         if self._attachment is None:
@@ -285,34 +252,20 @@ class DropInClassifier(nn.Module):
         return self._attachment
 
     def _new_head(self) -> Head:
-        options = build_config(self._stored_defaults | flattened({self.head_name: self._options})).section(
-            self.head_name
-        )
-        return HEADS[self.head_name](self.backbone.out_features, self.num_classes, options)
+        config = build_config(self._stored_defaults | flattened({self.head_name: self._options}))
+        return HEADS[self.head_name](self.backbone.out_features, self.num_classes, config.section(self.head_name))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        progress = self._attachment.progress() if self._attachment else self._loaded
-        destination[f"{prefix}format"] = torch.tensor(FORMAT)
-        if self._stored_defaults:
-            encoded = list(json.dumps(self._stored_defaults).encode())
-            destination[f"{prefix}head_defaults"] = torch.tensor(encoded, dtype=torch.uint8)
-        destination.update({f"{prefix}progress.{name}": value for name, value in progress.items()})
+        progress = self._attachment.progress() if self._attachment else self._progress
+        state.add_extras(destination, prefix, progress, self._stored_defaults)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        state = {key.removeprefix(prefix): state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
-        state = migrate("drop-in", state, Path("The state dictionary"))
-        state.pop("format", None)
-        # A head answers as it did only with the defaults that it was trained under.
-        defaults = json.loads(bytes(state.pop("head_defaults").tolist())) if "head_defaults" in state else {}
-        if defaults != self._stored_defaults and any(key.startswith("head.") for key in state):
+        self._progress, defaults = state.take_extras(state_dict, prefix)
+        if defaults != self._stored_defaults and any(key.startswith(f"{prefix}head.") for key in state_dict):
             self._stored_defaults = defaults
-            _become(self.head, self._new_head())
-        progress = {key.removeprefix("progress."): state.pop(key) for key in list(state) if key.startswith("progress.")}
-        state_dict.update({prefix + key: value for key, value in state.items()})
-        if self._attachment is None:
-            self._loaded = progress
-        else:
-            self._attachment.load(progress)
+            state.replace_in_place(self.head, self._new_head())
+        if self._attachment is not None:
+            self._attachment.load(self._progress)
         self._explainer = None
         super()._load_from_state_dict(state_dict, prefix, *others)
 
@@ -330,7 +283,7 @@ class DropInMDDClassifier(DropInClassifier):
         width: Of the hidden layers of both classifiers. All else is as in `DropInClassifier`.
 
     Example:
-        classifier = tcpl_plugin.DropInMDDClassifier(backbone, 31, head="linear")
+        classifier = tcpl_plugin.DropInMDDClassifier(backbone, 31, bottleneck_dim=1024, width=1024)
     """
 
     def __init__(
@@ -352,31 +305,13 @@ class DropInMDDClassifier(DropInClassifier):
     @property
     def bottleneck(self) -> nn.Module:
         """From the backbone's output to the features that predictions are made from."""
-        return nn.Sequential(self.pool_layer, _Embedding(self.head))
+        return nn.Sequential(self.pool_layer, super().bottleneck)
 
     def step(self) -> None:
         self.adversary.reversal.step()
 
     def _second_output(self, output: HeadOutput) -> Tensor:
         return self.adversary.adversarial_logits(output.features)
-
-
-class ExampleClassifier(DropInClassifier):
-    """Our default head, which answers by the nearest labelled images, for your own loop or for dann.py and its kin.
-
-    Its arguments and methods are those of `DropInClassifier`.
-
-    Example:
-        classifier = tcpl_plugin.ExampleClassifier(timm.create_model("resnet18", pretrained=True), 31)
-    """
-
-
-class ExampleMDDClassifier(DropInMDDClassifier):
-    """Our default head, for mdd.py.
-
-    Example:
-        classifier = tcpl_plugin.ExampleMDDClassifier(backbone, 31, bottleneck_dim=1024, width=1024)
-    """
 
 
 class PrototypeClassifier(DropInClassifier):

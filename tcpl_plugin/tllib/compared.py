@@ -19,12 +19,10 @@ TLLIB_IMAGE_SIZE = 224
 
 
 def run_script_cell(cell: Cell) -> dict[str, Any]:
-    """The figures are those that the script prints after its last epoch; `seconds` includes its validation."""
+    """The figures are those that the script prints after its last step; `seconds` includes its validation."""
     config, output = cell.config, cell.folder / "output.txt"
     if config.skip_bad or config.test:
         raise TcplError("A script cannot follow --skip-bad or --test.")
-    if config.steps % (config.snapshots + 1):
-        raise TcplError("A script validates once an epoch, so --steps must be a multiple of --snapshots + 1.")
     assert cell.method.script is not None
     started = time.monotonic()
     with Output("compare").growing(output), output.open("w", encoding="utf-8") as stream:
@@ -37,15 +35,10 @@ def run_script_cell(cell: Cell) -> dict[str, Any]:
     seconds, printed = time.monotonic() - started, output.read_text("utf-8")
     if (read_task(config).target_labels == UNSET).any():  # the script would count them as wrong
         return {"seconds": seconds}
-    # The last validation is the test of the `best` checkpoint.
-    *epochs, _ = map(float, re.findall(r"\* Acc@1 ([\d.]+)", printed))
-    *_, class_accuracy, _ = map(float, re.findall(r"mean correct: ?(\S+)", printed))
-    return {
-        "accuracy": epochs[-1],
-        "class_accuracy": class_accuracy if class_accuracy >= 0 else None,  # NaN if the target lacks a class
-        "seconds": seconds,
-        "snapshots": [{"accuracy": accuracy} for accuracy in epochs[-config.snapshots - 1 : -1]],
-    }
+    # The very last validation is the test of the `best` checkpoint.
+    accuracy, by_class = (float(re.findall(rf"{name}(\S+)", printed)[-2]) for name in (r"\* Acc@1 ", "mean correct: ?"))
+    by_class_or_none = by_class if by_class >= 0 else None  # NaN if the target lacks a class
+    return {"accuracy": accuracy, "class_accuracy": by_class_or_none, "seconds": seconds}
 
 
 def size_flags(size: int) -> list[str]:
@@ -66,10 +59,9 @@ def _settings(cell: Cell) -> dict[str, Any]:
 
 
 def _arguments(cell: Cell) -> list[str]:
-    config, epochs = cell.config, cell.config.snapshots + 1
+    config = cell.config
     flags: list[object] = ["/", "-d", "Folders", "-s", *config.sources, "-t", *several(config.target)]
-    flags += ["-a", config.backbone, "--per-class-eval"]
-    flags += ["--epochs", epochs, "-i", config.steps // epochs, "-b", config.batch_size]
+    flags += ["-a", config.backbone, "--per-class-eval", "--epochs", 1, "-i", config.steps, "-b", config.batch_size]
     flags += ["--seed", config.seed, "--log", cell.folder]
     flags += ["--scratch"] * (not config.pretrained and config.weights is None)
     return list(map(str, [*flags, *size_flags(config.image_size or TLLIB_IMAGE_SIZE), *cell.script_arguments]))

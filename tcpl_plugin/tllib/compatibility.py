@@ -4,7 +4,6 @@ import functools
 import multiprocessing.spawn
 import shutil
 import sys
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,19 +39,6 @@ def with_a_full_batch(loader: DataLoader[Any]) -> DataLoader[Any]:
     return DataLoader(loader.dataset, loader.batch_size, sampler=sampler, collate_fn=loader.collate_fn)
 
 
-class _FirstViews:
-    """A loader whose batches hold only the first of several views."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader = loader
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __iter__(self) -> Iterator[tuple[Any]]:
-        return ((images[0] if isinstance(images, list | tuple) else images,) for images, *_ in self.loader)
-
-
 @functools.cache
 def mend_tllib() -> None:
     from tllib.utils import analysis, data, logger
@@ -66,7 +52,8 @@ def mend_tllib() -> None:
         start_iterating(self, with_a_full_batch(data_loader), device)
 
     def collect_first_views(data_loader: DataLoader[Any], *arguments: Any, **options: Any) -> Any:
-        return collect_feature(_FirstViews(with_a_full_batch(data_loader)), *arguments, **options)
+        batches = (views[:1] if isinstance(views, list) else [views] for views, *_ in with_a_full_batch(data_loader))
+        return collect_feature(batches, *arguments, **options)
 
     def always_have_a_best(self: Any, name: Any = None) -> str:
         # At 0% a script first asks for `best` in order to load it, having never written it.

@@ -1,6 +1,5 @@
 """Bringing our losses into the backward pass of a loop that may not know of them."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,57 +8,37 @@ from torch import Tensor
 from tcpl_plugin.utils.errors import TcplError
 
 
-@dataclass
-class _Ride:
-    in_fp16: bool
-    taken: bool = False
-
-
-class _CarryLoss(torch.autograd.Function):
-    """The logits unchanged; a backward pass through them also minimises `loss` at weight 1, unless it was taken."""
-
-    @staticmethod
-    def forward(context: Any, logits: Tensor, loss: Tensor, ride: _Ride) -> Tensor:
-        context.ride = ride
-        return logits.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
-        if context.ride.taken:
-            return gradient, None, None
-        if context.ride.in_fp16:
-            raise TcplError("A GradScaler would undo our unscaled losses. Add classifier.extra_loss() to your loss.")
-        return gradient, gradient.new_ones(()), None
-
-
 class ExtraLoss:
-    """tllib's loops have no slot for another loss, so ours rides on the logits until a loop takes it."""
+    """tllib's loops have no slot for another loss, so ours rides on the outputs unless the loop takes it."""
 
     def __init__(self) -> None:
-        self._offered: list[tuple[Tensor, _Ride]] = []
+        self._offered: dict[object, Tensor] = {}
         self._ever_taken = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExtraLoss, ()  # a graph cannot be copied
 
-    def begin_step(self) -> None:
-        if not self._ever_taken:
+    def carrier(self, losses: dict[str, Tensor], begins_step: bool) -> Tensor | int:
+        """A zero to add to the outputs. A backward pass through it minimises the losses at weight 1."""
+        if begins_step and not self._ever_taken:  # the last step may have had no backward pass
             self._offered.clear()
+        if not losses or not (loss := torch.stack(list(losses.values())).sum()).requires_grad:
+            return 0
+        kind, key = loss.device.type, object()
+        in_fp16 = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
 
-    def carried_by(self, logits: Tensor, losses: dict[str, Tensor]) -> Tensor:
-        if not losses:
-            return logits
-        kind, loss = logits.device.type, torch.stack(list(losses.values())).sum()
-        ride = _Ride(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16)
-        self._offered.append((loss, ride))
-        carrier = _CarryLoss.apply(logits, loss, ride)
-        if carrier.requires_grad:
-            carrier.register_hook(lambda _, offered=self._offered: offered.clear())
-        return carrier
+        def weight(gradient: Tensor) -> Tensor:
+            rides = self._offered.pop(key, None) is not None
+            if rides and in_fp16:
+                raise TcplError(
+                    "A GradScaler would undo our unscaled losses. Add classifier.extra_loss() to your loss."
+                )
+            return torch.full_like(gradient, rides)
+
+        self._offered[key], zero = loss, loss - loss.detach()
+        zero.register_hook(weight)
+        return zero
 
     def take(self, device: torch.device) -> Tensor:
-        total, self._ever_taken = torch.zeros((), device=device), True
-        while self._offered:
-            loss, ride = self._offered.pop()
-            total, ride.taken = total + loss, True
-        return total
+        offered, self._offered, self._ever_taken = self._offered, {}, True
+        return sum(offered.values(), torch.zeros((), device=device))

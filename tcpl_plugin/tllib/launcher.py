@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from tcpl_plugin.tllib.hooks import Hooks
 from tcpl_plugin.tllib.registration import register
+from tcpl_plugin.tllib.scripts import refusal
 from tcpl_plugin.tllib.settings import launcher_settings
 from tcpl_plugin.utils.errors import TcplError, flags_spelt
 
@@ -38,8 +40,8 @@ def run_script(
     except SyntaxError as error:
         raise TcplError(f"{script} is not a Python script: {error}") from error
     split = next((index for index, statement in enumerate(statements) if _is_main_block(statement)), None)
-    if split is None and hooks.swaps_classifier:
-        raise hooks.refusal("it has no `if __name__ == '__main__'` block")
+    if split is None and hooks.swaps:
+        raise refusal(script.name, "it has no `if __name__ == '__main__'` block")
     # Our own module stays sys.modules["__main__"], so that spawned workers do not import the script.
     names: dict[str, Any] = {"__name__": "__main__", "__file__": str(script)}
     with _as_its_own_process(script, arguments):
@@ -53,19 +55,6 @@ def run_script(
             names |= {} if device is None else {"device": device}
             with flags_spelt(SCRIPT_FLAGS):
                 exec(compile(ast.Module(statements[split:], []), script, "exec"), names)
-    hooks.check_acted()
-
-
-@contextmanager
-def _replaced(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
 
 
 @contextmanager
@@ -74,13 +63,12 @@ def _as_its_own_process(script: Path, arguments: Sequence[str]) -> Iterator[None
     cudnn, our_utils = torch.backends.cudnn, sys.modules.pop("utils", None)
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # so that its workers leave no __pycache__ in the checkout either
     start = {"argv": [str(script), *arguments], "path": [*map(str, _import_folders(script)), *sys.path]}
+    switches = cudnn.benchmark, cudnn.deterministic
     try:
-        with (
-            _replaced(sys, **start, dont_write_bytecode=True, stdout=sys.stdout, stderr=sys.stderr),
-            _replaced(cudnn, benchmark=cudnn.benchmark, deterministic=cudnn.deterministic),
-        ):
+        with patch.multiple(sys, **start, dont_write_bytecode=True, stdout=sys.stdout, stderr=sys.stderr):
             yield
     finally:
+        cudnn.benchmark, cudnn.deterministic = switches
         sys.modules.pop("utils", None)
         sys.modules.update({"utils": our_utils} if our_utils else {})
 

@@ -1,19 +1,24 @@
 """The two domains of someone else's loop, as the views that our own passes read."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
+from torch.nn import functional as F
 
 from tcpl_plugin.config.settings import Config
+from tcpl_plugin.data.augment import AugmentOptions, strong_view, weak_view
+from tcpl_plugin.data.datasets import file_of
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.views import ImageViews, Views
 from tcpl_plugin.tllib.datasets import LoopDataset
-from tcpl_plugin.tllib.transforms import Levels, Transform, TransformedViews, model_input
+from tcpl_plugin.tllib.transforms import as_picture
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.files import digest_of
 
@@ -25,9 +30,8 @@ class LoopData:
     source_dataset: LoopDataset
     target_dataset: LoopDataset | None
     num_classes: int
-    transform: Transform | None
     preprocessing: Preprocessing | None
-    """What `transform` does. Where that is not known, a domain's pictures are the model's inputs themselves."""
+    """What the validation transform does. Where that is not known, the pictures are the model's inputs themselves."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -46,18 +50,18 @@ class LoopData:
     @cached_property
     def target(self) -> Domain | None:
         dataset = self.target_dataset
-        return None if dataset is None else self._domain(dataset, dataset.digests).subset(self._target_order)
+        return None if dataset is None else self._domain(dataset, dataset.digests).subset(self.target_order.tolist())
+
+    @cached_property
+    def target_order(self) -> Tensor:
+        """For each image of `target`, its index in the dataset."""
+        digests = [] if self.target_dataset is None else self.target_dataset.digests
+        return torch.tensor(sorted(range(len(digests)), key=digests.__getitem__))
 
     @cached_property
     def target_rows(self) -> Tensor:
-        """For each index of the target's dataset, the image's place in `target`."""
-        return torch.tensor(self._target_order).argsort()
-
-    def target_labels(self) -> Tensor:
-        """Only to score a finished run."""
-        assert self.target_dataset is not None
-        labels = self.target_dataset.scoring_labels(self.source_dataset, self.num_classes)
-        return torch.tensor(labels)[self._target_order]
+        """For each index of the dataset, the image's place in `target`."""
+        return self.target_order.argsort()
 
     @cached_property
     def identity(self) -> int:
@@ -66,43 +70,80 @@ class LoopData:
         return int(digest_of([names, self.labels.tolist(), self.target and self.target.digests])[:15], 16)
 
     @cached_property
-    def example_inputs(self) -> Tensor:
-        transform = None if self.source_dataset.is_prepared else self.transform
-        return torch.stack([model_input(transform, image) for image in self.source_dataset.examples])
-
-    @cached_property
-    def levels(self) -> Levels:
-        return Levels.of(self.example_inputs)
+    def picturing(self) -> Preprocessing:
+        """From pictures to inputs. Without `preprocessing`, black and white are the extremes of a few inputs."""
+        if self.preprocessing is not None:
+            return self.preprocessing
+        inputs = self.source_dataset.example_inputs()
+        low, side = inputs.amin((0, 2, 3)), inputs.shape[-1]
+        span = (inputs.amax((0, 2, 3)) - low).clamp(min=1e-6)
+        return Preprocessing(side, side, tuple((-low / span).tolist()), tuple((1 / span).tolist()))
 
     def views(self, config: Config, device: torch.device) -> tuple[Views, Views | None]:
         """Of the source and of the target."""
 
-        def of(domain: Domain, dataset: LoopDataset, order: Any) -> Views:
-            if self.preprocessing is None:
-                return TransformedViews(
-                    lambda n: self._input(dataset, order[n]), len(domain), self.levels, config.augment, device
-                )
+        def of(domain: Domain, dataset: LoopDataset, order: Sequence[int]) -> Views:
+            if self.preprocessing is None or dataset.gives_inputs:
+                return InputViews(dataset.input, order, self.picturing, config.augment, device)
             preprocessing = self.preprocessing.scaled(domain.scale)
             return ImageViews(domain.paths, preprocessing, config.augment, device, config.image_cache_gib)
 
         source = of(self.source, self.source_dataset, range(len(self.source)))
         if self.target is None or self.target_dataset is None:
             return source, None
-        return source, of(self.target, self.target_dataset, self._target_order)
-
-    @cached_property
-    def _target_order(self) -> list[int]:
-        digests = [] if self.target_dataset is None else self.target_dataset.digests
-        return sorted(range(len(digests)), key=digests.__getitem__)
-
-    def _input(self, dataset: LoopDataset, index: int) -> Tensor:
-        return model_input(None if dataset.is_prepared else self.transform, dataset.image(index))
-
-    def _picture(self, dataset: LoopDataset, index: int) -> Any:
-        if self.preprocessing is None:
-            return self.levels.picture(self._input(dataset, index))
-        return dataset.as_picture(dataset.image(index), self.preprocessing)
+        return source, of(self.target, self.target_dataset, self.target_order.tolist())
 
     def _domain(self, dataset: LoopDataset, digests: list[str]) -> Domain:
-        paths = (self.preprocessing and dataset.files) or dataset.pictures(partial(self._picture, dataset))
-        return Domain(Path(f"<{dataset.role}>"), paths, [None] * len(paths), digests=digests, scale=dataset.scale)
+        def picture(index: int) -> Any:
+            shows_inputs = self.preprocessing is None or dataset.gives_inputs
+            return as_picture(dataset.input(index), self.picturing) if shows_inputs else dataset.read(index)[0]
+
+        origin, paths = Path(f"<{dataset.role}>"), dataset.files
+        if self.preprocessing is None or not paths:
+            paths = lazy_paths(picture, [file_of(dataset.bare, n) or origin / str(n) for n in range(len(dataset))])
+        return Domain(origin, paths, [None] * len(paths), digests=digests, scale=dataset.scale)
+
+
+def lazy_paths(picture: Callable[[int], Any], names: Sequence[Path]) -> list[Path]:
+    """Paths that open as `picture(index)`."""
+
+    class Pictures:
+        __getitem__ = staticmethod(picture)
+
+    pictures = Pictures()
+    return [Item.of(pictures, index, name) for index, name in enumerate(names)]
+
+
+@dataclass(frozen=True)
+class InputViews:
+    """Views of images that are known only as a model's inputs. They are augmented after their transform."""
+
+    read: Callable[[int], Tensor]
+    order: Sequence[int]
+    picturing: Preprocessing
+    augment: AugmentOptions
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def prefetch(self, indices: Tensor) -> None:
+        """Images are read when they are asked for."""
+
+    def pooled(self) -> Self:
+        return self
+
+    def clean(self, indices: Tensor) -> Tensor:
+        return torch.stack([self.read(self.order[index]) for index in indices.tolist()]).to(self.device)
+
+    def weak(self, indices: Tensor, generator: Generator) -> Tensor:
+        return self._augmented(weak_view, indices, generator)
+
+    def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Tensor:
+        return self._augmented(strong_view, indices, generator)
+
+    def _augmented(self, view: Callable[..., Tensor], indices: Tensor, generator: Generator) -> Tensor:
+        pixels = (255 * as_picture(self.clean(indices), self.picturing)).round().byte()
+        _, channels, height, width = pixels.shape
+        views = view(pixels.expand(-1, 3, -1, -1).contiguous(), max(height, width), self.augment, generator)
+        return self.picturing.normalise(F.interpolate(views[:, :channels].float(), (height, width), mode="bilinear"))

@@ -1,7 +1,6 @@
 """Writing a run from a classifier that someone else's loop has trained."""
 
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +10,13 @@ import torch
 import torchvision
 from torch import nn
 
-from tcpl_plugin.backbones import BUILT_IN, Backbone, create_backbone
+from tcpl_plugin.backbones import Backbone, create_backbone
 from tcpl_plugin.backbones.backbone import alike
 from tcpl_plugin.backbones.own import how_to_bring, name_of
 from tcpl_plugin.backbones.probing import noise_image
 from tcpl_plugin.config.settings import build_config, flattened
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.lists import table_text
 from tcpl_plugin.data.sampling import UNSET
@@ -35,15 +33,11 @@ from tcpl_plugin.utils.errors import TcplError
 logger = logging.getLogger(__name__)
 
 
-def listing(folder: RunFolder, role: str) -> Path:
-    return folder.path / f"tcpl-{role}.csv"
-
-
-def card_of(attachment: Attachment, data: LoopData, preprocessing: Preprocessing) -> ModelCard:
+def card_of(attachment: Attachment, data: LoopData) -> ModelCard:
     config, names = attachment.config, data.source_dataset.class_names(data.num_classes)
     return ModelCard(
         classes=Classes(names, {name: number for number, name in enumerate(names)}),
-        preprocessing=preprocessing,
+        preprocessing=data.picturing,
         backbone=config.backbone,
         head=config.head,
         head_options=attachment.method.classifier.head.options.model_dump(mode="json"),
@@ -64,9 +58,7 @@ def save_run(
         )
     training = attachment.concluded(data)
     name, backbone = _stored_backbone(training.classifier, backbone_name, preprocessing.size)
-    card = card_of(attachment, data, preprocessing).model_copy(
-        update={"backbone": name, "blueprint": backbone.blueprint}
-    )
+    card = card_of(attachment, data).model_copy(update={"backbone": name, "blueprint": backbone.blueprint})
     task = _task(data, card.classes, folder)
     domains = {"source": task.source, "target": task.target}
     listed = {role: domain for role, domain in domains.items() if domain and not isinstance(domain.paths[0], Item)}
@@ -88,11 +80,13 @@ def save_run(
 
 def _task(data: LoopData, classes: Classes, folder: RunFolder) -> Task:
     """The target's labels are first read here, to score the run."""
-    target_labels = torch.empty(0, dtype=torch.long) if data.target is None else data.target_labels()
+    target_labels = torch.empty(0, dtype=torch.long)
+    if (dataset := data.target_dataset) is not None:
+        target_labels = torch.tensor(dataset.scoring_labels(data.source_dataset, data.num_classes))[data.target_order]
 
     def named(role: str, domain: Domain | None, labels: torch.Tensor) -> Domain:
         names = [None if label == UNSET else classes.true_names[label] for label in labels.tolist()]
-        return replace(domain or Domain(Path(), [], []), origin=listing(folder, role), names=names)
+        return replace(domain or Domain(Path(), [], []), origin=folder.path / f"tcpl-{role}.csv", names=names)
 
     source, target = named("source", data.source, data.labels), named("target", data.target, target_labels)
     return Task(classes, source, target, data.labels, target_labels)
@@ -104,12 +98,12 @@ def _stored_backbone(classifier: Classifier, name: str | None, size: int) -> tup
     network = backbone.network if isinstance(backbone, Backbone) else backbone
     with evaluating(classifier):
         expected = classifier.encode(noise_image(size).to(next(classifier.parameters()).device)).pooled.cpu()
-    for candidate in _names_for(network, name):
-        with suppress(TcplError, RuntimeError, AssertionError):
-            twin = create_backbone(candidate, size, pretrained=False, pooled_output=False)
+    with suppress(TcplError, RuntimeError, AssertionError):
+        if name := _library_name(network, name):
+            twin = create_backbone(name, size, pretrained=False, pooled_output=False)
             twin.network.load_state_dict(network.state_dict(), strict=False)
             if alike(twin.sample(size)[:1], expected):
-                return candidate, twin
+                return name, twin
     own = create_backbone(name := name_of(network), size, pooled_output=False)
     if not alike(own.sample(size)[:1], expected):
         raise TcplError("A run pools the maps by their mean, and cannot hold this pool_layer. Keep the state_dict.")
@@ -118,11 +112,10 @@ def _stored_backbone(classifier: Classifier, name: str | None, size: int) -> tup
     return name, own
 
 
-def _names_for(network: nn.Module, given: str | None) -> Iterator[str]:
+def _library_name(network: nn.Module, given: str | None) -> str | None:
     if isinstance(network, torchvision.models.ResNet):  # as tllib's are; timm has them under the same keys
         blocks = [*network.layer1, *network.layer2, *network.layer3, *network.layer4]
         depth = 2 + len(blocks) * (3 if hasattr(blocks[0], "conv3") else 2)
-        yield f"{given or f'resnet{depth}'}.tv_in1k"
-    yield from [given] if given else [name for name, kind in BUILT_IN.items() if isinstance(network, kind)]
-    if "architecture" in (published := getattr(network, "pretrained_cfg", {})):
-        yield ".".join(filter(None, [published["architecture"], published.get("tag")]))
+        return f"{given or f'resnet{depth}'}.tv_in1k"
+    published = getattr(network, "pretrained_cfg", {})
+    return ".".join(filter(None, map(published.get, ["architecture", "tag"]))) or given

@@ -1,4 +1,4 @@
-"""Which of tllib's scripts can take our classifiers, and why the others cannot."""
+"""Which of tllib's scripts can take our classifiers."""
 
 import inspect
 from typing import Any
@@ -6,19 +6,9 @@ from typing import Any
 from tcpl_plugin.utils.errors import TcplError
 
 CLASSIFIER_NAMES = ("ImageClassifier", "Classifier")
-MDD = "tllib.alignment.mdd"
-STAND_INS = {
-    *(f"tllib.alignment.{name}" for name in ("dann", "cdan", "dan", "jan", "bsp", "mdd")),
-    "tllib.normalization.afn",
-    "tllib.reweight.iwan",
-    "tllib.self_training.mcc",
-    "tllib.modules.classifier",
-}
+STAND_INS = {f"tllib.alignment.{name}" for name in ("dann", "cdan", "dan", "jan", "bsp", "mdd")}
 """The modules whose classifier we can stand in for."""
-OTHER_CLASSIFIERS = {
-    "tllib.alignment.adda": "it trains a second copy of its classifier on the target",
-    "tllib.alignment.osbp": "its classifier learns a class for the unknown, through a gradient reversal of its own",
-}
+STAND_INS |= {"tllib.normalization.afn", "tllib.reweight.iwan", "tllib.self_training.mcc", "tllib.modules.classifier"}
 
 
 def refusal(script_name: str, reason: str) -> TcplError:
@@ -33,7 +23,6 @@ def obstacle(names: dict[str, Any]) -> str | None:
     get_dataset = getattr(names.get("utils"), "get_dataset", None)
     if get_dataset is None or "train_target_transform" not in inspect.signature(get_dataset).parameters:
         return "it does not read a source and a target as tllib's image classification scripts do"
-    stock = next((names[key] for key in CLASSIFIER_NAMES if key in names), None)
-    if (module := getattr(stock, "__module__", "")) not in STAND_INS:
-        return OTHER_CLASSIFIERS.get(module, "it does not build one of tllib's plain ImageClassifiers")
+    if getattr(names.get("ImageClassifier", names.get("Classifier")), "__module__", "") not in STAND_INS:
+        return "it does not train one of tllib's plain ImageClassifiers"
     return None if {"main", "ForeverDataIterator"} <= names.keys() else "it lacks main or ForeverDataIterator"

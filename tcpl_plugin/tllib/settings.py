@@ -7,7 +7,7 @@ from tcpl_plugin.config.settings import READING_KEYS, Config, build_config, flat
 from tcpl_plugin.heads import HEADS
 from tcpl_plugin.losses import LOSSES
 from tcpl_plugin.runs.settings import resolve
-from tcpl_plugin.utils.errors import TcplError, suggestion
+from tcpl_plugin.utils.errors import TcplError
 
 SELF_TRAINING = ("labeler", "class_shares", "pseudo_label_view", "committee", "tsallis", "augment")
 WITH_A_HEAD = ("unknown", "calibrate", "image_cache_gib")
@@ -37,12 +37,6 @@ def launcher_settings(flags: dict[str, Any], recipe: str | None, script: Path) -
         if switch := unused.get(_section(key)):
             raise TcplError(f"--{key.replace('_', '-')} has no effect without {switch}.")
     return {key: value for key, value in settings.items() if _section(key) not in unused}
-
-
-def check_attach_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    for key in settings.keys() - set(IN_ATTACH):
-        raise TcplError(f"`attach` takes {', '.join(IN_ATTACH)}, and not '{key}'.{suggestion(key, IN_ATTACH)}")
-    return settings
 
 
 def _section(key: str) -> str:

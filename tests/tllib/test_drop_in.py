@@ -23,8 +23,8 @@ from tcpl_plugin.heads import HEADS as REGISTERED_HEADS
 from tcpl_plugin.labelers import LABELERS, propose
 from tcpl_plugin.training import labelling
 
-KINDS = [name for name in tcpl_plugin.__all__ if name.endswith("Classifier") and not name.startswith("DropIn")]
-HEADS = ["ExampleClassifier", "PrototypeClassifier", "MemoryBankClassifier"]
+HEADS = ["DropInClassifier", "PrototypeClassifier", "MemoryBankClassifier"]
+KINDS = HEADS + [name.replace("Classifier", "MDDClassifier") for name in HEADS]
 STORED = Path(__file__).parents[1] / "stored"
 STORED_STATES = {
     "format-1": STORED / "format-1" / "drop-ins.safetensors",
@@ -94,6 +94,14 @@ def test_extra_loss_follows_the_loops_scaling(scale, source, target):
     (scale * (taken.loss() + taken.classifier.extra_loss())).backward()
     torch.testing.assert_close(taken.gradients(), {name: scale * value for name, value in hidden.gradients().items()})
     assert taken.classifier.extra_loss() == 0
+
+
+def test_our_losses_on_a_target_count_in_a_loop_that_uses_only_its_features(source, target):
+    """As in dan.py, which shows the target in a call of its own."""
+    loop = Loop(build("PrototypeClassifier"), source, target)
+    loop.classifier(next(loop.batches)[0])
+    (0 * loop.classifier(loop.target_images)[1].sum()).backward()
+    assert loop.gradients()["head.prototypes"].any()
 
 
 def test_fp16_needs_extra_loss(source, target):
@@ -279,7 +287,7 @@ def test_images_of_no_known_class_are_kept_out_of_self_training_and_called_unkno
 
 @pytest.mark.parametrize("in_one_call", [True, False])
 def test_the_targets_batch_before_the_sources_is_an_error(source, target, in_one_call):
-    loop = Loop(build("ExampleClassifier"), source, target)
+    loop = Loop(build("DropInClassifier"), source, target)
     (images, _), shown = next(loop.batches), loop.target_images[:8]
     with pytest.raises(TcplError, match="must begin with the source batch"):
         loop.classifier(torch.cat([shown, images]) if in_one_call else shown)

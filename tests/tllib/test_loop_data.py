@@ -97,7 +97,8 @@ def test_any_deterministic_transform_is_followed_exactly(tmp_path, transform):
     head, dataset = loop.classifier.head, ImageFolder(source, transform)
     for label, images in enumerate(head.origin_images):
         maps = loop.classifier.backbone(torch.stack([dataset[image][0] for image in images]))
-        assert head.matches(maps).cosine[:, label].diagonal().tolist() == pytest.approx([1] * 3, abs=1e-4)
+        cosines = head._own_class_cosines(maps, torch.full((3,), label))[1].amax(1).diagonal()
+        assert cosines.tolist() == pytest.approx([1] * 3, abs=1e-4)
     boxes = np.array([term.box for why in explanations for term in why.evidence])
     if transform is SHORT_SIDE:  # 48×24 becomes 40×20, of which the central 16×16 is seen
         assert explanations[0].seen == pytest.approx((0.3, 0.1, 0.7, 0.9), abs=0.02)
@@ -107,10 +108,16 @@ def test_any_deterministic_transform_is_followed_exactly(tmp_path, transform):
         assert boxes.max() <= 16
 
 
+def test_items_that_are_inputs_already_are_not_cropped_a_second_time(source, target):
+    loop = Loop(build("DropInClassifier"), tensors(source, SHORT_SIDE), target, 2, SHORT_SIDE).run()
+    head, inputs = loop.classifier.eval().head, tensors(source, SHORT_SIDE).tensors[0]
+    torch.testing.assert_close(head.centre, loop.classifier.backbone(inputs).mean((0, 2, 3)), atol=1e-4, rtol=0)
+
+
 def test_a_transform_that_gives_one_oblong_channel_self_trains(source, target):
     backbone, transform = nn.Conv2d(1, 8, 4, 4), T.Compose([T.Grayscale(), T.Resize((16, 24)), T.ToTensor()])
     backbone.out_features = 8
-    loop = Loop(build("ExampleClassifier", backbone=backbone), source, target, 2, transform, AUTO).run()
+    loop = Loop(build("DropInClassifier", backbone=backbone), source, target, 2, transform, AUTO).run()
     assert loop.scores().isfinite().all()
     with pytest.raises(TcplError, match="a square of three channels"):
         loop.classifier.explain(target)
@@ -118,12 +125,12 @@ def test_a_transform_that_gives_one_oblong_channel_self_trains(source, target):
 
 def test_what_a_run_can_hold_of_a_transform(tmp_path):
     def read(transform):
-        return preprocessing_of(transform, [dataset])
+        return preprocessing_of(transform, [LoopDataset(dataset, "source", transform)])
 
     def composed(*steps):
         return read(T.Compose([*steps, T.ToTensor(), T.Normalize(mean, std)]))
 
-    dataset = LoopDataset(ImageFolder(write_domain(tmp_path, seed=0, size=(48, 24))), "source")
+    dataset = ImageFolder(write_domain(tmp_path, seed=0, size=(48, 24)))
     mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     bicubic, short_side = T.InterpolationMode.BICUBIC, Preprocessing(256, 224, mean, std, crop_mode="center")
     assert composed(T.Resize((256, 256), bicubic), T.CenterCrop(224)) == Preprocessing(256, 224, mean, std, "bicubic")

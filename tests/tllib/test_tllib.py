@@ -1,6 +1,8 @@
 """tllib's own scripts, unmodified, under `tcpl tllib`."""
 
 import csv
+import multiprocessing
+import os
 import re
 import shutil
 import socket
@@ -14,6 +16,7 @@ import timm
 import torch
 import torchvision
 from loops import register_own_parts
+from PIL import Image
 from processes import run_apart
 from synthetic import CLASSES, differing, flags, read_json, write_domain
 
@@ -21,6 +24,7 @@ from tcpl_plugin import Loss, TcplError, load, register_loss
 from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.settings import stored
+from tcpl_plugin.tllib import folders
 from tcpl_plugin.tllib.attachment import Attachment
 from tcpl_plugin.tllib.launcher import EXAMPLES
 from tcpl_plugin.tllib.settings import launcher_settings
@@ -30,6 +34,17 @@ SMALL = ["--scratch", "--train-resizing", "res.", "--val-resizing", "res.", "--r
 SHORT = ["--epochs", 2, "-i", 4, "--seed", 0, "-p", 1]
 PSEUDO_LABELS = ["--pseudo-labels", "on", "--committee.refreshes", 1]
 COMMITTEE = ["--labeler", "committee", "--committee.refreshes", 1, "--committee.threshold", 0.3]
+if "TLLIB_CHECKOUT" in os.environ:  # so that each script need not import these again
+    multiprocessing.set_forkserver_preload(
+        [
+            "tcpl_plugin.runs.train",
+            "tcpl_plugin.cli.tllib",
+            "torch._dynamo",
+            "sklearn.manifold",
+            "matplotlib.pyplot",
+            "numba",
+        ]
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -233,10 +248,10 @@ def test_mixed_precision_changes_the_numbers_and_not_the_keys(script, tmp_path):
 @pytest.mark.parametrize(
     ("name", "reason"),
     {
-        "image_classification/mcd.py": "does not build one of tllib's plain",
+        "image_classification/mcd.py": "does not train one of tllib's plain",
         "image_classification/cc_loss.py": "its own views",
-        "image_classification/adda.py": "a second copy",
-        "openset_domain_adaptation/osbp.py": "a class for the unknown",
+        "image_classification/adda.py": "does not train one of tllib's plain",
+        "openset_domain_adaptation/osbp.py": "does not train one of tllib's plain",
         "../domain_generalization/image_classification/erm.py": "does not read a source and a target",
     }.items(),
 )
@@ -431,14 +446,38 @@ def test_the_digit_network_gives_a_run(script, target, tmp_path):
     assert load(tmp_path / "log").explain(target / "mug")[0].evidence
 
 
+def grey_images():
+    folders.open_image = lambda path, scale: Image.open(path).convert("L")
+
+
+def test_one_channel_trains_and_says_that_it_gives_no_run(script, tmp_path):
+    its = ["-a", "lenet", "--no-pool", "--resize-size", 28, "--norm-mean", 0.5, "--norm-std", 0.5]
+    assert "use the domains MNISTRGB" in script(
+        "dann.py", ["--head", "memory", *PSEUDO_LABELS], its, prepare=grey_images
+    )
+    assert checkpoint(tmp_path / "log")["progress.step"] == 8
+    assert not (tmp_path / "log" / "model.safetensors").exists()
+
+
+def test_domainnet_needs_only_the_domains_that_are_named(checkout, source, target, tmp_path):
+    (root := tmp_path / "data" / "image_list").mkdir(parents=True)
+    for name, domain in {"clipart": source, "sketch": target}.items():
+        files = sorted(shutil.copytree(domain, root.parent / name).glob("*/*"))
+        for split in ("train", "test"):
+            (root / f"{name}_{split}.txt").write_text("".join(f"{f} {CLASSES.index(f.parent.name)}\n" for f in files))
+    its = [root.parent, "-d", "DomainNet", "-s", "c", "-t", "s", "-a", "test_resnet.r160_in1k", *SMALL, *SHORT]
+    command = ["tllib", "--", checkout / EXAMPLES / "erm.py", *its]
+    status, printed = run_apart(*command, output=tmp_path / "out", prepare=failing_downloads)
+    assert (status, "test_acc1" in printed) == (0, True), printed
+
+
 @pytest.mark.parametrize(
     ("name", "its", "message"),
     [
-        ("dann.py", ["-a", "lenet", "--no-pool", "--resize-size", 28], "use the domains MNISTRGB"),
         ("dann.py", ["-a", "ig_resnext101_32x8d", "-t", "nowhere"], "nowhere does not exist"),
         ("mdd.py", ["--lr", 1000, "--bottleneck-dim", 16], "Train again with a lower --lr,"),
     ],
-    ids=["one channel", "a renamed backbone", "divergence"],
+    ids=["a renamed backbone", "divergence"],
 )
 def test_a_mistake_gets_a_short_message(script, name, its, message):
     printed = script(name, ["--head", "prototype"], its, status=1)
