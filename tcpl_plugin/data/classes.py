@@ -31,7 +31,7 @@ def _letters(name: str) -> str:
 
 
 def _value(name: str) -> float | None:
-    return float(name) if re.fullmatch(r"[+-]?\d{1,15}(\.\d+)?", name) else None
+    return float(name) if re.fullmatch(r"[+-]?\d{1,15}(\.\d+)?(E[+-]\d\d)?", name) else None
 
 
 def _all_numbers(names: Iterable[str]) -> bool:

@@ -15,8 +15,8 @@ from tcpl_plugin.utils.errors import bulleted
 
 logger = logging.getLogger(__name__)
 
-# How spreadsheets, R, pandas and databases write a gap.
-GAPS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
+# How spreadsheets, R, pandas and databases write a gap, or a formula that failed.
+GAPS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "#DIV/0!", "#NAME?", "#REF!", "#VALUE!"}
 # A list's folders are taken for its class names when at least this share of its rows agrees with them.
 FOLDER_AGREEMENT = 0.8
 

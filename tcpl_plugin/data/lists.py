@@ -22,6 +22,7 @@ OTHER_FORMATS = {
 }
 _PATH_THEN_NUMBER = re.compile(r"(.+?)[\s,;]+(-?\d+)(?:\.0+)?")
 _PATH_THEN_NAME = re.compile(rf'(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))})"?)[\s,;]+([^\s,;].*)', re.IGNORECASE)
+_UNTYPED = re.compile(r"[\x00-\x1f]")
 # After the path: a tab, a number and then more, or two numbers at the end, such as a box's.
 _SEVERAL_CELLS = re.compile(r".*\t.*|-?\d+[\s,;].*|.*([\s,;]+-?[\d.]+){2}")
 
@@ -40,8 +41,10 @@ def read_list(file: Path, choice: Columns = NO_CHOICE) -> tuple[list[Row], str]:
     meaning = classes_in(file, set(cells), {name for path in paths for name in path.parent.parts})
     drawn = next(map(table.cells, table.titled("drawn")), blank)
     rows = list(map(Row, table.rows, paths, cells, map(meaning.__getitem__, cells), drawn))
-    if broken := [f"line {row.line}" for row in rows if not row.path.name or "\n" in f"{row.path}{row.cell}"]:
-        raise TcplError(f"In {file} each row needs an image's path, and its class on the same line:{bulleted(broken)}")
+    if broken := [f"line {row.line}" for row in rows if not row.path.name or _UNTYPED.search(f"{row.path}{row.cell}")]:
+        raise TcplError(
+            f"In {file} each row needs an image's path, and no line break or tab in a cell:{bulleted(broken)}"
+        )
     return rows, why_unlabelled
 
 

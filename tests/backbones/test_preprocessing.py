@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import timm
 import torch
+import transformers
 from PIL import Image
 from timm.models._hub import save_for_hf
 
+from tcpl_plugin import load
 from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.backbones.preprocessing import as_config, from_config, from_processor
+from tcpl_plugin.data.feature_cache import Encoder
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.training.encoding import preprocessing_of
 
@@ -64,11 +67,33 @@ PROCESSORS = [
 
 @pytest.mark.parametrize(("family", "options"), PROCESSORS)
 def test_image_processors(family, options):
-    processor = getattr(pytest.importorskip("transformers"), f"{family}ImageProcessor")(**options)
+    processor = getattr(transformers, f"{family}ImageProcessor")(**options)
     ours = from_processor(processor, family)
     for picture in pictures():
         theirs = processor(images=picture, return_tensors="pt")["pixel_values"][0]
         torch.testing.assert_close(ours(picture), theirs, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_a_run_trains_on_its_librarys_input_and_keeps_it(train, target, tmp_path, monkeypatch, library):
+    if library == "timm":
+        own = {"input_size": (3, 40, 40), "mean": (0.2, 0.3, 0.4), "std": (0.5, 0.1, 0.2), "crop_pct": 0.7}
+        model = timm.create_model("test_resnet", pretrained_cfg_overlay=own | {"interpolation": "lanczos"})
+        save_for_hf(model, tmp_path, safe_serialization=True)
+        backbone, theirs = "test_resnet", timm.data.create_transform(**timm.data.resolve_data_config({}, model=model))
+    else:
+        config = transformers.EfficientNetConfig(width_coefficient=0.1, depth_coefficient=0.1, hidden_dim=128)
+        transformers.EfficientNetModel(config).save_pretrained(tmp_path)
+        (processor := transformers.EfficientNetImageProcessor(**PROCESSORS[0][1])).save_pretrained(tmp_path)
+        backbone, theirs = str(tmp_path), lambda image: processor(images=image, return_tensors="pt").pixel_values[0]
+    encoded, encode = [], Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", lambda self, images: encoded.append(images) or encode(self, images))
+    unset = dict.fromkeys(["image_size", "crop_fraction"])
+    run = load(train(backbone=backbone, weights=tmp_path, freeze_backbone=True, head="linear", steps=1, **unset))
+    wanted = theirs(Image.open(target / "mug" / "2-0.png"))
+    assert (torch.cat(encoded) - wanted).abs().flatten(1).amax(1).min() < 5e-5
+    for picture in pictures():
+        torch.testing.assert_close(run.transform(picture), theirs(picture), atol=5e-5, rtol=0)
 
 
 def test_settings_change_it():
@@ -100,7 +125,7 @@ def test_a_thin_strip_is_not_blown_up():
 
 
 def test_a_processor_without_a_square_is_said_to_be_replaced(capsys):
-    processor = pytest.importorskip("transformers").DetrImageProcessor(size={"shortest_edge": 40, "longest_edge": 90})
+    processor = transformers.DetrImageProcessor(size={"shortest_edge": 40, "longest_edge": 90})
     ours = from_processor(processor, "detr")
     assert (ours.resize, ours.size, ours.crop_mode) == (40, 40, "squash")
     assert "whole images are resized" in capsys.readouterr().err

@@ -212,6 +212,7 @@ def test_ids_are_found_under_the_root_that_the_message_asks_for(root, tmp_path):
         ("img/cat/7,cat", r"7 does not exist \(line 2\)"),
         ('img/cat/0-0.png,"cat', "opens on line 2"),
         ('img/cat/0-0.png,"cat\nimg/cat/0-1.png,cat"', "opens on line 2"),
+        ("img/cat/0-0.png,cat\x00", "tab in a cell:\n  line 2"),
         ("img/cat/0-0.png,cat, small", "more cells than the header"),
     ],
 )
@@ -235,9 +236,9 @@ def test_a_first_row_with_a_mistyped_path_is_no_header(root):
 
 def test_gaps_and_other_case(root, caplog):
     file = table(root, "path,label", "{path},{label}")
-    file.write_text(file.read_text().replace(",cat", ",#N/A", 1).replace(",dog", ",NA", 1).replace(",fox", ",Fox", 1))
+    file.write_text(file.read_text().replace(",cat", ",#REF!", 1).replace(",dog", ",NA", 1).replace(",fox", ",Fox", 1))
     assert read_domain(file).names == [None, "cat", None, "dog", "Fox", "fox"]
-    assert "#N/A, NA is taken for no label" in caplog.text
+    assert "#REF!, NA is taken for no label" in caplog.text
     with pytest.raises(TcplError, match=r"(?s)only in case.*'Fox'"):
         Classes.of_source(read_domain(file).subset([1, 3, 4, 5]))
 
@@ -276,7 +277,7 @@ def test_a_source_of_numbers_takes_the_names_of_another(root, tmp_path):
     ("classes", "cells"),
     [
         (["01", "02", "03"], ["1", "2", "3"]),
-        (["1", "2", "3"], ["01", "2", "3.0"]),
+        (["1", "2", "3"], ["01", "2.00E+00", "3.0"]),
         (["0.50", "1.0", "x"], ["0.5", "1", "x"]),
     ],
 )
