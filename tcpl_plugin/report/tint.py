@@ -9,5 +9,6 @@ OPACITY = 0.55
 
 
 def strength(values: np.ndarray) -> np.ndarray:
-    """From 0 to 1, in proportion to the values, so that a flat map is not stretched into a pattern."""
-    return values.clip(min=0) / max(float(values.max()), 1e-9)
+    """From 0 at the map's mean to 1 at its peak. A peak under twice the mean gets less, so a flat map gets none."""
+    mean = float(values.mean())
+    return (values - mean).clip(min=0) / max(float(values.max()) - mean, abs(mean), 1e-9)

@@ -13,7 +13,7 @@ import torch
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.evaluation.predictions import predict, target_metrics
 from tcpl_plugin.heads.evidence import evidence_images
-from tcpl_plugin.runs.checking import check
+from tcpl_plugin.runs.checking import check, keys_of
 from tcpl_plugin.runs.explain import citations
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.lineage import DIGEST_LENGTH, TargetRecord, read_source_features
@@ -113,8 +113,7 @@ def _measured(run: StoredRun, domain: Domain) -> tuple[np.ndarray, TargetRecord,
     """The answers of the run's head as it stands, the record that holds them, and the metrics that depend on them."""
     predictions, classes = predict(*run.encoded(domain)), run.card.classes
     answers, names = predictions.classes, classes.predicted_names if run.card.unknown else classes.names
-    keys = [digest[:DIGEST_LENGTH] for digest in domain.digests]
-    record = replace(run.target_record, answers=dict(zip(keys, answers.tolist(), strict=True)))
+    record = replace(run.target_record, answers=dict(zip(keys_of(domain), answers.tolist(), strict=True)))
     checked = check(record, run.card, domain, classes.labels(domain).numpy(), predictions)
     shares = np.bincount(answers, minlength=len(names)) / len(answers)
     of_the_answers = {

@@ -72,6 +72,7 @@ function theSum(item, terms, score) {
         row("td", unit.name, shortName(unit.origin), `${similarity.toFixed(3)} × ${weight.toFixed(3)} = ${amount.toFixed(3)}`)),
       Math.abs(item.rest) >= 0.0005 && row("td", "Not from this class's examples", "", item.rest.toFixed(3)),
       row("td", `Score of ${item.nearest}`, "", make("b", {}, score.toFixed(3)))),
+    quiet(`Its confidence is ${item.confidence.toFixed(2)}. That only ranks the answers for rejection, and is no part of this sum.`),
     ...tiles("The rest of the evidence:", terms.slice(data.shown)),
     ...tiles("The images of this class that would add least. They had no part in the answer.", termsOf(item.weakest)),
   ];
@@ -109,7 +110,8 @@ function card(item, ...tools) {
     make("h3", {}, item.label),
     item.truth !== null && (item.wrong ? tag(`wrong: it is ${item.truth}`, "wrong") : tag("right", "right")),
     wasChanged(item) && tag(`before adapting: ${item.before}`),
-    make("span", {className: "quiet", title: "Ranks the answers, for rejection. It is not a probability."}, `confidence ${item.confidence.toFixed(2)}`),
+    make("span", {className: "quiet"}, !item.evidence ? `confidence ${item.confidence.toFixed(2)}`
+      : item.nearest === item.label && `leads by ${(item.scores[0][1] - item.scores[1][1]).toFixed(2)}`),
     make("span", {className: "quiet name", title: item.path}, shortName(item.path)),
     tools);
   if (!item.evidence) return make("section", {className: "card case"}, heading, evidenceRow(item, []));

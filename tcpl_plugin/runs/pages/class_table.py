@@ -2,25 +2,29 @@
 
 from collections import Counter, defaultdict
 from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.report.run_report import Tile
-from tcpl_plugin.training.task import DIGEST_LENGTH, Task
+from tcpl_plugin.training.task import Task
 
 CHANGES_SHOWN = 16
 
 
-def _changed(task: Task, after: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """As in metrics.json, an image whose label was trained on does not count."""
-    taught = set(task.trained_on)
-    return (before != after) & np.array([digest[:DIGEST_LENGTH] not in taught for digest in task.target.digests])
+class Answers(NamedTuple):
+    """The target's classes. As in metrics.json, an image that was trained on has no `truth`, and is not `changed`."""
+
+    truth: np.ndarray
+    before: np.ndarray | None
+    after: np.ndarray
+    changed: np.ndarray
 
 
-def class_table(task: Task, after: np.ndarray, before: np.ndarray | None) -> tuple[list[str], dict[str, list[str]]]:
-    """The rows' names, and each column's cells. `before` and `after` are the baseline's and the model's classes."""
-    truth, names = task.target_labels.numpy(), task.classes.predicted_names
+def class_table(task: Task, answers: Answers) -> dict[str, list[str]]:
+    """Each column's cells, by its title."""
+    (truth, before, after, changed), names = answers, task.classes.predicted_names
     names = names if max(truth.max(), after.max()) == len(task.classes.names) else task.classes.names
     labels = range(len(names))
 
@@ -34,12 +38,12 @@ def class_table(task: Task, after: np.ndarray, before: np.ndarray | None) -> tup
         mistakes = Counter(after[(truth == label) & (after != label)].tolist())
         return "".join(f"{task.classes.predicted_names[c]} ({count:,})" for c, count in mistakes.most_common(1))
 
-    columns = {"In the source": counted(task.labels[: len(task.source)].numpy())} if task.has_source else {}
-    if before is not None:
-        columns["Baseline's answers"] = counted(before)
+    columns = {"Class": names} | (
+        {"In the source": counted(task.labels[: len(task.source)].numpy())} if task.has_source else {}
+    )
     columns["Answers"] = counted(after)
     if before is not None:
-        changed = _changed(task, after, before)
+        columns["Baseline's answers"] = counted(before)
         columns["Changed to it"] = [f"{(after[changed] == c).sum():,}" for c in labels]
         columns["Changed from it"] = [f"{(before[changed] == c).sum():,}" for c in labels]
     if (truth != UNSET).any():
@@ -47,13 +51,15 @@ def class_table(task: Task, after: np.ndarray, before: np.ndarray | None) -> tup
         if before is not None:
             columns["Baseline's accuracy"] = accuracy(before)
         columns |= {"Accuracy": accuracy(after), "Most often taken for": list(map(commonest_mistake, labels))}
-    return names, columns
+    return columns
 
 
-def telling_changes(task: Task, after: np.ndarray, before: np.ndarray) -> list[Tile]:
+def telling_changes(task: Task, answers: Answers) -> list[Tile]:
     """One of each kind of change, the commonest kind first, and then a second of each. No label has a say."""
-    names, truth, kinds = task.classes.predicted_names, task.target_labels.tolist(), defaultdict(list)
-    for row in np.flatnonzero(_changed(task, after, before)).tolist():
+    (truth, before, after, changed), names, kinds = answers, task.classes.predicted_names, defaultdict(list)
+    if before is None:
+        return []
+    for row in np.flatnonzero(changed).tolist():
         kinds[before[row], after[row]].append(row)
     turns = zip_longest(*sorted(kinds.values(), key=len, reverse=True))
 

@@ -20,14 +20,15 @@ from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.commands import Commands
 from tcpl_plugin.report.run_report import write_pages
 from tcpl_plugin.report.site import Site
+from tcpl_plugin.runs.checking import changed_answers, keys_of, trained_on
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.explain import Explainer
 from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
-from tcpl_plugin.runs.lineage import read_source_features
+from tcpl_plugin.runs.lineage import TargetRecord, read_source_features
 from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.runs.pages import faults
 from tcpl_plugin.runs.pages.answers import cases_of, commands_for
-from tcpl_plugin.runs.pages.class_table import class_table, telling_changes
+from tcpl_plugin.runs.pages.class_table import Answers, class_table, telling_changes
 from tcpl_plugin.runs.pages.galleries import build_gallery
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.task import Task
@@ -60,14 +61,16 @@ class Outcome:
 
 def write_report(outcome: Outcome, folder: RunFolder) -> None:
     """Write the report of a run whose other files are in `folder`."""
-    task, metrics, after, before = outcome.task, outcome.metrics, outcome.predictions.classes, outcome.baseline
+    task, metrics, after = outcome.task, outcome.metrics, outcome.predictions.classes
     target, is_unknown = task.target, torch.from_numpy(after == len(task.classes.names))
     head, store, commands = outcome.model.head, EvidenceStore(folder.evidence), commands_for(folder.path)
     explainer = Explainer(outcome.model, outcome.card, store) if isinstance(head, EvidenceHead) else None
     cited = None if explainer is None else {store.original(*key) for key in evidence_images(head)}
     features, source = torch.from_numpy(outcome.predictions.pooled), read_source_features(folder.source_features)
     health = examine(target.paths, target.scale, features, None if source is None else source[0])
-    rows, columns = class_table(task, after, before)
+    record, keys = TargetRecord.read(folder.target_record), keys_of(target)
+    truth = np.where(trained_on(record, keys), UNSET, task.target_labels.numpy())
+    answers = Answers(truth, outcome.baseline, after, np.isin(keys, list(changed_answers(record))))
     scales, cases = {path: scale for side in task.pictures for path, scale in side}, _cases(outcome, explainer)
     RUN_OUTPUT.clear(folder.report.parent, folder.report.parent / PAGE_PICTURES)
     site = Site(folder.report.parent, RUN_OUTPUT, scales, [case.path for group in cases.values() for case in group])
@@ -85,15 +88,15 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
         accuracies=_accuracies(metrics),
         warnings=outcome.warnings,
         next_steps=_next_steps(outcome, commands, explains=explainer is not None),
-        rows=rows,
-        columns=columns,
-        changed=[] if before is None else telling_changes(task, after, before),
+        columns=class_table(task, answers),
+        changed=telling_changes(task, answers),
         unknown_groups=faults.unknown_groups(target, features, is_unknown),
         suspects=faults.suspects_of(task, metrics["suspect_labels"], cited),
         images_held=metrics["images_held"],
         figures=_figures(outcome),
         charts={
-            title: site.chart(title.lower(), chart) for title, chart in _charts(outcome, folder.read_log()).items()
+            title: site.chart(title.lower(), chart)
+            for title, chart in _charts(outcome.predictions, truth, folder.read_log()).items()
         },
     )
 
@@ -157,8 +160,7 @@ def _figures(outcome: Outcome) -> dict[str, str]:
     }
 
 
-def _charts(outcome: Outcome, log: list[dict[str, Any]]) -> dict[str, Figure]:
-    truth, predictions = outcome.task.target_labels.numpy(), outcome.predictions
+def _charts(predictions: Predictions, truth: np.ndarray, log: list[dict[str, Any]]) -> dict[str, Figure]:
     drawn = {"Losses": charts.losses(log)} if log else {}
     if (known := truth != UNSET).any():
         curve = rejection_curve((predictions.classes == truth)[known], predictions.certainty[known])
