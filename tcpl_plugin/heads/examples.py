@@ -22,17 +22,19 @@ SCALE = 10
 SOFTENING = 2.5
 """The temperature of a second cross-entropy. It goes on drawing a class together after the first is satisfied, so that
 any three of its images speak for it."""
-MOST_OF_A_CLASS, MOST_IN_ALL = 256, 10_000
-"""They bound a run's size, and the time that the head adds to a prediction."""
+KEPT_OF_A_CLASS = 40
+"""With more, a little noise more often changes which are cited. With fewer, they are less like the image."""
+FEWEST_IN_ALL, MOST_IN_ALL = 200, 10_000
+"""The second bounds a run's size, and the time that the head adds to a prediction."""
 
 
 class ExampleOptions(Options):
-    width: int = Field(default=64, ge=1)
+    width: int = Field(default=256, ge=1)
     """Size of the learned features."""
-    backbone_share: float = Field(default=0.3, ge=0, le=1)
+    backbone_share: float = Field(default=0.5, ge=0, le=1)
     """The share of a similarity that is the backbone's own. The rest is learned."""
     per_class: int | None = Field(default=None, ge=1)
-    """The most labelled images of a class that the run keeps. By default 256, or fewer to stay within 10,000 in all."""
+    """The most labelled images of a class that the run keeps. By default 40, within 200 to 10,000 in all."""
 
 
 class ExampleHead(EvidenceHead):
@@ -103,14 +105,15 @@ class ExampleHead(EvidenceHead):
     @torch.no_grad()
     def project(self, examples: Examples) -> None:
         """Choose the labelled images that may be cited, and keep what the present weights see in them."""
-        quota = self.options.per_class or max(CITED, min(MOST_OF_A_CLASS, MOST_IN_ALL // self.num_classes))
+        in_all = min(max(KEPT_OF_A_CLASS * self.num_classes, FEWEST_IN_ALL), MOST_IN_ALL)
+        quota = self.options.per_class or max(CITED, in_all // self.num_classes)
         if not len(offered := candidates(examples, quota)):
             raise TcplError("The head needs labelled images to cite, and has none.")
         pooled = torch.cat([encoded.pooled.cpu() for _, encoded in examples.encode(offered)])
-        labels, kept = examples.labels[offered], []
+        labels, centred, kept = examples.labels[offered], pooled - pooled.mean(0), []
         for label in range(self.num_classes):
             members = (labels == label).nonzero()[:, 0]
-            kept.append(members[well_spread(pooled[members], examples.of_target[offered[members]], quota)])
+            kept.append(members[well_spread(centred[members], examples.of_target[offered[members]], quota)])
         sizes = torch.tensor([len(members) for members in kept])
         in_use = torch.arange(max(CITED, int(sizes.max()))) < sizes[:, None]
         order, device = torch.cat(kept), self.rows.device
