@@ -105,6 +105,8 @@ def _recipe(recipe: Stored, found: int) -> Stored:
         silent |= {"preprocessing": "tllib", "class_level": 1, "optimizer.warmup": 0, "freeze_batch_norm": False}
     else:
         silent = {key: value for key, value in silent.items() if key not in base}
+        if base.get("head") == "examples":  # which was not there yet
+            silent["head"] = "prototype"
         if "labeler" not in base and with_implied(silent | recipe).get("labeler") == "committee":
             silent["class_shares"] = "even"  # the committee drew every class equally often, with Tsallis entropy
     return silent | recipe

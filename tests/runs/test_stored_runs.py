@@ -52,6 +52,7 @@ def test_no_other_module_names_an_earlier_format():
     [
         ("steps: 10", ("examples", "auto", "unknown", 3)),
         ("format: 2", ("prototype", "auto", "unknown", 3)),
+        ("format: 2\nextends: foundation", ("prototype", "auto", "unknown", 3)),
         ("format: 2\nlabeler: consensus", ("prototype", "auto", "unknown", 3)),
         ("format: 2\ncommittee: {threshold: 0.9}", ("prototype", "committee", "even", 3)),
         ("format: 2\nextends: tcpl-paper", ("prototype", "committee", "unknown", 10)),

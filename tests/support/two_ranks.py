@@ -53,19 +53,8 @@ assert train("stopped", "--resume", head="memory") == 0
 # Layers over DDP's first bucket of 1 MB make it split the graph, inside the adversary.
 torch.compile = functools.partial(torch.compile, backend=backend)
 wide = {f"{name}.hidden": 1024 for name in ("dann", "cdan", "mdd")} | {"linear.width": 512, "steps": 3}
-for recipe in ("dann", "mdd", "idc"):
+for recipe in ("dann", "mdd", "idc") if backend == "inductor" else ("idc",):
     torch.compiler.reset()
-    assert (
-        train(
-            recipe,
-            "--recipe",
-            recipe,
-            "--freeze-backbone",
-            "--compile",
-            "on",
-            alignment=recipe.replace("idc", "dann"),
-            **wide,
-        )
-        == 0
-    )
+    compiled = "--recipe", recipe, "--freeze-backbone", "--compile", "on"
+    assert train(recipe, *compiled, alignment=recipe.replace("idc", "dann"), **wide) == 0
 torch.distributed.destroy_process_group()

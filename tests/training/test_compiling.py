@@ -24,13 +24,18 @@ def losses_of(trainer):
     return found
 
 
-@pytest.mark.parametrize("recipe", [*recipes.recipe_names(), "idc with pseudo-labels"])
+# Between them, these have every head that explains, both labelers and a reversal.
+QUICK = [recipes.DEFAULT_RECIPE, "tcpl-paper", "idc with pseudo-labels"]
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in recipes.recipe_names() if name not in QUICK]
+
+
+@pytest.mark.parametrize("recipe", QUICK + SLOW)
 def test_a_step_compiles_whole_and_once_across_refreshes_and_projections(assembled, monkeypatch, recipe):
     settings = {"recipe": "idc", "pseudo_labels": True} if " " in recipe else {"recipe": recipe}
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(training, "compiled", lambda module, _: torch.compile(module, backend=counter, fullgraph=True))
     compiled = losses_of(assembled(**settings, steps=22, compile=True).trainer)
-    assert counter.frame_count == 1
+    assert counter.frame_count == 1 + (recipe == "shot")  # whose second stage has other losses
     torch.testing.assert_close(
         compiled[:3], losses_of(assembled(**settings, steps=22).trainer)[:3], atol=1e-3, rtol=1e-3
     )

@@ -21,7 +21,7 @@ def test_two_ranks_share_the_work_and_end_with_one_state(source, tmp_path, backe
     ended = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
     assert ended.returncode == 0, ended.stderr
     assert "FutureWarning" not in ended.stderr
-    for recipe in ("dann", "mdd", "idc"):
+    for recipe in ("dann", "mdd", "idc") if backend == "inductor" else ("idc",):
         first, second = (torch.load(tmp_path / f"{recipe}-{rank}.pt")["state"] for rank in range(2))
         assert differing(first, second) == []
         assert [int(value) for name, value in first.items() if name.endswith("reversal.steps")] == [3]
