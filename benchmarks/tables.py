@@ -22,7 +22,6 @@ from tcpl_plugin.compare import shapes
 from tcpl_plugin.compare.grid import Cell, plan
 from tcpl_plugin.compare.methods import BASELINE, GROUPS
 from tcpl_plugin.config import recipes
-from tcpl_plugin.data.cached_views import CachedViews
 from tcpl_plugin.data.domains import Domain, read_domain
 from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.heads import HEADS
@@ -32,6 +31,7 @@ from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starti
 from tcpl_plugin.training.labelling import Labelling
 from tcpl_plugin.training.passes import collect
 from tcpl_plugin.training.trainer import Trainer
+from tcpl_plugin.utils.features import Features
 
 METHODS = [*GROUPS["default"], "nearest-examples+class_shares=even"]
 FROZEN = {"backbone": "resnet18.a1_in1k", "freeze_backbone": True}
@@ -48,19 +48,33 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Held:
-    """One view of some images, in memory."""
+    """`CachedViews` in memory: `maps` (V, N, H, W, D) and `vectors` (V, N, D), with the clean view first."""
 
-    all_maps: Tensor
-    all_pooled: Tensor
+    maps: Tensor
+    vectors: Tensor
+    device: torch.device = CPU
 
     def __len__(self) -> int:
-        return len(self.all_pooled)
+        return self.vectors.shape[1]
 
-    def maps(self, indices: Tensor) -> Tensor:
-        return self.all_maps.index_select(0, indices)
+    def pooled(self) -> "Held":
+        return Held(self.vectors[:, :, None, None], self.vectors)
 
-    def pooled(self, indices: Tensor) -> Tensor:
-        return self.all_pooled[indices]
+    def prefetch(self, indices: Tensor) -> None:
+        pass
+
+    def clean(self, indices: Tensor, generator: torch.Generator | None = None) -> Features:
+        return self._rows(indices)
+
+    weak = clean
+
+    def strong(self, indices: Tensor, generator: torch.Generator, member: int | None = None) -> Features:
+        members = torch.randint(len(self.maps) - 1, indices.shape, generator=generator) if member is None else member
+        return self._rows((1 + members) * len(self) + indices)
+
+    def _rows(self, rows: Tensor) -> Features:
+        maps, vectors = (part.flatten(0, 1).index_select(0, rows) for part in (self.maps, self.vectors))
+        return Features(maps.permute(0, 3, 1, 2), vectors)
 
 
 @cache
@@ -75,7 +89,7 @@ def _backbone() -> tuple:
 
 
 @lru_cache(4)
-def images(folder: Path, shape: str, draw: int, maps: bool, strong_views: int = 0) -> tuple[CachedViews, Tensor]:
+def images(folder: Path, shape: str, draw: int, maps: bool, strong_views: int = 0) -> tuple[Held, Tensor]:
     """The bench's cut of a domain, and its labels. A burst's noise is the same in every cell of a map."""
     domain, (config, backbone, preprocessing) = _domain(folder), _backbone()
     names, classes = domain.names, sorted(set(domain.names))
@@ -83,12 +97,11 @@ def images(folder: Path, shape: str, draw: int, maps: bool, strong_views: int = 
     rows = shapes.kept_rows(shape, names, keys, shapes.class_order(shape, names, draw), draw)
     views = frozen_views(config, domain.subset(rows), backbone, preprocessing, strong_views)
     views, every, generator = views if maps else views.pooled(), torch.arange(len(rows)), generator_for(draw, "burst")
-    held = []
-    for member in [None, *range(strong_views)]:
-        cells, pooled = views.clean(every) if member is None else views.strong(every, generator, member)
-        noise = 1 + (shape == shapes.BURSTS) * BURST_NOISE * torch.randn(pooled.shape, generator=generator)
-        held.append(Held(cells.permute(0, 2, 3, 1).mul_(noise[:, None, None]), pooled * noise))
-    return CachedViews(held[0], held[1:], CPU), torch.tensor([classes.index(names[row]) for row in rows])
+    parts = [views.clean(every), *(views.strong(every, generator, member) for member in range(strong_views))]
+    vectors = torch.stack([part.pooled for part in parts])
+    noise = 1 + (shape == shapes.BURSTS) * BURST_NOISE * torch.randn(vectors.shape[1:], generator=generator)
+    cells = torch.stack([part.maps.permute(0, 2, 3, 1) for part in parts]).mul_(noise[:, None, None])
+    return Held(cells, vectors * noise), torch.tensor([classes.index(names[row]) for row in rows])
 
 
 def measure(_: Path, data: Path, task: Task, cell: Cell) -> dict[str, float]:
