@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.compare import shapes
+from tcpl_plugin.config import recipes
+from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.labelers import fit_probe
+from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone
 
 PAIRS = {
     "aerial": [("rsscn", "merced"), ("merced", "rsscn")],
@@ -106,4 +109,20 @@ def _source(bench: Bench, dataset: str, name: str, open_draw: int | None) -> tup
 
 @cache
 def _domain(bench: Bench, dataset: str, name: str) -> dict:
-    return torch.load(bench.features / f"{name}.pt")
+    if not (file := bench.features / f"{name}.pt").exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(_encoded(bench.data / dataset / name), file)
+    return torch.load(file)
+
+
+def _encoded(folder: Path) -> dict:
+    config = recipes.resolve(recipes.DEFAULT_RECIPE, {"backbone": "resnet18.a1_in1k", "freeze_backbone": True})
+    backbone, domain = starting_backbone(config, torch.device("cpu")), read_domain(folder).in_content_order()
+    views = frozen_views(config, domain, backbone, preprocessing_of(config, backbone)).pooled()
+    classes = sorted(set(domain.names))
+    return {
+        "pooled": views.clean(torch.arange(len(domain.paths))).pooled,
+        "labels": torch.tensor([classes.index(name) for name in domain.names]),
+        "classes": classes,
+        "paths": [str(path) for path in domain.paths],
+    }
