@@ -54,7 +54,9 @@ def matrix(values: Array, name: str) -> Tensor:
         raise TcplError(f"{name} must be an array of numbers, with one row for each image.") from error
     if found.ndim != 2 or not found.numel():
         advice = " Pool the maps first, as with maps.mean((2, 3))." if found.ndim == 4 else ""
-        raise TcplError(f"{name} must have one row of numbers for each image, not the shape {tuple(found.shape)}.{advice}")
+        raise TcplError(
+            f"{name} must have one row of numbers for each image, not the shape {tuple(found.shape)}.{advice}"
+        )
     if not (is_finite := found.norm(dim=1).isfinite()).all():
         raise TcplError(f"{name} must be finite, but row {int(is_finite.int().argmin())} is not.")
     return found

@@ -13,6 +13,8 @@ from tcpl_plugin.labelers.space import Space
 
 MAJORITY = 0.5
 """Once one class has this share of the target, clustering would split it, and propagation's answers stand."""
+MARGIN = 1.5
+"""How many times likelier propagation must find another class than the baseline's, to change an answer."""
 ROUNDS = 10
 """Of clustering. Each is sharper than the last, so that early mistakes can be undone."""
 SHARPNESS = 20.0
@@ -21,8 +23,6 @@ TARGET_LINKS = 2.5
 """Logits for a class that all of an image's neighbours are given, if they are target images."""
 SOURCE_LINKS = 10.0
 """The same if they are source images, whose labels are known."""
-SOURCE_PULL = 3.0
-"""A class's source mean counts as this many images of its cluster."""
 SHRINKAGE = 0.15
 """Added to the scatter within classes before it is inverted, as a share of its mean variance."""
 BALANCE = 0.6
@@ -67,30 +67,32 @@ def clustered(space: Space, logits: Tensor, even: bool = False, evidence: Tensor
     start = propagated(space, logits - logits.mean(0) if even else logits)
     sizes = torch.ones(count) if even else start.argmax(1).bincount(minlength=count).float()
     largest, limit = float(sizes.max() / sizes.sum()), 1 if even else MAJORITY
+    # The shares above are counted before this: they tell whether the target is dominated, even where the baseline errs.
+    kept = start if even else F.normalize(start * MARGIN ** F.one_hot(logits.argmax(1), count), p=1, dim=1)
     if largest >= limit:
-        return start
+        return kept
     # The nearer a class comes to a majority, the more an image is held to its first answer.
-    evidence = evidence + largest / (limit - largest) * start.clamp(min=1e-9).log()
-    expected, graph = sizes if even else expected_shares(sizes), space.graph
+    evidence = evidence + largest / (limit - largest) * kept.clamp(min=1e-9).log()
+    # A shift makes even classes look a little uneven, so nearly even counts are evened out, and very uneven ones kept.
+    evenness, graph = 1.0 if even else _evenness(sizes), space.graph
+    expected = F.normalize((sizes + 1) ** (1 - evenness), p=1, dim=0)
     # With no source, the baseline's answers say where the classes lie.
-    anchors, members = (space.source, F.one_hot(space.labels, count).float()) if len(space.source) else (space.target, start)
+    anchors, members = (
+        (space.source, F.one_hot(space.labels, count).float()) if len(space.source) else (space.target, start)
+    )
     means, scatter = _means_and_scatter(anchors, members)
     from_source, shares = SOURCE_LINKS * graph.from_source(members), start
     for done in range(1, ROUNDS + 1):
-        own = SHARPNESS * _cosines(space.target, space.smoothed, shares, means, scatter) + evidence
+        own = SHARPNESS * _cosines(space, shares, means, scatter, 1 / evenness) + evidence
         shares = (math.sqrt(done / ROUNDS) * own + TARGET_LINKS * graph.from_target(shares) + from_source).softmax(1)
         shares = rebalanced(shares, expected)
     return shares
 
 
-def expected_shares(sizes: Tensor) -> Tensor:
-    """The class shares (C,) to expect of a target in which a classifier counts `sizes` (C,).
-
-    A shift makes even classes look a little uneven, so nearly even counts are evened out, and very uneven ones kept.
-    """
+def _evenness(sizes: Tensor) -> float:
+    """The effective number of classes among the counts `sizes` (C,), by Simpson's index, as a share of C."""
     same_class = (sizes * (sizes - 1)).sum() / (sizes.sum() * (sizes.sum() - 1))
-    evenness = 1 / (len(sizes) * same_class).clamp(min=1)
-    return F.normalize((sizes + 1) ** (1 - evenness), p=1, dim=0)
+    return 1 / max(1, len(sizes) * float(same_class))
 
 
 def rebalanced(probabilities: Tensor, expected: Tensor) -> Tensor:
@@ -109,8 +111,12 @@ def _means_and_scatter(points: Tensor, members: Tensor) -> tuple[Tensor, Tensor]
     return means, (points.T @ points - means.T @ sums) / len(points)
 
 
-def _cosines(points: Tensor, smoothed: Tensor, shares: Tensor, means: Tensor, scatter: Tensor) -> Tensor:
-    """(G, C): to each cluster's centre, once the shift is taken out and the scatter within classes is whitened."""
+def _cosines(space: Space, shares: Tensor, means: Tensor, scatter: Tensor, pull: float) -> Tensor:
+    """(G, C): to each cluster's centre, once the shift is taken out and the scatter within classes is whitened.
+
+    A class's source mean counts as `pull` images of its cluster, so that an absent class does not take another's.
+    """
+    points = space.target
     centres, target_scatter = _means_and_scatter(points, shares)
     weights, gaps = shares.mean(0), centres - means
     # The scatter of both domains about their common class means, so what parts the domains counts as noise.
@@ -123,5 +129,5 @@ def _cosines(points: Tensor, smoothed: Tensor, shares: Tensor, means: Tensor, sc
     def whitened(rows: Tensor) -> Tensor:
         return F.normalize((rows - origin) @ whiten, dim=1)
 
-    centres = F.normalize(shares.T @ whitened(points - shift) + SOURCE_PULL * whitened(means), dim=1)
-    return whitened(smoothed - shift) @ centres.T
+    centres = F.normalize(shares.T @ whitened(points - shift) + pull * whitened(means), dim=1)
+    return whitened(space.smoothed - shift) @ centres.T

@@ -11,7 +11,7 @@ WIDTH = 128
 """Principal components that are kept. The rest are mostly noise, and cost time."""
 NEIGHBOURS = 6
 """Links from each image. The link to its r-th nearest weighs 1 / r."""
-SMOOTHING = 8.0
+SMOOTHING = 12.0
 """The weight of an image's links together, against 1 for the image itself."""
 COPY_RADIUS = 0.25
 """Images nearer to each other than this share of the usual distance count as one."""
