@@ -15,6 +15,7 @@ from tcpl_plugin.heads.projection import assign_images, assign_patches, nearest_
 from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
 from tcpl_plugin.heads.windows import (
     Pooling,
+    best_patches,
     coarsened,
     distinct_winners,
     grid_shape,
@@ -234,7 +235,7 @@ class PrototypeHead(EvidenceHead):
 
     def _winners(self, similarities: Tensor, encoded: Encoded, in_use: Tensor | None = None) -> Tensor:
         if self.options.max_overlap == 1:
-            return similarities.detach().max(1).indices
+            return best_patches(similarities)
         clashes = (window_overlaps(self._windows(encoded)[1]) > self.options.max_overlap + 1e-4).float()
         return distinct_winners(similarities, clashes, self.in_use if in_use is None else in_use)
 

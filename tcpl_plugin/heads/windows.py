@@ -66,6 +66,15 @@ def window_overlaps(boxes: Tensor) -> Tensor:
     return common / (common.diagonal()[:, None] + common.diagonal() - common)
 
 
+def best_patches(similarities: Tensor) -> Tensor:
+    """(B, C, M): each prototype's best patch, from `similarities` (B, N, C, M)."""
+    if not similarities.is_cpu or torch.compiler.is_compiling():
+        return similarities.detach().max(1).indices
+    # On a CPU, `max` is not vectorised across a middle dimension, and pooling is.
+    columns = similarities.detach().flatten(2)[:, :, None].permute(0, 3, 1, 2)
+    return F.max_pool2d(columns, (columns.shape[2], 1), return_indices=True)[1].view_as(similarities[:, 0])
+
+
 def distinct_winners(similarities: Tensor, clashes: Tensor, in_use: Tensor) -> Tensor:
     """(B, C, M): each prototype's best patch, of those that clash least with the patches of its class's earlier ones.
 
