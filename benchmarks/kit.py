@@ -69,7 +69,7 @@ def calls(flags: list[str], toy: bool) -> dict[str, list[Stages]]:
     as_ours += "--optimizer.schedule cosine --optimizer.weight-decay 0.01 --freeze-batch-norm on --augment.min-area 0.5"
     rivals = {name: f"--recipe {name} --steps 3000" for name in ("source-only", "cdan", "mcc")}
     runs = {"fine-tuned": "", "frozen": "--freeze-backbone", **rivals, "cdan-adamw": f"{rivals['cdan']} {as_ours}"}
-    compiling, timing = speed("dann.py backbone dann tcpl")
+    compiling, timing = speed("dann.py backbone dann nearest-examples")
     return {
         "first": [first | compiling, timing],
         "accuracy": [{name: train(name, f"--report off {settings}") for name, settings in runs.items()}],

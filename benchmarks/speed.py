@@ -41,7 +41,7 @@ def parse() -> Namespace:
     parser.add_argument(
         "--methods",
         nargs="+",
-        default=["dann.py", BARE, "dann", "tcpl"],
+        default=["dann.py", BARE, "dann", recipes.DEFAULT_RECIPE],
         help=f"tllib's scripts, '{BARE}', and ours as in `tcpl compare`. The first is the baseline",
     )
     parser.add_argument("--backbone", default="resnet50.a1_in1k" if GPU else "resnet18.a1_in1k")
