@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("office31", type=Path, help="the folder that holds amazon and webcam")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seed", type=int, default=0)
-    for name, default in {"size": 96, "batch": 16, "steps": 250}.items():
+    for name, default in {"size": 64, "batch": 16, "steps": 200}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="for `accuracy`")
     options = parser.parse_args()
     {"check": check, "accuracy": accuracy}[options.stage](options)

@@ -26,6 +26,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.compare.methods import Method
 from tcpl_plugin.config import recipes
+from tcpl_plugin.tllib.compared import size_flags
 from tcpl_plugin.tllib.launcher import EXAMPLES, run_script
 from tcpl_plugin.training.assembly import assemble
 from tcpl_plugin.training.task import read_task
@@ -64,21 +65,8 @@ def clock() -> float:
 
 def script(setup: Namespace, name: str, workers: int) -> None:
     """With tllib's own ResNet, whose weights are random so that nothing is downloaded."""
-    flags = [
-        setup.office31,
-        "-d",
-        "Office31",
-        "-s",
-        "A",
-        "-t",
-        "W",
-        "-a",
-        setup.backbone.partition(".")[0],
-        "--scratch",
-    ]
-    flags += ["-b", setup.batch_size, "-j", workers, "-i", 10**6]
-    if setup.image_size != 224:  # tllib crops to no other size
-        flags += ["--train-resizing", "res.", "--resize-size", setup.image_size]
+    flags = [setup.office31, "-d", "Office31", "-s", "A", "-t", "W", "--scratch", *size_flags(setup.image_size)]
+    flags += ["-a", setup.backbone.partition(".")[0], "-b", setup.batch_size, "-j", workers, "-i", 10**6]
     file = Path(os.environ["TLLIB_CHECKOUT"], EXAMPLES, name)
     with tempfile.TemporaryDirectory() as log, contextlib.redirect_stdout(io.StringIO()):
         run_script(file, [*map(str, flags), "--log", log], {})
