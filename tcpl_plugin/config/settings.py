@@ -78,7 +78,7 @@ class Config(TrainingOptions):
     pseudo_labels: bool = True
     """Train on the labels that the labeler gives the target."""
     labeler: str = AUTO
-    """What gives the target its pseudo-labels. auto is ours. committee is TCPL's; any of its settings chooses it."""
+    """What gives the target its pseudo-labels. auto is our clustering, or the best on --labels. committee is TCPL's."""
     class_shares: Literal["unknown", "even"] = "unknown"
     """even: you know that the target has every class in about equal numbers. Adapting can then be bolder."""
     pseudo_label_view: Literal["auto", "weak", "strong"] = "auto"
@@ -113,8 +113,6 @@ class Config(TrainingOptions):
     """Share of the source kept out of the batches, to calibrate the linear classifier that rejection is compared to."""
     image_cache_gib: float = Field(default=MEMORY_GIB, ge=0)
     """Decoded images kept for each domain. A domain that fits stays on the device; a larger one is streamed."""
-    snapshots: int = Field(default=0, ge=0, le=100)
-    """Models from along the way to keep, each as a run in RUN/snapshots, for `tcpl rank` to choose among."""
     report: bool = True
     """Write report/index.html at the end."""
     augment: AugmentOptions = AugmentOptions()

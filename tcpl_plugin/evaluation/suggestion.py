@@ -1,14 +1,12 @@
-"""Which target images are most worth a label: the centres of its groups, and more of them where the model is unsure."""
+"""Which target images are most worth a label: the centres of its groups."""
 
 import torch
 from torch import Tensor
 
 from tcpl_plugin.labelers.graph import LARGEST_SEARCH, Embedding, Graph
 
-LEAST_DOUBT = 0.02
 
-
-def worth_labelling(pooled: Tensor, confidence: Tensor, labelled: Tensor, count: int, seed: int) -> list[int]:
+def worth_labelling(pooled: Tensor, labelled: Tensor, count: int, seed: int) -> list[int]:
     """At most `count` images that are not marked as `labelled`, the most telling first."""
     from sklearn.cluster import KMeans
 
@@ -16,7 +14,7 @@ def worth_labelling(pooled: Tensor, confidence: Tensor, labelled: Tensor, count:
     graph = Graph(points)
     points = (points + graph.smoothed(points)) / 2
     # A label also answers for its neighbours.
-    weights = (1 - confidence + LEAST_DOUBT) / (1 + 10 * graph.from_target(labelled.float()[:, None])[:, 0])
+    weights = 1 / (1 + 10 * graph.from_target(labelled.float()[:, None])[:, 0])
     free = (~labelled).nonzero()[: max(LARGEST_SEARCH, 4 * count), 0]
     points, weights = points[free], weights[free]
     groups = KMeans(min(count, len(points.unique(dim=0))), n_init=3, random_state=seed)

@@ -61,7 +61,7 @@ def clustered(space: Space, logits: Tensor, even: bool = False, evidence: Tensor
         even: The target is known to have about as many images of each class.
         evidence: Logits (G, C) that owe nothing to the source, such as those of the class names.
     """
-    size, count = logits.shape
+    count = logits.shape[1]
     evidence = torch.zeros(()) if evidence is None else evidence
     logits = logits + evidence
     start = propagated(space, logits - logits.mean(0) if even else logits)

@@ -30,14 +30,14 @@ class Embedding(NamedTuple):
     axes: Tensor
 
     @classmethod
-    def fit(cls, *domains: Tensor, width: int = WIDTH) -> "Embedding":
+    def fit(cls, *domains: Tensor, width: int | None = None) -> "Embedding":
         parts = [part for features in domains for part in features.split(ROWS_AT_A_TIME)]
         mean = torch.stack([F.normalize(part, dim=1).sum(0) for part in parts]).sum(0) / sum(map(len, parts))
         scatter = torch.zeros(len(mean), len(mean), dtype=torch.float64)
         for part in parts:
             centred = F.normalize(part, dim=1) - mean
             scatter += centred.T @ centred
-        return cls(mean, torch.linalg.eigh(scatter).eigenvectors[:, -width:].float().contiguous())
+        return cls(mean, torch.linalg.eigh(scatter).eigenvectors[:, -(width or WIDTH) :].float().contiguous())
 
     def __call__(self, features: Tensor) -> Tensor:
         return F.normalize((F.normalize(features, dim=1) - self.mean) @ self.axes, dim=1)

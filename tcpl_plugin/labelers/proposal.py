@@ -1,6 +1,8 @@
 """Labelling a whole target at once, from pooled features, by any labeler's name."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +12,14 @@ from torch.nn import functional as F
 
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.labelers.arrays import Array, as_probabilities, checked
-from tcpl_plugin.labelers.clustering import clustered
+from tcpl_plugin.labelers.clustering import clustered, clustering
 from tcpl_plugin.labelers.committee import committee
+from tcpl_plugin.labelers.graph import nearest
 from tcpl_plugin.labelers.probe import fit_probe, text_scale
 from tcpl_plugin.labelers.propagation import label_propagation, propagated, source_only
 from tcpl_plugin.labelers.space import Space
 from tcpl_plugin.labelers.spl import selective_pseudo_labeling
+from tcpl_plugin.labelers.teaching import taught
 from tcpl_plugin.labelers.unknown import unknown_class
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.registry import Registry
@@ -24,12 +28,18 @@ AUTO = "auto"
 Labeler = Callable[[Tensor, Tensor, Tensor], Any]
 LABELERS = Registry[Labeler](
     **{
+        "clustering": clustering,
         "source-only": source_only,
         "propagation": label_propagation,
+        "clustering-even": partial(clustering, even=True),
         "spl": selective_pseudo_labeling,
         "committee": committee,
     }
 )
+RIVALS = ("source-only", "propagation", "clustering-even", "spl")
+"""What a user's labels may choose in place of the default. A tie goes to the default, then to the first of these."""
+TEXT_WEIGHT = 0.5
+"""Of the logits from the class names, which partly repeat what the source says."""
 
 
 class Proposal(NamedTuple):
@@ -41,6 +51,34 @@ class Proposal(NamedTuple):
     """(T,). The answers before adapting."""
     labeler: str
     """The labeler that gave the labels."""
+
+
+@dataclass
+class _Problem:
+    """What every labeler is asked. Its classes are numbered from 0, and each is in the source if there is a source."""
+
+    source: Tensor
+    labels: Tensor
+    target: Tensor
+    logits: Tensor
+    text_logits: Tensor | None
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.of(self.source, self.labels, self.target)
+
+    def answered_by(self, labeler: str) -> Tensor:
+        """Probabilities (T, C). Our own labelers start from the baseline's logits, which need not be a probe's."""
+        if labeler == "source-only":
+            return self.logits.softmax(1)
+        if labeler not in ("propagation", "clustering", "clustering-even"):
+            answer = LABELERS[labeler](self.source, self.labels, self.target)
+            return as_probabilities(answer, len(self.target), self.logits.shape[1], labeler)
+        space, logits = self.space, self.space.merged(self.logits)
+        if labeler == "propagation":
+            return propagated(space, logits)[space.groups]
+        text_logits = None if self.text_logits is None else space.merged(self.text_logits)
+        return clustered(space, logits, labeler == "clustering-even", text_logits)[space.groups]
 
 
 def propose(
@@ -58,27 +96,62 @@ def propose(
     unknown: bool = False,
     seed: int = 0,
 ) -> Proposal:
-    """Label the target for the trainer."""
+    """`pseudo_label`, with all else that a training may know.
+
+    Args:
+        source: (S, D) pooled features, on the CPU. With a `baseline`, there may be none.
+        labels: (S,). A class below `num_classes` that is not among them is one that only the user's labels have.
+        target: (T, D).
+        labeler: A name in LABELERS. AUTO is our clustering, or whichever is right on most of the given labels.
+        even: The target is known to have about as many images of each class.
+        baseline: Logits (T, C) of the model to start from, in place of a source-only probe.
+        text: From features to their cosines (N, C) with the class names.
+        given: (T,). The user's labels of target images, C for an unknown class, and otherwise UNSET.
+        labelled: The features and labels of the user's labelled images, which need not be in the target.
+        unknown: Whether to look for images of no known class.
+    """
+    size, classes = len(target), labels.unique() if len(labels) else torch.arange(num_classes)
     logits = fit_probe(source, labels, num_classes, seed)(target) if baseline is None else baseline
-    if labeler in (AUTO, "propagation") or unknown:
-        space = Space.of(source, labels, target)
-    if labeler == AUTO:
-        names = None if text is None else space.merged(0.5 * text_scale(text(source), labels) * text(target))
-        probabilities = clustered(space, space.merged(logits), even, names)[space.groups]
-    elif labeler == "propagation":
-        probabilities = propagated(space, space.merged(logits))[space.groups]
-    elif labeler == "source-only":
-        probabilities = logits.softmax(1)
-    else:
-        present, positions = labels.unique(return_inverse=True)
-        found = as_probabilities(LABELERS[labeler](source, positions, target), len(target), len(present), labeler)
-        probabilities = torch.zeros_like(logits).index_copy(1, present, found)
-    answers = probabilities.argmax(1).masked_fill(~probabilities.any(1), UNSET)
+    before, given = logits.argmax(1), torch.full((size,), UNSET) if given is None else given
+    if labelled is not None:
+        target, logits, given = _with_labelled(target, logits, given, *labelled)
+    if not torch.isin(before, torch.cat([classes, given])).all():  # what is left of a source lacks some classes
+        source, labels, classes = source[:0], labels[:0], torch.arange(num_classes)
+    text_logits = None
+    if text is not None and len(labels):
+        text_logits = (TEXT_WEIGHT * text_scale(text(source), labels) * text(target))[:, classes]
+    problem = _Problem(source, torch.searchsorted(classes, labels), target, logits[:, classes], text_logits)
+    names, has_labels = ["clustering-even" if even else "clustering"], bool((given != UNSET).any())
+    if labeler != AUTO:
+        names = names if labeler == "clustering" else [labeler]
+    elif has_labels:
+        names += [name for name in RIVALS if name not in names and (len(source) or name != "spl")]
+    # No candidate has seen the user's labels, so these are a fair test of them.
+    labeler, found = max(
+        ((name, problem.answered_by(name)) for name in names),
+        key=lambda candidate: int((classes[candidate[1].argmax(1)] == given).sum()),
+    )
+    probabilities = torch.zeros(len(target), num_classes + 1).index_copy_(1, classes, found)
     if unknown:
-        answers[unknown_class(space, num_classes)[space.groups]] = num_classes
-    if given is not None:
-        answers = torch.where(given == UNSET, answers, given)
-    return Proposal(answers, F.normalize(probabilities, p=1, dim=1), logits.argmax(1), labeler)
+        space = problem.space
+        is_unknown = unknown_class(space, space.merged(found).argmax(1))[space.groups]
+        probabilities[is_unknown] = F.one_hot(torch.tensor(num_classes)).float()
+    if has_labels:
+        probabilities = taught(problem.space.smoothed[problem.space.groups], probabilities, given)
+    probabilities = probabilities[:size]
+    if not unknown:  # then only the images that the user called unknown are kept out of training
+        probabilities[given[:size] != num_classes, -1] = 0
+    answers = probabilities.argmax(1).masked_fill(~probabilities.any(1), UNSET)
+    return Proposal(answers, F.normalize(probabilities[:, :-1], p=1, dim=1), before, labeler)
+
+
+def _with_labelled(
+    target: Tensor, logits: Tensor, given: Tensor, features: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Append the labelled images that are not in the target. Each has the logits of the nearest one that is."""
+    cosines, rows = (part[:, 0] for part in nearest(F.normalize(features, dim=1), F.normalize(target, dim=1), 1))
+    new = (cosines < 0.999) | (given[rows] != labels)
+    return torch.cat([target, features[new]]), torch.cat([logits, logits[rows[new]]]), torch.cat([given, labels[new]])
 
 
 def pseudo_label(
@@ -96,7 +169,7 @@ def pseudo_label(
         source_features: (S, D) pooled features, as an array or a tensor.
         source_labels: (S,) classes, as numbers or names.
         target_features: (T, D), from the same backbone.
-        labeler: "auto" is ours. Or "source-only", "propagation", "spl", "committee", or one that you registered.
+        labeler: "auto" is our clustering. Or "source-only", "propagation", "spl", "committee", or one of yours.
         class_shares: "even" if you know that the target has about as many images of each class.
         seed: Of the source-only classifier.
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -40,11 +39,6 @@ class Space:
     def merged(self, values: Tensor) -> Tensor:
         """From a row for each target image to a row for each group."""
         return group_means(values, self.groups)
-
-    def without(self, left_out: Tensor) -> "Space":
-        """With only the groups that `left_out` (G,) does not mark, each as one image."""
-        kept = self.target[~left_out]
-        return Space(self.source, self.labels, kept, torch.arange(len(kept)))
 
     @cached_property
     def graph(self) -> Graph:

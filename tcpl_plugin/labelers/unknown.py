@@ -1,25 +1,44 @@
-"""Finding the target's images that are of no source class: they form groups that no source image points to."""
+"""Finding the target's images that are of no source class. It runs only when the user says that there may be some."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.labelers.graph import nearest
-from tcpl_plugin.labelers.space import Space
+from tcpl_plugin.labelers.graph import LARGEST_SEARCH, nearest
+from tcpl_plugin.labelers.space import Space, group_means
 
-LEAST_REACH = 0.15
+TYPICAL = 0.8
+"""The quantile that stands for an image of a known class. Each likeness is measured as a share of it."""
+CLEARLY_UNFAMILIAR = 0.65
+"""Few images of a known class are less familiar than this, and about a fifth of the unknown ones are."""
+BY_SHIFT_ALONE, UNKNOWN_FOR_EACH = 0.02, 5
+"""The share of a target that is clearly unfamiliar anyway, and the unknown images that each further one stands for."""
+MOST_UNKNOWN = 0.4
 
 
-def unknown_class(space: Space, count: int) -> Tensor:
-    """(G,). Marks the points that seem to be of none of the source's `count` classes."""
-    source, target = space.source, space.target
-    if not len(source) or len(target) < 3 * count:
-        return torch.zeros(len(target), dtype=torch.bool)
-    crowding = nearest(target, target[:8192], 11)[0][:, 1:].mean(1, keepdim=True)
-    padded = F.pad(source, (0, 1), value=1), torch.cat([target, -crowding / 2], 1)
-    chosen, mass = nearest(*padded, min(100, max(3, len(target) // count // 5)))[1], torch.zeros(len(target), count)
-    for column in chosen.T:
-        mass.index_add_(0, column, F.one_hot(space.labels, count).float())
-    mass = F.normalize(mass, p=1, dim=0)
-    spread = space.graph.smoothed(mass)
-    return (spread / ((spread * mass).sum(0) + 1e-12)).amax(1) < LEAST_REACH
+def unknown_class(space: Space, answers: Tensor) -> Tensor:
+    """(G,). Marks the points that seem to be of none of the source's classes. `answers` (G,) are their best classes.
+
+    Such points are less like their class than its other points are, and more like each other than like the source.
+    """
+    size, count = len(answers), len(space.labels.unique())
+    if not count or size < max(8, 3 * count):
+        return torch.zeros(size, dtype=torch.bool)
+    means = group_means(space.source, space.labels)
+    source, means = (F.normalize(rows - means.mean(0), dim=1) for rows in (space.source, means))
+    neighbours = min(100, max(5, size // count // 2))
+    likeness = (
+        (space.smoothed @ means.T).amax(1),
+        nearest(space.smoothed, source, 5)[0].mean(1),
+        nearest(space.target, space.target[:LARGEST_SEARCH], neighbours + 1)[0][:, 1:].mean(1),
+    )
+    to_class, to_source, to_target = space.graph.smoothed(torch.stack(likeness, 1)).T
+    for answer in answers.unique():
+        to_class[answers == answer] = _relative(to_class[answers == answer])
+    familiarity = _relative(to_source) + (to_class - _relative(to_target)) / 2
+    share = UNKNOWN_FOR_EACH * (float((familiarity < CLEARLY_UNFAMILIAR).float().mean()) - BY_SHIFT_ALONE)
+    return familiarity < familiarity.quantile(min(MOST_UNKNOWN, max(0, share)))
+
+
+def _relative(likeness: Tensor) -> Tensor:
+    return likeness / likeness.quantile(TYPICAL).clamp(min=0.01)

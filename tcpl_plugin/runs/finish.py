@@ -145,6 +145,8 @@ def _described(trained: Trained, predictions: Predictions, adapted: bool) -> dic
     names = task.classes.predicted_names if config.unknown else task.classes.names
     shares = np.bincount(predictions.classes, minlength=len(names)) / len(predictions.classes)
     labeler = "committee" if config.uses_committee else training.store.proposal.labeler or config.labeler
+    if labeler == "source-only":  # which stands for the baseline's answers, whichever that is
+        labeler = _baseline(config, training)[0]
     paths = [(task.originals or {}).get(path, path) for part in task.taught for path in part.paths]
     labelled = {(SOURCE, image) for image in range(len(task.source), len(paths))}
     return {

@@ -44,9 +44,6 @@ class RunFolder:
     def is_run(self) -> bool:
         return self.model.is_file() or self.checkpoint.is_file() or self.labels.is_file()
 
-    def snapshots(self) -> list[Path]:
-        return []
-
     def read_log(self) -> list[dict[str, Any]]:
         try:
             return [json.loads(line) for line in self.log.read_bytes().splitlines()] if self.log.exists() else []

@@ -75,8 +75,7 @@ def suggest(
 def _most_useful(run: StoredRun, domain: Domain, free: list[int], count: int) -> list[int]:
     found, passed_over = predict(*run.encoded(domain)), torch.ones(len(domain), dtype=torch.bool)
     passed_over[free] = False
-    pooled, confidence = torch.from_numpy(found.pooled), torch.from_numpy(found.confidence).float()
-    return worth_labelling(pooled, confidence, passed_over, count, run.config().seed)
+    return worth_labelling(torch.from_numpy(found.pooled), passed_over, count, run.config().seed)
 
 
 def _changed(run: StoredRun, domain: Domain) -> set[str]:
