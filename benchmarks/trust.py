@@ -71,11 +71,11 @@ def confidence() -> None:
     """How well each confidence ranks the default's answers, and what blank and noise images get."""
     areas, highest = defaultdict(list), 0.0
     for task in (task for task in tasks() if task.draw == 0):
-        probabilities = head_outputs(task, "auto")[0]
-        correct = (probabilities.argmax(1) == task.truth).numpy()
-        ours, empty = confidences(task, probabilities.argmax(1))
+        answers, softmax = proposal(task).labels, task.probe(task.target).softmax(1)
+        correct, (ours, empty) = (answers == task.truth).numpy(), confidences(task, answers)
         areas["no ranking"].append(100 * correct.mean())
-        for name, values in {"the head's softmax": probabilities.amax(1).numpy(), "ours": ours}.items():
+        of_the_source = softmax.gather(1, answers[:, None])[:, 0].numpy()
+        for name, values in {"the source-only softmax": of_the_source, "ours": ours}.items():
             areas[name].append(rejection_curve(correct, values)["area"])
         highest = max(highest, float(empty.max()))
     print("area under the rejection curve:", {name: round(float(np.mean(values)), 1) for name, values in areas.items()})

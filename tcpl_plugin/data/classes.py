@@ -30,6 +30,11 @@ def _letters(name: str) -> str:
     return re.sub(r"(?<=\D)[\s_-]+(?=\w)|(?<=\w)[\s_-]+(?=[^\W\d])", "", name).strip().casefold()
 
 
+def _meant(name: str, known: list[str]) -> str:
+    """A question that offers the name of which this may be a typo, or nothing. defect_04 is none of defect_03."""
+    return suggestion(name, [other for other in known if not re.search(r"\d", other)], TYPO_CLOSENESS)
+
+
 def _value(name: str) -> float | None:
     return float(name) if re.fullmatch(r"[+-]?\d{1,15}(\.\d+)?(E[+-]\d\d)?", name) else None
 
@@ -131,6 +136,7 @@ class Classes:
             meant.get(written or "", name) for written, name in zip(domain.names, self._names_in(domain), strict=True)
         ]
         replace(domain, names=names).check_labelled()
+        self._refuse_typos(domain, names)
         return names
 
     def number(self, name: str) -> int:
@@ -167,7 +173,9 @@ class Classes:
         return torch.tensor([UNSET if name is None else position_of.get(name, len(self.names)) for name in names])
 
     def required_labels(self, domain: Domain) -> Tensor:
-        replace(domain, names=self._names_in(domain)).check_labelled()
+        replace(domain, names=(names := self._names_in(domain))).check_labelled()
+        if domain.drawn:  # a sheet of ours, filled in by hand
+            self._refuse_typos(domain, names)
         if (labels := self.labels(domain)).max() == UNSET:
             raise TcplError(f"No image in {domain.origin} has one of the run's classes. Use class folders or a list.")
         return labels
@@ -186,8 +194,16 @@ class Classes:
             raise TcplError(
                 f"These labels in {origin} name several classes. Give one class an image:{bulleted(several)}"
             )
-        likely = [name for name in likely if not re.search(r"\d", name)]  # defect_04 is no typo of defect_03
-        return bulleted([f"'{name}'.{suggestion(name, likely, TYPO_CLOSENESS)}" for name in new])
+        return bulleted([f"'{name}'.{_meant(name, likely)}" for name in new])
+
+    def _refuse_typos(self, domain: Domain, names: list[str | None]) -> None:
+        """A slip in a typed label would become a class, or count as an error. A folder's name is no slip."""
+        typed = {name for name, path in zip(names, domain.paths, strict=True) if name and name not in path.parts}
+        if typos := [f"'{n}'.{meant}" for n in sorted(typed - {*self.names}) if (meant := _meant(n, self.names))]:
+            raise TcplError(
+                f"These labels in {domain.origin} look mistyped. Correct them. If one is a new class, give it a less "
+                f"similar name, or put its images in a folder of that name:{bulleted(typos)}"
+            )
 
     def _check_first_number(self, domain: Domain) -> None:
         ours = set(self.numbers.values() or (map(int, self.names) if _all_numbers(self.names) else ()))

@@ -100,7 +100,7 @@ class Table:
         if not named and len(others) > 1 and any(self.titles) and (names := self._one_hot(others)):
             return names
         hint = "One-hot columns need only 0 and 1, and one 1 in a row."
-        hint = hint if any(self.titles) else "Give --path-column for the paths."
+        hint = hint if any(self.titles) else f"The paths are taken from --path-column {path + 1}."
         raise NoLabelsError(f"{self._which('classes', '--label-column', named or filled)} {hint}")
 
     def _one_hot(self, columns: list[int]) -> list[str] | None:

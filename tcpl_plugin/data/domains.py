@@ -154,8 +154,8 @@ def _from_disk(origin: Path, root: Path | None, columns: Columns, is_source: boo
     faults |= {path: f"{why} (line {rows[path][0].line})" if rows[path] else why for path, why in found.faults.items()}
     for path, own in rows.items():
         if len(lines := {label: row.line for row in own for label in row.classes}) > 1:
-            given = " and ".join(f"{label} on line {line}" for label, line in lines.items())
-            faults.setdefault(path, f"has two labels: {given}. Give one class an image")
+            where = " and ".join(map(str, sorted(set(lines.values()))))
+            faults.setdefault(path, f"has the labels {' and '.join(lines)}, on line {where}. Give one class an image")
     return domain, found._replace(faults=faults)
 
 

@@ -84,7 +84,9 @@ def in_words(metrics: dict[str, Any], run: Path | str | None = None) -> str:
             f"The baseline is {metrics.get('baseline_description') or metrics['baseline']}."
         )
     low, high = metrics.get("gain_interval") or (-100, 100)
-    if metrics.get("gain") is not None:
+    if low == high == 0:
+        lines.append("It is exactly as accurate as the baseline on these images.")
+    elif metrics.get("gain") is not None:
         opening = {"helped": "It helped", "harmed": "It did harm", "unsure": "It is unsure whether it helped"}
         limits = f"between {low:+.1f} and {high:+.1f}" if low < high else "exact for this target"
         lines.append(f"{opening[metrics['verdict']]}: {metrics['gain']:+.1f} points over the baseline, {limits}.")

@@ -9,7 +9,9 @@ from typing import Literal
 
 import torch
 
+from tcpl_plugin.data.columns import NO_CHOICE
 from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.tables import read_csv, read_text
 from tcpl_plugin.evaluation.draws import CHOSEN, RANDOM, cells, changed_pool
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.evaluation.suggestion import worth_labelling
@@ -41,7 +43,8 @@ def suggest(
         raise TcplError("Give --count 1 or more, and --out a name that ends in .csv.")
     domain = run.training_domain("target", target)
     output, page = Output("suggest", [*domain.paths, *run.inputs(), *labels]), out.with_suffix(".html")
-    output.check(out, page)
+    is_spent = out in output.files_in(out.parent) and _is_stored(run, out)
+    output.check(page, *[out] * (not is_spent))
     keys, record = keys_of(domain), run.target_record
     taken = {*record.labelled, *record.source, *record.held_out}
     if labels:
@@ -68,8 +71,22 @@ def suggest(
         sheet = Worksheet(images, classes.names, None, commands, commands.on_run("evaluate"), columns["drawn"])
     write_labelling(sheet, page, output)
     columns = {"path": list(map(str, images.paths)), "label": [""] * len(images), **columns}
+    if is_spent:
+        output.claim(out)
     output.write_csv(out, list(columns), zip(*columns.values(), strict=True))
     return len(images)
+
+
+def _is_stored(run: StoredRun, file: Path) -> bool:
+    """Whether the run holds all that a person has added to this sheet, which may then be replaced."""
+    with suppress(TcplError):
+        sheet, titles = run.read(file), read_csv(file, read_text(file), NO_CHOICE).titles
+        given = {
+            (key, name) for key, name in zip(sheet.digests, run.card.classes.given_names(sheet), strict=True) if name
+        }
+        stored = {(key, label.name) for key, label in run.labels.items()}
+        return given <= stored and set(titles) <= {"path", "label", "predicted", "drawn"}
+    return False
 
 
 def _most_useful(run: StoredRun, domain: Domain, free: list[int], count: int) -> list[int]:

@@ -166,6 +166,15 @@ def test_weights_are_stored_under_their_published_names(published, tmp_path, kin
         opened.load_state_dict({name: tensor for name, tensor in state.items() if "query" not in name})
 
 
+def test_a_stored_run_has_none_of_the_librarys_private_names(published, train):
+    folder = published("dinov2")[1]
+    run = train(backbone=folder, pretrained=True, image_size=32, head="linear", freeze_backbone=True, steps=1)
+    prefix, stored = "backbone.network.model.", load_file(run / "model.safetensors")
+    names = {name.removeprefix(prefix) for name in stored if name.startswith(prefix)}
+    assert names == set(load_file(f"{folder}/model.safetensors"))
+    assert not differing(load(run).model.backbone.state_dict(), create_backbone(folder, 32).state_dict())
+
+
 def test_adapters_are_merged(published, train):
     folder = published("siglip")[1]
     settings = {"backbone": folder, "pretrained": True, "image_size": 32, "head": "linear"}

@@ -122,7 +122,7 @@ def test_all_faults_are_listed_together_and_can_be_skipped(root, rows, tmp_path,
     (tmp_path / "empty.png").touch()
     lines = [f"{root / path} {number}" for path, number in rows]
     file = written(tmp_path / "list.txt", [*lines, "cut.png -1", "empty.png", "gone.png", f"{root / rows[0][0]} 1"])
-    faults = ["cut.png cannot be read", "empty.png is empty", "gone.png does not exist", "0 on line 1 and 1 on line 13"]
+    faults = ["cut.png cannot be read", "empty.png is empty", "gone.png does not exist", "0 and 1, on line 1 and 13"]
     with pytest.raises(TcplError, match="--skip-bad") as error:
         read_domain(file)
     assert read_domain(file, skip_bad=True).paths == [root / path for path, _ in rows[1:]]

@@ -70,7 +70,7 @@ def test_predict_rejects_by_rate_or_threshold_and_evaluate_agrees(tcpl, trained,
     scores = json.loads(tcpl("evaluate", trained(head), target).out)
     assert scores["accuracy"] == pytest.approx(100 * np.mean([f"/{r['label']}/" in r["path"] for r in rows]))
     assert scores["rejection"]["accuracy"][0] == pytest.approx(scores["accuracy"])
-    assert scores["linear"]["calibration"] == "isotonic"
+    assert scores.get("linear", {}).get("calibration") == {"memory": "isotonic", "examples": None}[head]
 
 
 def test_mean_similarity_equals_the_mean_of_the_whole_matrix():

@@ -113,6 +113,24 @@ def test_each_sample_is_fresh_and_a_filled_sheet_is_kept(refused, run, suggested
     assert "changed since" in refused("suggest", run, "--random", "--count", 5, "--out", first)
 
 
+def test_a_sheet_is_replaced_once_the_run_holds_all_that_was_filled_in(refused, train, run, large, suggested):
+    sheet = suggested("useful", 4)
+    assert "changed since" in refused("suggest", run, "--count", 4, "--out", sheet)
+    first, taught, text = paths(sheet), train(target=large, labels=sheet, steps=2), sheet.read_text("utf-8")
+    sheet.write_text(text.replace("drawn", "drawn,note"), "utf-8")
+    assert "changed since" in refused("suggest", taught, "--count", 4, "--out", sheet)
+    sheet.write_text(text, "utf-8")
+    assert not set(first) & set(paths(suggested("useful", 4, of=taught)))
+    assert "changed since" in refused("suggest", taught, "--count", 4, "--out", sheet)
+
+
+def test_a_mistyped_label_is_neither_a_new_class_nor_an_error_of_the_run(refused, run, suggested, tmp_path):
+    sheet = suggested("check", 60, "--random")
+    sheet.write_text(sheet.read_text("utf-8").replace(",back_pack,", ",back_pak,", 1), "utf-8")
+    for command in (["evaluate", run], ["train", "--from", run, "--out", tmp_path / "next", "--labels"]):
+        assert "'back_pak'. Did you mean 'back_pack'?" in refused(*command, sheet)
+
+
 def test_skipped_rows_widen_the_interval_but_rows_not_reached_do_not(run, suggested):
     blanks = {"whole": (10, ()), "stopped": (15, range(10, 15)), "skipped": (15, range(5))}
     whole, stopped, skipped = (
