@@ -83,6 +83,8 @@ def in_words(metrics: dict[str, Any], run: Path | str | None = None) -> str:
             f"Adapting changed {changed:,} of the target's answers ({metrics['changed_share']:.0%}). "
             f"The baseline is {metrics.get('baseline_description') or metrics['baseline']}."
         )
+    if metrics.get("labels") and metrics.get("labeler"):
+        lines.append(f"It learned from your {metrics['labels']:,} labels, with the labeler `{metrics['labeler']}`.")
     low, high = metrics.get("gain_interval") or (-100, 100)
     if low == high == 0:
         lines.append("It is exactly as accurate as the baseline on these images.")
