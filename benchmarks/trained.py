@@ -3,11 +3,13 @@
 import argparse
 import csv
 import logging
+import statistics
 from collections.abc import Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
-from common import TASKS, domains, mean, print_hardware, print_table, remembered, task_names
+from common import print_hardware, print_table, remembered
 
 import tcpl_plugin
 from tcpl_plugin.runs.reader import StoredRun
@@ -57,12 +59,14 @@ def hard_targets(data: Path, out: Path) -> None:
 
 
 def office(data: Path, out: Path) -> None:
+    names = permutations(["amazon", "dslr", "webcam"], 2)
+    tasks = {f"{a[0]}→{b[0]}".upper(): (data / "office31" / a, data / "office31" / b) for a, b in names}
     rows = []
     for shares in ("unknown", "even"):
         settings = FROZEN | {"class_shares": shares}
-        runs = [trained(out / f"{task}-{shares}", *domains(data / "office31", task), settings) for task in TASKS]
-        rows.append([shares, *(run["target_accuracy"] for run in runs), f"{mean(runs, 'target_accuracy'):.2f}"])
-    print_table(["Class shares", *task_names(TASKS), "Mean"], rows)
+        found = [trained(out / f"{name}-{shares}", *pair, settings)["target_accuracy"] for name, pair in tasks.items()]
+        rows.append([shares, *found, f"{statistics.mean(found):.2f}"])
+    print_table(["Class shares", *tasks, "Mean"], rows)
 
 
 def twenty_labels(data: Path, out: Path) -> None:
