@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,7 @@ class RunFolder:
                 ours = []
             if not replace and (self.checkpoint.exists() or self.model.exists()):
                 raise TcplError(f"{self.path} holds a run already. {elsewhere}{advice}.")
-            for file in filter(Path.is_file, ours):
+            for file in filterfalse(RUN_OUTPUT.may_replace, filter(Path.is_file, ours)):
                 RUN_OUTPUT.claim(file)
             files += RUN_OUTPUT.files_in(*self._folders)
             Output(RUN_OUTPUT.command, inputs).check(*(file for file in dict.fromkeys(files) if file not in keep))

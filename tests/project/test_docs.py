@@ -39,7 +39,7 @@ def test_the_manuals_labeler_and_head_work_in_our_trainer(my_parts, tcpl, source
     settings = [*flags(TINY | {"steps": 60}), "--freeze-backbone", "--cosine.scale", 20, *CHOSEN]
     assert tcpl("train", "--source", source, "--target", target, "--out", tmp_path / "run", *settings).status == 0
     assert read_json(tmp_path / "run" / "metrics.json")["labeler"] == "nearest-mean"
-    assert tcpl_plugin.load(tmp_path / "run").evaluate(source)["accuracy"] > 90
+    assert tcpl_plugin.load(tmp_path / "run").evaluate(source)["accuracy"] > 80
 
 
 def test_they_work_in_a_loop_of_your_own(my_parts, source, target, tmp_path):

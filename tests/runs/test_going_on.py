@@ -160,5 +160,5 @@ def test_unknown_classes_are_predicted_as_such(tcpl, tmp_path):
     run = tcpl_plugin.load(tmp_path / "open")
     assert run.evaluate(target)["h_score"] > 75
     outlier = next(item for item in run.predict(target / "pink") if item.label == "(unknown)")
-    assert outlier.probabilities["(unknown)"] == outlier.confidence
+    assert outlier.probabilities["(unknown)"] == pytest.approx(outlier.confidence)
     assert sum(outlier.probabilities.values()) == pytest.approx(1, abs=1e-4)

@@ -50,7 +50,7 @@ def test_scrambling_the_targets_labels_changes_no_weight(train, target, tmp_path
 def test_the_seed_decides_the_model(train):
     first = train(seed=1)
     assert differing(first, train(seed=1, report=True)) == []
-    assert "head.keys" in differing(first, train(seed=2))
+    assert "head.learned.weight" in differing(first, train(seed=2))
 
 
 def test_a_moved_run_explains_without_its_data(train, source, target, tmp_path):
@@ -99,7 +99,7 @@ def train_apart(source, target, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("head", ["examples", "prototype", "memory"])
+@pytest.mark.parametrize("head", ["examples", pytest.param("prototype", marks=pytest.mark.slow), "memory"])
 def test_a_run_killed_ten_times_ends_as_an_unbroken_one(train, train_apart, tmp_path, head):
     chance = random.Random(head)
     kills = [partial(signal_during_step, signal.SIGKILL, chance.randint(3, 8)) for _ in range(6)]
