@@ -53,12 +53,14 @@ def signature(thing: Any) -> str:
 
 def markdown(docstring: str) -> str:
     text, _, example = inspect.cleandoc(docstring).partition("\n\nExample:\n")
+    text, _, reference = text.partition("\n\nReference:\n")
     text, _, result = text.partition("\n\nReturns:\n")
     text, _, arguments = text.partition("\n\nArgs:\n")
     result = result and f"Returns: {textwrap.dedent(result)}"
+    reference = reference and f"Reference: {textwrap.dedent(reference)}"
     arguments = re.sub(r"^(\S+):", r"- `\1`:", textwrap.dedent(arguments), flags=re.MULTILINE).replace("\n    ", "\n  ")
     return "\n\n".join(
-        filter(None, [text, arguments, result, example and f"```python\n{textwrap.dedent(example)}\n```"])
+        filter(None, [text, arguments, result, reference, example and f"```python\n{textwrap.dedent(example)}\n```"])
     )
 
 
