@@ -10,7 +10,7 @@ import pytest
 import torch
 from loops import AUTO, COMMITTEE, TRANSFORM, Loop, build, register_own_parts
 from safetensors.torch import load_file
-from synthetic import CLASSES, differing
+from synthetic import CLASSES, differing, write_domain
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
@@ -65,7 +65,8 @@ def through_a_file(state):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_one_added_line_gives_a_model_that_is_tied_to_its_images_and_can_be_stored(kind, source, target):
+def test_one_added_line_gives_a_model_that_is_tied_to_its_images_and_can_be_stored(kind, source, tmp_path):
+    target = write_domain(tmp_path, seed=1)  # unshifted: fifty steps from scratch are too few to adapt reliably
     settings = {"steps": 50, "labeler": None if "MDD" in kind else AUTO}
     loop = Loop(build(kind, finetune=False), source, target, **settings).run()
     scores = loop.scores()

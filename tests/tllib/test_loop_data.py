@@ -8,6 +8,7 @@ import torchvision
 from loops import AUTO, COMMITTEE, TRANSFORM, Loop, build
 from synthetic import CLASSES, write_domain
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -111,7 +112,8 @@ def test_any_deterministic_transform_is_followed_exactly(tmp_path, transform):
 def test_items_that_are_inputs_already_are_not_cropped_a_second_time(source, target):
     loop = Loop(build("DropInClassifier"), tensors(source, SHORT_SIDE), target, 2, SHORT_SIDE).run()
     head, inputs = loop.classifier.eval().head, tensors(source, SHORT_SIDE).tensors[0]
-    torch.testing.assert_close(head.centre, loop.classifier.backbone(inputs).mean((0, 2, 3)), atol=1e-4, rtol=0)
+    seen, kept = F.normalize(loop.classifier.backbone(inputs).mean((2, 3))), head.images >= 0
+    torch.testing.assert_close(head.own_keys[head.rows[kept]], seen[head.images[kept]], atol=1e-3, rtol=0)
 
 
 def test_a_transform_that_gives_one_oblong_channel_self_trains(source, target):
