@@ -61,30 +61,30 @@ def clustered(space: Space, logits: Tensor, even: bool = False, evidence: Tensor
         even: The target is known to have about as many images of each class.
         evidence: Logits (G, C) that owe nothing to the source, such as those of the class names.
     """
-    count = logits.shape[1]
-    evidence = torch.zeros(()) if evidence is None else evidence
-    logits = logits + evidence
+    count, classes = logits.shape[1], torch.eye(logits.shape[1])
+    logits = logits if evidence is None else logits + evidence
     start = propagated(space, logits - logits.mean(0) if even else logits)
     sizes = torch.ones(count) if even else start.argmax(1).bincount(minlength=count).float()
     largest, limit = float(sizes.max() / sizes.sum()), 1 if even else MAJORITY
     # The shares above are counted before this: they tell whether the target is dominated, even where the baseline errs.
-    kept = start if even else F.normalize(start * MARGIN ** F.one_hot(logits.argmax(1), count), p=1, dim=1)
+    kept = start if even else F.normalize(start * (MARGIN**classes)[logits.argmax(1)], p=1, dim=1)
     if largest >= limit:
         return kept
     # The nearer a class comes to a majority, the more an image is held to its first answer.
-    evidence = evidence + largest / (limit - largest) * kept.clamp(min=1e-9).log()
+    held = kept.clamp(min=1e-9).log_().mul_(largest / (limit - largest)).add_(0 if evidence is None else evidence)
     # A shift makes even classes look a little uneven, so nearly even counts are evened out, and very uneven ones kept.
     evenness, graph = 1.0 if even else _evenness(sizes), space.graph
     expected = F.normalize((sizes + 1) ** (1 - evenness), p=1, dim=0)
     # With no source, the baseline's answers say where the classes lie.
-    anchors, members = (
-        (space.source, F.one_hot(space.labels, count).float()) if len(space.source) else (space.target, start)
-    )
+    anchors, members = (space.source, classes[space.labels]) if len(space.source) else (space.target, start)
     means, scatter = _means_and_scatter(anchors, members)
-    from_source, shares = SOURCE_LINKS * graph.from_source(members), start
+    from_source, shares = graph.from_source(members).mul_(SOURCE_LINKS), start
+    del logits, start, kept, members  # each is as large as the target × the classes
     for done in range(1, ROUNDS + 1):
-        own = SHARPNESS * _cosines(space, shares, means, scatter, 1 / evenness) + evidence
-        shares = (math.sqrt(done / ROUNDS) * own + TARGET_LINKS * graph.from_target(shares) + from_source).softmax(1)
+        scores = _cosines(space, shares, means, scatter, 1 / evenness).mul_(SHARPNESS).add_(held)
+        scores.mul_(math.sqrt(done / ROUNDS)).add_(graph.from_target(shares).mul_(TARGET_LINKS)).add_(from_source)
+        shares = scores.softmax(1)
+        del scores
         shares = rebalanced(shares, expected)
     return shares
 
@@ -101,7 +101,8 @@ def rebalanced(probabilities: Tensor, expected: Tensor) -> Tensor:
     for _ in range(SINKHORN_STEPS):
         sizes = (1 / (probabilities @ scales)) @ probabilities
         scales = F.normalize((expected / (sizes + 1e-9)) ** BALANCE, p=1, dim=0)
-    return F.normalize(probabilities * scales, p=1, dim=1)
+    rescaled = probabilities * scales
+    return F.normalize(rescaled, p=1, dim=1, out=rescaled)
 
 
 def _means_and_scatter(points: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ class Embedding(NamedTuple):
     @classmethod
     def fit(cls, *domains: Tensor, width: int | None = None) -> "Embedding":
         parts = [part for features in domains for part in features.split(ROWS_AT_A_TIME)]
-        mean = torch.stack([F.normalize(part, dim=1).sum(0) for part in parts]).sum(0) / sum(map(len, parts))
+        mean = sum((F.normalize(part, dim=1).sum(0) for part in parts), torch.zeros(())) / sum(map(len, parts))
         scatter = torch.zeros(len(mean), len(mean), dtype=torch.float64)
         for part in parts:
             centred = F.normalize(part, dim=1) - mean
@@ -90,10 +90,10 @@ class Graph:
     def __init__(self, target: Tensor, source: Tensor | None = None) -> None:
         source, size = target[:0] if source is None else source, len(target)
         count = min(NEIGHBOURS, size + len(source) - 1)
-        found = torch.empty(size, count, dtype=torch.long)
-        for region in _regions(target):
-            numbers = torch.cat([region, size + torch.arange(len(source))])
-            found[region] = numbers[nearest(target[region], torch.cat([target[region], source]), count + 1)[1][:, 1:]]
+        found, points = torch.empty(size, count, dtype=torch.long), torch.cat([target, source])
+        for region in _regions(points):
+            asking = region[region < size]
+            found[asking] = region[nearest(points[asking], points[region], count + 1)[1][:, 1:]]
         rows, in_target = torch.arange(size)[:, None].expand_as(found), found < size
         weights = F.normalize(1 / torch.arange(1.0, count + 1), p=1, dim=0).expand_as(found)
         self._to_source = _Sums(size, rows[~in_target], found[~in_target] - size, weights[~in_target])
@@ -105,11 +105,11 @@ class Graph:
 
     def from_target(self, values: Tensor) -> Tensor:
         """The target's part of the mean over each point's links, of `values` (T, N)."""
-        return self._to_target(values) / self._totals
+        return self._to_target(values).div_(self._totals)
 
     def from_source(self, values: Tensor) -> Tensor:
         """The source's part of that mean, of `values` (S, N)."""
-        return self._to_source(values) / self._totals
+        return self._to_source(values).div_(self._totals)
 
     def smoothed(self, values: Tensor) -> Tensor:
         """The x that solves (I + SMOOTHING · L) x = `values` (T, N), where L is the target's graph Laplacian."""

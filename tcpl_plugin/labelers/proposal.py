@@ -74,11 +74,11 @@ class _Problem:
         if labeler not in ("propagation", "clustering", "clustering-even"):
             answer = LABELERS[labeler](self.source, self.labels, self.target)
             return as_probabilities(answer, len(self.target), self.logits.shape[1], labeler)
-        space, logits = self.space, self.space.merged(self.logits)
+        space = self.space
         if labeler == "propagation":
-            return propagated(space, logits)[space.groups]
+            return propagated(space, space.merged(self.logits))[space.groups]
         text_logits = None if self.text_logits is None else space.merged(self.text_logits)
-        return clustered(space, logits, labeler == "clustering-even", text_logits)[space.groups]
+        return clustered(space, space.merged(self.logits), labeler == "clustering-even", text_logits)[space.groups]
 
 
 def propose(
@@ -120,7 +120,8 @@ def propose(
     text_logits = None
     if text is not None and len(labels):
         text_logits = (TEXT_WEIGHT * text_scale(text(source), labels) * text(target))[:, classes]
-    problem = _Problem(source, torch.searchsorted(classes, labels), target, logits[:, classes], text_logits)
+    logits = logits[:, classes]
+    problem = _Problem(source, torch.searchsorted(classes, labels), target, logits, text_logits)
     names, has_labels = ["clustering-even" if even else "clustering"], bool((given != UNSET).any())
     if labeler != AUTO:
         names = names if labeler == "clustering" else [labeler]

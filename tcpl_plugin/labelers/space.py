@@ -12,7 +12,7 @@ from tcpl_plugin.labelers.graph import Embedding, Graph, near_copies
 def group_means(values: Tensor, groups: Tensor, count: int | None = None) -> Tensor:
     """(G, N): the mean of the rows of `values` in each group, and 0 for a group with none."""
     sizes = groups.bincount(minlength=count or 0)
-    return values.new_zeros(len(sizes), values.shape[1]).index_add_(0, groups, values) / sizes.clamp(min=1)[:, None]
+    return values.new_zeros(len(sizes), values.shape[1]).index_add_(0, groups, values).div_(sizes.clamp(min=1)[:, None])
 
 
 @dataclass
