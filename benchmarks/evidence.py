@@ -188,7 +188,7 @@ def main() -> None:
     parser.add_argument("--backbone", default="resnet18.a1_in1k")
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--sample", type=int, default=64, help="images to audit")
+    parser.add_argument("--sample", type=int, default=256, help="images to audit")
     bench = Bench(parser.parse_args())
     logging.disable(logging.WARNING)
     for part in map(parts.get, bench.arguments.parts):
