@@ -25,8 +25,8 @@ COPIES_LINKED = 8
 SIDE, THUMBNAIL_SIDE = 64, 12
 BLANK_RANGE = 8
 """Grey levels between the darkest and the brightest part of a blank frame."""
-NOISE_CORRELATION = 0.15
-"""Between neighbouring pixels. That of a photograph is seldom under 0.5."""
+NOISE_CORRELATION, NOISE_REACH = 0.15, 2
+"""In noise, no pixel correlates this much, either way, with one that is so many pixels off."""
 OUTLIERS_SHOWN = 12
 
 
@@ -99,5 +99,7 @@ def _fault(image: Image.Image) -> str:
     centred = pixels - pixels.mean((0, 1))
     if np.ptp(pixels, axis=(0, 1)).max() <= BLANK_RANGE:
         return "blank"
-    together = max((centred[1:] * centred[:-1]).sum(), (centred[:, 1:] * centred[:, :-1]).sum())
+    # Stripes that are about as fine as the pixels are alike only at a distance, or opposite at the next pixel.
+    shifts = np.mgrid[: NOISE_REACH + 1, -NOISE_REACH : NOISE_REACH + 1].reshape(2, -1).T
+    together = max(abs(np.vdot(centred, np.roll(centred, shift, (0, 1)))) for shift in shifts if shift.any())
     return "noise" if together < NOISE_CORRELATION * np.square(centred).sum() else ""

@@ -191,3 +191,12 @@ def test_a_targets_faults_are_found(target, tmp_path):
     health = examine(paths, NO_SCALE, pooled, clusters(30, 1)[0])
     assert health[:3] == ([[1, 4, 7]], [10], [11])
     assert health.unlike_source[0] == 5
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 5])
+def test_fine_stripes_are_not_noise(tmp_path, period):
+    rows, columns = np.mgrid[:64, :64]
+    Image.fromarray((128 + 90 * np.cos(2 * np.pi * (rows + columns) / period)).astype(np.uint8)).save(
+        tmp_path / "s.png"
+    )
+    assert examine([tmp_path / "s.png"], NO_SCALE, clusters(1, 0)[0], None).noisy == []
