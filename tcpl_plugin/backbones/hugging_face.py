@@ -24,9 +24,9 @@ from tcpl_plugin.utils.errors import TcplError
 def build_hugging_face(request: Request) -> Built:
     checkpoint, name, pretrained = request.checkpoint, request.name, request.pretrained
     if checkpoint is not None and checkpoint.is_transformers_folder:
-        checkpoint, name, pretrained = None, str(checkpoint.file.parent), True
+        name, checkpoint, pretrained = str(checkpoint.file.parent), None, True
     network = HuggingFaceNetwork(name, request.image_size, pretrained, request.blueprint)
-    loaded = checkpoint and load_weights(checkpoint, name, network.model, rename=network.from_published)
+    loaded = load_weights(checkpoint, name, network.model, rename=network.from_published) if checkpoint else None
     last_layers = widths(loaded.rest) if loaded else network.last_layers if pretrained else {}
     fits = request.class_count in last_layers.values() and not (checkpoint and checkpoint.run_card)
     classifier = _classifier(name, network, loaded, request.class_count) if fits else None

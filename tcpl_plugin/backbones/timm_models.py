@@ -26,7 +26,7 @@ def build_timm(request: Request) -> Built:
         return Built(create(pretrained=request.pretrained), blueprint)
     loaded = load_weights(checkpoint, request.name, create(), rebuild=lambda tensors: create(tensors=tensors))
     classifier, last_layers = None, widths(loaded.rest)
-    if not checkpoint.run_card and request.class_count in last_layers.values():
+    if not checkpoint.run_card and request.class_count and request.class_count in last_layers.values():
         with torch.random.fork_rng(devices=[]):
             classifier = model if loaded.fill(model := create(classes=request.class_count)) else None
     return Built(loaded.network, blueprint, loaded.can_pool, classifier, last_layers)

@@ -21,7 +21,8 @@ def class_texts(names: Sequence[str], file: Path | None = None) -> list[str]:
 def _read(file: Path, names: Sequence[str]) -> dict[str, str]:
     if not file.is_file():
         raise TcplError(f"{file} does not exist. Give --class-names a CSV file of class,text.")
-    class_of, titles, texts, faults = {_plain(name): name for name in names}, ["class", "text"], dict[str, str](), []
+    class_of, titles = {_plain(name): name for name in names}, ["class", "text"]
+    texts, faults = dict[str, str](), list[str]()
     for line, cells in read_records(file, read_text(file), lambda cell: _plain(cell) in class_of).items():
         row = dict(zip(titles, map(_plain, cells), strict=False))
         name, words = row.get("class", ""), row.get("text", "")

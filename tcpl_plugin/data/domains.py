@@ -60,10 +60,9 @@ class Domain:
         return len(self.paths)
 
     def subset(self, indices: Sequence[int]) -> "Domain":
-        columns: dict[str, Any] = {name: getattr(self, name) for name in ("paths", "names", "digests", "drawn")}
-        return replace(
-            self, sizes=(), **{name: cells and [cells[n] for n in indices] for name, cells in columns.items()}
-        )
+        columns = {name: getattr(self, name) for name in ("paths", "names", "digests", "drawn")}
+        kept: dict[str, Any] = {name: cells and [cells[n] for n in indices] for name, cells in columns.items()}
+        return replace(self, sizes=(), **kept)
 
     def check_labelled(self) -> None:
         """Raise a `TcplError` that names the cause, unless some image has a label."""

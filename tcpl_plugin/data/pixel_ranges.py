@@ -52,7 +52,8 @@ def _range(
     if given:
         return given, True
     kind = images[0].kind
-    _, lows, highs = zip(*[levels for levels in images if not math.isnan(levels.low)] or [(kind, 0, 1)], strict=True)
+    finite = [levels for levels in images if not math.isnan(levels.low)] or [Levels(kind, 0, 1)]
+    _, lows, highs = zip(*finite, strict=True)
     typical = Levels(kind, statistics.median_high(lows), statistics.median_low(highs))
     measured = fitted_range(Levels(kind, *_without_odd_images(sorted(lows), sorted(highs))))
     for scale in known:

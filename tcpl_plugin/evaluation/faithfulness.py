@@ -88,7 +88,7 @@ class Probe:
         found = {"same_answer": scores.argmax(1) == self.classes, "same_pictures": 2 * stay > exists.sum(1)}
         if self._has_maps:
             before, after = (_heat(evidence).flatten(1) for evidence in (self.evidence, changed))
-            found["map_correlation"] = F.cosine_similarity(*(m - m.mean(1, keepdim=True) for m in (before, after)))
+            found["map_correlation"] = F.cosine_similarity(before - before.mean(1, True), after - after.mean(1, True))
         return found
 
     def deletion(self) -> dict[str, Tensor]:

@@ -169,7 +169,7 @@ class ExampleHead(EvidenceHead):
     def _shares(self, features: Features, own_keys: Tensor, learned_keys: Tensor) -> Tensor:
         """(B, K, H, W). Each cell's share of the similarity to K keys, but for a part that all cells have alike."""
         (maps, pooled), share = features, self.options.backbone_share
-        gain = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()  # type: ignore[operator]
+        gain = self.norm.weight * (self.norm.get_buffer("running_var") + self.norm.eps).rsqrt()
         own = own_keys / _length(pooled)
         learned = (learned_keys * gain) @ self.learned.weight / _length(self._learned(pooled))
         height, width = maps.shape[2:]

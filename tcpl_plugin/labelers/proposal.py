@@ -26,16 +26,15 @@ from tcpl_plugin.utils.registry import Registry
 
 AUTO = "auto"
 Labeler = Callable[[Tensor, Tensor, Tensor], Any]
-LABELERS = Registry[Labeler](
-    **{
-        "clustering": clustering,
-        "source-only": source_only,
-        "propagation": label_propagation,
-        "clustering-even": partial(clustering, even=True),
-        "spl": selective_pseudo_labeling,
-        "committee": committee,
-    }
-)
+_OURS: dict[str, Labeler] = {
+    "clustering": clustering,
+    "source-only": source_only,
+    "propagation": label_propagation,
+    "clustering-even": partial(clustering, even=True),
+    "spl": selective_pseudo_labeling,
+    "committee": committee,
+}
+LABELERS = Registry[Labeler](**_OURS)
 RIVALS = ("source-only", "propagation", "clustering-even", "spl")
 """What a user's labels may choose in place of the default. A tie goes to the default, then to the first of these."""
 TEXT_WEIGHT = 0.5
@@ -185,8 +184,9 @@ def pseudo_label(
         raise TcplError(f"No labeler is called '{labeler}'.{suggestion(labeler, names)} There are {', '.join(names)}.")
     if class_shares not in ("unknown", "even"):
         raise TcplError(f"class_shares is 'unknown' or 'even', not {class_shares!r}.")
-    *arrays, classes = checked(source_features, source_labels, target_features)
-    found = propose(*arrays, len(classes), labeler=labeler, even=class_shares == "even", seed=seed).labels.numpy()
+    source, labels, target, classes = checked(source_features, source_labels, target_features)
+    even = class_shares == "even"
+    found = propose(source, labels, target, len(classes), labeler=labeler, even=even, seed=seed).labels.numpy()
     if classes.dtype.kind not in "biuf":
         return np.array([*classes.tolist(), None], object)[found] if (found == UNSET).any() else classes[found]
     numbers = np.append(classes.astype(np.int64), UNSET)[found]

@@ -43,7 +43,7 @@ def _write_maps(maps: list[list[Any]], file: Path, output: Output) -> None:
     stacked = {str(row): np.stack(terms) for row, terms in enumerate(maps) if terms and terms[0] is not None}
     if stacked:
         with output.writing(file) as partial:
-            np.savez_compressed(partial, **stacked)
+            np.savez_compressed(partial, **stacked)  # type: ignore[arg-type]
 
 
 def _record(case: Case, item: Explanation, site: Site, why_not: Sequence[str]) -> dict[str, Any]:

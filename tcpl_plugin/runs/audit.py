@@ -96,7 +96,9 @@ def _nearness(
     run: StoredRun, images: Domain, cited: list[Citation], source: Domain, encode: Callable[[Domain], Tensor]
 ) -> float | None:
     """The mean share of a class's source images that are nearer to an image than a source picture which it cites."""
-    row_of = {name: row for row, path in enumerate(source.paths) for name in (source.digests[row], path)}
+    row_of: dict[object, int | None] = {
+        name: row for row, path in enumerate(source.paths) for name in (source.digests[row], path)
+    }
     rows = [(*at, row_of.get(run.store.digest(*key), row_of.get(run.store.original(*key)))) for *at, key in cited]
     if not (rows := [row for row in rows if row[2] is not None]):
         return None

@@ -131,7 +131,7 @@ class Explainer:
         """From the evidence for one image. Given its `own` features, the cited pictures get maps too."""
         terms = []
         for position in (evidence.units[0] != UNSET).nonzero()[:, 0].tolist():
-            unit, similarity, weight = (part[0, position].item() for part in evidence[:3])
+            unit, similarity, weight = (part[0].tolist()[position] for part in evidence[:3])
             region, spread = self.region(None if evidence.boxes is None else evidence.boxes[0, position], size), None
             if own is not None and isinstance(self.head, ExampleHead):
                 cited = self._encoded(self.store.picture(*self.origins.key(label, unit)))

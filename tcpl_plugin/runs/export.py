@@ -101,7 +101,8 @@ def _traced(run: StoredRun) -> Any:
                 fault = in_brief(error)
             else:
                 assert program is not None
-                program.rename_axes({program.model.graph.inputs[0].shape[0]: "batch"})
+                shape: Any = program.model.graph.inputs[0].shape
+                program.rename_axes({shape[0]: "batch"})
                 return program
     raise TcplError(f"'{run.card.backbone}' cannot be exported to ONNX for any batch size: {fault}")
 

@@ -49,7 +49,7 @@ def size_flags(size: int) -> list[str]:
 
 def _settings(cell: Cell) -> dict[str, Any]:
     config = cell.config
-    settings = {"report": config.report, "weights": config.weights}
+    settings: dict[str, Any] = {"report": config.report, "weights": config.weights}
     settings |= {key: getattr(config, key) or None for key in READING_KEYS} | cell.method.settings
     if foreign := [key for key in settings if not is_launcher_setting(key)]:
         raise TcplError(f"A script has no setting '{foreign[0]}'. Give it its own flags with --script-args.")

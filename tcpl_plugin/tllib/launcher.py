@@ -62,7 +62,7 @@ def _as_its_own_process(script: Path, arguments: Sequence[str]) -> Iterator[None
     """Give the script its arguments, import path and `utils`, and afterwards undo what scripts change."""
     cudnn, our_utils = torch.backends.cudnn, sys.modules.pop("utils", None)
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # so that its workers leave no __pycache__ in the checkout either
-    start = {"argv": [str(script), *arguments], "path": [*map(str, _import_folders(script)), *sys.path]}
+    start: dict[str, Any] = {"argv": [str(script), *arguments], "path": [*map(str, _import_folders(script)), *sys.path]}
     switches = cudnn.benchmark, cudnn.deterministic
     try:
         with patch.multiple(sys, **start, dont_write_bytecode=True, stdout=sys.stdout, stderr=sys.stderr):

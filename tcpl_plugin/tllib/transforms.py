@@ -63,4 +63,6 @@ def _stated(transform: Any, size: int) -> Preprocessing:
 def _agree(stated: Preprocessing, transform: Any, dataset: LoopDataset, image: Any) -> bool:
     picture = to_pil_image(as_picture(model_input(None, image), stated)) if dataset.gives_inputs else image
     ours, theirs = stated(picture), model_input(transform, image if transform is None else picture)
-    return ours.shape == theirs.shape and (ours - theirs).abs().mean() * 255 * max(stated.std) <= GREY_LEVELS_APART
+    return (
+        ours.shape == theirs.shape and float((ours - theirs).abs().mean()) * 255 * max(stated.std) <= GREY_LEVELS_APART
+    )

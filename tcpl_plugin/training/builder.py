@@ -64,9 +64,8 @@ def build_training(
 
 
 def _source_free_from(config: Config, method: Method, target_size: int) -> int:
-    if not isinstance(method.classifier.head, LinearHead) or ("target",) not in (
-        t.needs for t in method.terms.values()
-    ):
+    terms: Any = method.terms.values()
+    if not isinstance(method.classifier.head, LinearHead) or all(term.needs != ("target",) for term in terms):
         raise TcplError("--source-free-epochs needs --head linear, and a loss on the target alone, such as shot.")
     steps = math.ceil(config.source_free_epochs * target_size / (config.batch_size * ranks.count()))
     return config.steps - min(steps, config.steps - 1 if config.epochs else config.steps // 2)

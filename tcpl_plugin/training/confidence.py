@@ -36,6 +36,14 @@ class Confidence(nn.Module):
         *("centres", "images", "variance", "freedom"),
     )
 
+    mean: Tensor
+    axes: Tensor
+    keys: Tensor | None
+    probabilities: Tensor
+    sharpness: Tensor
+    blanks: Tensor | None
+    typical_distance: Tensor
+
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()
         for name in self.NAMES:

@@ -1,6 +1,6 @@
 """A run in progress, whoever owns the loop: the batches that its steps need, and what happens between them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,7 +114,7 @@ class Training:
             parts["pseudo_labelled"] = self.store.draw(size, generator_for(self.seed, "pseudo-labelled", turn))
         return parts
 
-    def batch(self, given: dict[str, Encoded] | None = None, **known: Tensor) -> Batch:
+    def batch(self, given: Mapping[str, Encoded] | None = None, **known: Tensor) -> Batch:
         """The next step's. Someone else's loop has `given` some parts, and knows their labels."""
         turn, parts = ranks.turn(self.steps_done), dict(given or {})
         generator, drawn = generator_for(self.seed, "views", turn), self.drawn(self.steps_done)

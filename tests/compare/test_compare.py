@@ -239,6 +239,7 @@ def test_it_survives_a_failed_cell_and_then_repeats_only_that(compare, monkeypat
     assert "steps was 6, and is now 7" in ended.err
 
 
+@pytest.mark.slow
 def test_array_jobs_and_devices_share_the_cells(compare):
     methods = ["--methods", "source-only", "dann", "mcc"]
     assert [row["method"] for row in compare(*methods, "--shard", "2/2")[1]] == ["dann"]

@@ -8,7 +8,7 @@ import torch
 from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.heads.base import known_cross_entropy
 from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
-from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, Verdict, vote
+from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, vote
 from tcpl_plugin.labelers.store import LabelStore
 from tcpl_plugin.losses.tsallis import tsallis_entropy
 from tcpl_plugin.training.optimizers import OptimizerOptions, learning_rate
@@ -80,7 +80,7 @@ def test_each_criterion_needs_a_majority_and_can_be_switched_off(views, nearest,
 def test_draws_are_of_accepted_images_and_can_be_balanced():
     store, generator = LabelStore(11, 3), torch.Generator().manual_seed(0)
     assert store.draw(4, generator)[1].tolist() == [UNSET] * 4
-    store.replace(Verdict(torch.tensor([0] * 8 + [1, 1, 2]), torch.ones(11, 3), torch.arange(11) < 10))
+    store.replace(torch.tensor([0] * 8 + [1, 1, 2]), accepted=torch.arange(11) < 10)
     for balanced, share in [(True, 0.5), (False, 0.2)]:
         store.balanced = balanced
         images, labels = store.draw(4000, generator)
@@ -90,7 +90,7 @@ def test_draws_are_of_accepted_images_and_can_be_balanced():
 
 def test_one_accepted_image_neither_fills_the_batch_nor_weighs_as_one():
     store = LabelStore(40, 3, balanced=True)
-    store.replace(Verdict(torch.ones(40, dtype=torch.long), torch.ones(40, 3), torch.arange(40) == 7))
+    store.replace(torch.ones(40, dtype=torch.long), accepted=torch.arange(40) == 7)
     images, labels = store.draw(4000, torch.Generator().manual_seed(0))
     assert set(images[labels != UNSET].tolist()) == {7}
     assert set(images.tolist()) == set(range(40))

@@ -67,7 +67,9 @@ def whole_classifier():
     return nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
 
 
-@pytest.mark.parametrize("build", [lambda: Counting(3, 8, 4, 4), whole_classifier])
+@pytest.mark.parametrize(
+    "build", [lambda: Counting(3, 8, 4, 4), pytest.param(whole_classifier, marks=pytest.mark.slow)]
+)
 def test_a_users_own_backbone_takes_any_batch(train, tmp_path, build):
     run = StoredRun(train(backbone=build(), steps=2), "cpu")
     export(run, tmp_path / "model.onnx")

@@ -99,7 +99,9 @@ def train_apart(source, target, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("head", ["examples", pytest.param("prototype", marks=pytest.mark.slow), "memory"])
+@pytest.mark.parametrize(
+    "head", ["examples", *(pytest.param(name, marks=pytest.mark.slow) for name in ("prototype", "memory"))]
+)
 def test_a_run_killed_ten_times_ends_as_an_unbroken_one(train, train_apart, tmp_path, head):
     chance = random.Random(head)
     kills = [partial(signal_during_step, signal.SIGKILL, chance.randint(3, 8)) for _ in range(6)]

@@ -12,6 +12,7 @@ from tcpl_plugin.data.views import Views
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.commands import Commands
+from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.explain import Explainer
 from tcpl_plugin.training.classifier import Classifier
 
@@ -35,6 +36,7 @@ def cases_of(
     right, earlier = (
         [None if c in (None, UNSET) else names[c] for c in part or unlabelled] for part in (truth, before)
     )
+    answers: list[tuple[str, float, Explanation | None]]
     if explainer is None:
         found = predict(*encoded)
         answers = [(names[c], float(value), None) for c, value in zip(found.classes, found.confidence, strict=True)]
