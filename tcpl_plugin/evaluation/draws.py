@@ -14,7 +14,9 @@ from tcpl_plugin.data.domains import Domain
 
 RANDOM = "random"
 CHOSEN = "chosen"
-"""For images that were picked for a reason, by `suggest` or by a person."""
+"""For images that `suggest` picked, to teach the model."""
+CORRECTED = "corrected"
+"""For images that a person picked after seeing the model's answers."""
 _CELL = re.compile(r"(random|changed in [0-9a-f]{8}) no\. (\d+)")
 
 
@@ -47,7 +49,7 @@ def read_draw(domain: Domain, changed: Iterable[str] = ()) -> Draw:
     column = domain.drawn or [""] * len(domain)
     found = [_CELL.fullmatch(cell) for cell in column]
     places = np.array([int(match[2]) if match else 0 for match in found])
-    plain = (places == 0) & np.array([cell != CHOSEN for cell in column])
+    plain = (places == 0) & np.array([cell not in (CHOSEN, CORRECTED) for cell in column])
     labelled = np.array([name is not None for name in domain.names])
 
     def reached(pool: str) -> np.ndarray:

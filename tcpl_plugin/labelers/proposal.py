@@ -1,8 +1,9 @@
 """Labelling a whole target at once, from pooled features, by any labeler's name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from tcpl_plugin.labelers.probe import fit_probe, text_scale
 from tcpl_plugin.labelers.propagation import label_propagation, propagated, source_only
 from tcpl_plugin.labelers.space import Space
 from tcpl_plugin.labelers.spl import selective_pseudo_labeling
-from tcpl_plugin.labelers.teaching import taught
+from tcpl_plugin.labelers.teaching import corrections, taught
 from tcpl_plugin.labelers.unknown import unknown_class
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.registry import Registry
@@ -91,6 +92,8 @@ def propose(
     baseline: Tensor | None = None,
     text: Callable[[Tensor], Tensor] | None = None,
     given: Tensor | None = None,
+    suggested: Sequence[int] = (),
+    corrected: Sequence[int] = (),
     labelled: tuple[Tensor, Tensor] | None = None,
     unknown: bool = False,
     seed: int = 0,
@@ -106,6 +109,8 @@ def propose(
         baseline: Logits (T, C) of the model to start from, in place of a source-only probe.
         text: From features to their cosines (N, C) with the class names.
         given: (T,). The user's labels of target images, C for an unknown class, and otherwise UNSET.
+        suggested: The rows of `given` that are known to have been picked without regard to the model's mistakes.
+        corrected: Those that are known to be corrections of them.
         labelled: The features and labels of the user's labelled images, which need not be in the target.
         unknown: Whether to look for images of no known class.
     """
@@ -121,23 +126,27 @@ def propose(
         text_logits = (TEXT_WEIGHT * text_scale(text(source), labels) * text(target))[:, classes]
     logits = logits[:, classes]
     problem = _Problem(source, torch.searchsorted(classes, labels), target, logits, text_logits)
-    names, has_labels = ["clustering-even" if even else "clustering"], bool((given != UNSET).any())
-    if labeler != AUTO:
-        names = names if labeler == "clustering" else [labeler]
-    elif has_labels:
-        names += [name for name in RIVALS if name not in names and (len(source) or name != "spl")]
-    # No candidate has seen the user's labels, so these are a fair test of them.
-    labeler, found = max(
-        ((name, problem.answered_by(name)) for name in names),
-        key=lambda candidate: int((classes[candidate[1].argmax(1)] == given).sum()),
-    )
+    chooses = labeler == AUTO
+    if labeler in (AUTO, "clustering"):
+        labeler = "clustering-even" if even else "clustering"
+    found = problem.answered_by(labeler)
+    is_known = torch.isin(given, classes) | (given == num_classes)
+    fair = given.masked_fill(is_known & corrections(classes[found.argmax(1)], given, suggested, corrected), UNSET)
+    if chooses and (fair != UNSET).any():
+        rivals = (name for name in RIVALS if name != labeler and (len(source) or name != "spl"))
+        # No candidate has seen the user's labels, so these are a fair test of them.
+        labeler, found = max(
+            chain([(labeler, found)], ((name, problem.answered_by(name)) for name in rivals)),
+            key=lambda candidate: int((classes[candidate[1].argmax(1)] == fair).sum()),
+        )
     probabilities = torch.zeros(len(target), num_classes + 1).index_copy_(1, classes, found)
     if unknown:
         space = problem.space
         is_unknown = unknown_class(space, space.merged(found).argmax(1))[space.groups]
         probabilities[is_unknown] = F.one_hot(torch.tensor(num_classes)).float()
-    if has_labels:
-        probabilities = taught(problem.space.smoothed[problem.space.groups], probabilities, given)
+    if (fair != UNSET).any():
+        probabilities = taught(problem.space.smoothed[problem.space.groups], probabilities, fair)
+    probabilities[given != UNSET] = F.one_hot(given[given != UNSET], num_classes + 1).float()
     probabilities = probabilities[:size]
     if not unknown:  # then only the images that the user called unknown are kept out of training
         probabilities[given[:size] != num_classes, -1] = 0

@@ -1,5 +1,7 @@
 """Correcting a labeler's answers by the labels that a user has given to some of the target's images."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,6 +15,18 @@ SAME_ANSWER = 0.3
 NOISE = 0.6
 """The variance of a label about its neighbourhood's. With less, one odd image would flip many."""
 MOST_LABELS = 4096
+
+
+def corrections(answers: Tensor, given: Tensor, suggested: Sequence[int], corrected: Sequence[int]) -> Tensor:
+    """(T,). Marks the labels that a person gave because the answer was wrong. They say nothing of the other images.
+
+    Labels that are neither `suggested` nor `corrected` count as corrections if not one agrees with its answer.
+    """
+    marks = given != UNSET
+    marks[[*suggested, *corrected]] = False
+    marks &= ~(answers == given)[marks].any()
+    marks[list(corrected)] = True
+    return marks
 
 
 def taught(points: Tensor, probabilities: Tensor, given: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tcpl_plugin.evaluation.draws import CORRECTED
 from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.explanation import Explanation, Term
 from tcpl_plugin.report.labelling_pages import Worksheet
@@ -28,6 +30,7 @@ def checked_output(folder: Path, inputs: Collection[Path | None]) -> Output:
 
 def write_explanations(sheet: Worksheet, folder: Path, output: Output, why_not: Sequence[str] = ()) -> None:
     output.clear(folder, folder / PAGE_PICTURES)
+    sheet = replace(sheet, drawn=[CORRECTED] * len(sheet.images))
     site = sheet.site(Site, folder, output)
     explained = [(case, case.explanation) for case in sheet.cases or () if case.explanation]
     # Images in memory have no path that a file of labels could name.

@@ -8,7 +8,7 @@ from typing import Any
 
 from tcpl_plugin.data.classes import UNKNOWN
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.evaluation.draws import CHOSEN
+from tcpl_plugin.evaluation.draws import CHOSEN, CORRECTED
 from tcpl_plugin.report.cases import Cards, Case
 from tcpl_plugin.report.commands import Commands
 from tcpl_plugin.report.site import SingleFileSite, Site
@@ -44,6 +44,7 @@ class Worksheet:
             "blind": self.cases is None,
             "unknown": UNKNOWN,
             "chosen": CHOSEN,
+            "corrected": CORRECTED,
             "key": digest_of([stem, self.images.digests, list(map(str, self.images.paths)), self.drawn]),
             "stem": re.sub(r"[^\w-]+", "-", stem).strip("-") or "saved",  # a browser would change other characters
             "command": self.next_command,

@@ -25,7 +25,9 @@ class StoredLabels:
         try:
             rows = migrate("labels", json.loads(file.read_bytes()), file)["labels"]
             return {
-                row["digest"]: Label(row["label"], row["round"], Path(row["path"]), self._copy(row["digest"]))
+                row["digest"]: Label(
+                    row["label"], row["round"], Path(row["path"]), self._copy(row["digest"]), row["drawn"]
+                )
                 for row in rows
             }
         except (json.JSONDecodeError, UnicodeError, TypeError, KeyError) as error:
@@ -39,7 +41,7 @@ class StoredLabels:
             elif images is not None:
                 RUN_OUTPUT.write_bytes(self._copy(digest), jpeg_bytes(thumbnail(images.paths[row], images.scale)))
         rows = [
-            {"digest": digest, "label": label.name, "round": label.round, "path": str(label.path)}
+            {"digest": digest, "label": label.name, "round": label.round, "path": str(label.path), "drawn": label.drawn}
             for digest, label in labels.items()
         ]
         if rows:

@@ -77,7 +77,8 @@ def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierM
     if not task.taught and ("source" in method.needs or not method.needs or isinstance(head, EvidenceHead)):
         raise TcplError("That run keeps no labelled images, which these settings need. Give --source or --labels.")
     source, target, test = _views(config, task, backbone, preprocessing)
-    inputs = LabelerInputs(len(task.source), task.given, text, has_source=task.has_source)
+    drawn = [task.labels_given[key].drawn if key in task.labels_given else "" for key in task.target.digests]
+    inputs = LabelerInputs(len(task.source), task.given, drawn, text, has_source=task.has_source)
     if earlier is not None:
         _warm_start(head, earlier.classifier.head)
         inputs.stored_source = None if task.has_source else earlier.source_features

@@ -25,6 +25,8 @@ class Label:
     """Where the image lay then."""
     copy: Path | None = None
     """A run's small copy of the image, for when it is no longer there."""
+    drawn: str = ""
+    """How the image was picked, if its file said so."""
 
 
 Labels = Mapping[str, Label]
@@ -37,9 +39,9 @@ def merged_labels(earlier: Labels, parts: Sequence[Domain], classes: Classes, ta
     for part in parts:
         rows = _labelled_rows(part, classes, target)
         new = {key: row for key, row in rows.items() if key not in labels or labels[key].name != row[1]}
-        if changed := [str(path) for key, (path, _) in new.items() if key in labels]:
+        if changed := [str(path) for key, (path, *_) in new.items() if key in labels]:
             logger.warning("%s changes the earlier labels of these images:%s", part.origin, bulleted(changed))
-        labels |= {key: Label(name, this_round, path) for key, (path, name) in new.items()}
+        labels |= {key: Label(name, this_round, path, drawn=drawn) for key, (path, name, drawn) in new.items()}
     return dict(sorted(labels.items()))
 
 
@@ -91,13 +93,14 @@ def _file_digest(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _labelled_rows(part: Domain, classes: Classes, target: Domain) -> dict[str, tuple[Path, str]]:
+def _labelled_rows(part: Domain, classes: Classes, target: Domain) -> dict[str, tuple[Path, str, str]]:
     part = replace(part, names=classes.given_names(part))
     part = part.subset([row for row, name in enumerate(part.names) if name])
-    rows: dict[str, tuple[Path, str]] = {}
+    rows: dict[str, tuple[Path, str, str]] = {}
     twice = []
-    for digest, path, name in zip(digests_in(target, part), part.paths, map(str, part.names), strict=True):
-        if rows.setdefault(digest, (path, name))[1] != name:
+    columns = digests_in(target, part), part.paths, map(str, part.names), part.drawn or [""] * len(part)
+    for digest, path, name, drawn in zip(*columns, strict=True):
+        if rows.setdefault(digest, (path, name, drawn))[1] != name:
             twice.append(str(path))
     if twice:
         raise TcplError(f"--labels gives these images two classes. Keep one:{bulleted(twice)}")

@@ -1,6 +1,6 @@
 """The callbacks that label the target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.sampling import derive_seed, generator_for, sample_by_class
+from tcpl_plugin.evaluation.draws import CORRECTED
 from tcpl_plugin.labelers import LABELERS, Proposal, fit_probe, propose
 from tcpl_plugin.labelers.committee import CommitteeOptions
 from tcpl_plugin.training.callbacks import evenly_spaced
@@ -53,6 +54,8 @@ class LabelerInputs:
     """The `Training`'s labelled images from this one on are the user's labelled images of the target."""
     given: Tensor | None = None
     """(T,). The labels that the user gave to target images, or UNSET."""
+    drawn: Sequence[str] = ()
+    """(T,). How each of those was picked, where that is known."""
     text: Callable[[Tensor], Tensor] | None = None
     """From pooled features to their cosines with the class names."""
     stored_source: tuple[Tensor, Tensor] | None = None
@@ -136,6 +139,8 @@ class Labelling(Callback):
             baseline=baseline,
             text=inputs.text if self.teaches else None,
             given=inputs.given,
+            suggested=[row for row, how in enumerate(inputs.drawn) if how not in ("", CORRECTED)],
+            corrected=[row for row, how in enumerate(inputs.drawn) if how == CORRECTED],
             labelled=(labelled, training.labels[rows]) if len(rows) else None,
             unknown=self.config.unknown,
             seed=training.seed,

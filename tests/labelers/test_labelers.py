@@ -151,6 +151,18 @@ def test_labels_choose_the_baseline_where_the_features_know_less():
     assert accuracy(found.labels, truth) == 1
 
 
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_corrections_mend_their_own_images_and_no_others(is_marked):
+    target, truth = blobs([200], seed=1)
+    rows = list(range(20))
+    given = torch.full_like(truth, UNSET).index_fill(0, torch.tensor(rows), 1)
+    given[0] = 0 if is_marked else 1  # a mark holds even where the default would have been right
+    found = propose(*SOURCE, target, 5, given=given, corrected=rows * is_marked)
+    assert found.labels.tolist() == given.clamp(min=0).tolist()
+    assert found.labeler == "clustering"
+    assert accuracy(propose(*SOURCE, target, 5, given=given, suggested=rows).labels, 1) > 0.7
+
+
 def test_a_named_labeler_is_not_replaced():
     target, truth = blobs([60] * 5, seed=1, shift=4)
     assert propose(*SOURCE, target, 5, labeler="propagation", given=given_for(target, truth)).labeler == "propagation"

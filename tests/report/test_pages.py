@@ -315,7 +315,7 @@ def test_corrections_are_reviewed_undone_trained_on_and_cited_as_the_target_s(
     page.click("#undo")
     assert page.locator("#cards input").first.input_value() == "café chair"
     saved = {row["path"]: (row["label"], row["drawn"]) for row in read_rows(save(page))}
-    assert saved == {paths[n]: (name, "chosen") for n, name in [(0, "café chair"), (1, "mug"), (3, "'" + typed[3])]}
+    assert saved == {paths[n]: (name, "corrected") for n, name in [(0, "café chair"), (1, "mug"), (3, "'" + typed[3])]}
     obey(page.inner_text("#command") + " --report on")
     run = load(tmp_path / "run-2")
     assert run.classes == [*CLASSES, typed[3]]

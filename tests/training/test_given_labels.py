@@ -11,6 +11,7 @@ from torchvision.datasets import ImageFolder
 import tcpl_plugin
 from tcpl_plugin.config import recipes
 from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.training import labelling
 from tcpl_plugin.training.task import read_task
 
 
@@ -120,3 +121,11 @@ def test_labels_in_memory_are_recognised_among_the_targets_files(read, target, i
 def test_a_label_of_no_class_that_would_not_work_gets_advice(read, images, tmp_path, caplog, label, advice):
     read(write_labels(tmp_path / "labels.csv", [(images[0], label)]))
     assert advice in caplog.text
+
+
+def test_a_run_remembers_which_labels_were_corrections(train, target, tmp_path, monkeypatch):
+    told, propose, (first, second, *_) = [], labelling.propose, sorted((target / "mug").iterdir())
+    monkeypatch.setattr(labelling, "propose", lambda *arrays, **how: told.append(how) or propose(*arrays, **how))
+    (tmp_path / "l.csv").write_text(f"path,label,drawn\n{first},mug,corrected\n{second},mug,chosen\n")
+    train(from_run=train(labels=tmp_path / "l.csv", freeze_backbone=True))
+    assert [(len(how["corrected"]), len(how["suggested"])) for how in told] == [(1, 1)] * 2

@@ -113,7 +113,7 @@ function adopt(rows, origin) {
     const item = onPage.get(row.fingerprint) ?? (row.fingerprint ? null : byPath.get(row.path));
     const label = classCalled(row.label.trim()) ?? row.label.trim();
     // A sample that measures the model takes no other images in, and must not end up among labels for training.
-    if (!item && (data.blind || !["", data.chosen].includes(row.drawn))) refused.push(row);
+    if (!item && (data.blind || !["", data.chosen, data.corrected].includes(row.drawn))) refused.push(row);
     else found.set(keyOf(item ?? row), rowOf(item ?? row, label));
   }
   const differing = [...found].filter(([key, row]) => labels.has(key) && labels.get(key).label !== row.label);

@@ -21,9 +21,9 @@ optimizer:
   gamma: 0.001
   power: 0.75
   warmup: 0.0
-source: /tmp/tmpvn7vaxs2/source
-target: /tmp/tmpvn7vaxs2/target
-labels: /tmp/tmpvn7vaxs2/examples
+source: /tmp/tmpo_8k_4lx/source
+target: /tmp/tmpo_8k_4lx/target
+labels: /tmp/tmpo_8k_4lx/examples
 from_run: null
 test: null
 dataset: null
