@@ -129,9 +129,10 @@ def office_tasks() -> list[Task]:
 
 
 def shape_tasks(data: Path, every: bool) -> Iterator[Task]:
-    """The bench's tasks; or the first draw of each shape on one pair of each dataset, whose pairs take turns."""
-    for (turn, shape), (dataset, pairs) in product(enumerate(CLOSED_SHAPES), PAIRS.items()):
-        if len(set(_domain(data / dataset / pairs[0][0]).names)) >= shapes.FEWEST_CLASSES.get(shape, 1):
+    """The bench's tasks; or the first draw of each shape on two datasets. The datasets and their pairs take turns."""
+    for (turn, shape), (number, (dataset, pairs)) in product(enumerate(CLOSED_SHAPES), enumerate(PAIRS.items())):
+        fits = len(set(_domain(data / dataset / pairs[0][0]).names)) >= shapes.FEWEST_CLASSES.get(shape, 1)
+        if fits and (every or (turn + number) % 2):
             draws = (0, 1) if every and shape != shapes.WHOLE else (0,)
             chosen = pairs if every else [pairs[turn % len(pairs)]]
             yield from (Task(dataset, *pair, shape, draw) for pair in chosen for draw in draws)
