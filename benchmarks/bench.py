@@ -118,7 +118,7 @@ def labels(bench: Bench) -> None:
             given = torch.full_like(task.truth, UNSET)
             asked = worth_labelling(task.target, given != UNSET, 20, seed=0)
             given[asked] = task.truth[asked]
-            wins = (answers(task, given=given, suggested=asked.tolist()) == task.truth).int() - (
+            wins = (answers(task, given=given, suggested=asked) == task.truth).int() - (
                 task.probe(task.target).argmax(1) == task.truth
             ).int()
             values.append(100 * wins[given == UNSET].float().mean().item())
