@@ -21,6 +21,9 @@ from tcpl_plugin.data.pixel_ranges import domain_scale
 from tcpl_plugin.data.scaling import NO_SCALE, Levels, Range, Scale
 from tcpl_plugin.utils.errors import TcplError, bulleted
 
+CORRECTED = "corrected"
+"""In `Domain.drawn`, marks an image that a person picked after seeing the model's answer."""
+
 logger = logging.getLogger(__name__)
 
 Data = str | Path | Sequence[str | Path]

@@ -10,13 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.domains import CORRECTED, Domain
 
 RANDOM = "random"
 CHOSEN = "chosen"
 """For images that `suggest` picked, to teach the model."""
-CORRECTED = "corrected"
-"""For images that a person picked after seeing the model's answers."""
 _CELL = re.compile(r"(random|changed in [0-9a-f]{8}) no\. (\d+)")
 
 

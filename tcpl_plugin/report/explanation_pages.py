@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tcpl_plugin.evaluation.draws import CORRECTED
+from tcpl_plugin.data.domains import CORRECTED
 from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.explanation import Explanation, Term
 from tcpl_plugin.report.labelling_pages import Worksheet

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tcpl_plugin.data.classes import UNKNOWN
-from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.evaluation.draws import CHOSEN, CORRECTED
+from tcpl_plugin.data.domains import CORRECTED, Domain
+from tcpl_plugin.evaluation.draws import CHOSEN
 from tcpl_plugin.report.cases import Cards, Case
 from tcpl_plugin.report.commands import Commands
 from tcpl_plugin.report.site import SingleFileSite, Site

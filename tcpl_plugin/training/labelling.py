@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.config.settings import Config
+from tcpl_plugin.data.domains import CORRECTED
 from tcpl_plugin.data.sampling import derive_seed, generator_for, sample_by_class
-from tcpl_plugin.evaluation.draws import CORRECTED
 from tcpl_plugin.labelers import LABELERS, Proposal, fit_probe, propose
 from tcpl_plugin.labelers.committee import CommitteeOptions
 from tcpl_plugin.training.callbacks import evenly_spaced
