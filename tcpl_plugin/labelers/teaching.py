@@ -52,7 +52,7 @@ def taught(points: Tensor, probabilities: Tensor, given: Tensor) -> Tensor:
 
     errors = has_answer[rows] * (F.one_hot(given[rows], count) - answers[rows])
     weights = torch.linalg.solve(kernel(rows) + NOISE * torch.eye(len(rows)), errors)
-    corrections = torch.cat([kernel(part) @ weights for part in torch.arange(len(points)).split(1024)])
-    answers = F.normalize(has_answer * (answers + corrections).clamp(min=0), p=1, dim=1)
+    predicted = torch.cat([kernel(part) @ weights for part in torch.arange(len(points)).split(1024)])
+    answers = F.normalize(has_answer * (answers + predicted).clamp(min=0), p=1, dim=1)
     answers[is_given] = F.one_hot(given[is_given], count).float()
     return answers

@@ -129,9 +129,9 @@ class Explainer:
 
     def _terms(self, evidence: Evidence, label: int, size: Size, own: Features | None = None) -> list[Term]:
         """From the evidence for one image. Given its `own` features, the cited pictures get maps too."""
-        terms = []
+        terms, columns = [], [part[0].tolist() for part in evidence[:3]]
         for position in (evidence.units[0] != UNSET).nonzero()[:, 0].tolist():
-            unit, similarity, weight = (part[0].tolist()[position] for part in evidence[:3])
+            unit, similarity, weight = (column[position] for column in columns)
             region, spread = self.region(None if evidence.boxes is None else evidence.boxes[0, position], size), None
             if own is not None and isinstance(self.head, ExampleHead):
                 cited = self._encoded(self.store.picture(*self.origins.key(label, unit)))
