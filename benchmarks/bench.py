@@ -15,9 +15,9 @@ from torch import Tensor
 
 import tcpl_plugin
 from tcpl_plugin.compare.shapes import OPEN, WHOLE
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.suggestion import worth_labelling
 from tcpl_plugin.labelers import propose
+from tcpl_plugin.utils.sampling import UNSET
 
 ABLATIONS = {
     "graph.WIDTH": (64, 512),

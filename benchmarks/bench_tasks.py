@@ -12,9 +12,9 @@ from torch import Tensor
 from tcpl_plugin.compare import shapes
 from tcpl_plugin.config import recipes
 from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.labelers import fit_probe
 from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone
+from tcpl_plugin.utils.sampling import generator_for
 
 PAIRS = {
     "aerial": [("rsscn", "merced"), ("merced", "rsscn")],

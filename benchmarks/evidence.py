@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 import tcpl_plugin
 from tcpl_plugin.evaluation.faithfulness import share_nearer
-from tcpl_plugin.heads.evidence import SOURCE
+from tcpl_plugin.nn.heads.evidence import SOURCE
 from tcpl_plugin.runs.audit import audit
 from tcpl_plugin.runs.prune import prune
 from tcpl_plugin.runs.reader import StoredRun

@@ -23,8 +23,7 @@ from tcpl_plugin.compare.grid import Cell, plan
 from tcpl_plugin.compare.methods import BASELINE, GROUPS
 from tcpl_plugin.config import recipes
 from tcpl_plugin.data.domains import Domain, read_domain
-from tcpl_plugin.data.sampling import generator_for
-from tcpl_plugin.heads import HEADS
+from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.training.builder import build_method, build_training
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone
@@ -32,6 +31,7 @@ from tcpl_plugin.training.labelling import Labelling
 from tcpl_plugin.training.passes import collect
 from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.sampling import generator_for
 
 METHODS = [*GROUPS["default"], "nearest-examples+class_shares=even"]
 FROZEN = {"backbone": "resnet18.a1_in1k", "freeze_backbone": True}

@@ -17,10 +17,9 @@ from tcpl_plugin.compare.methods import BASELINE
 from tcpl_plugin.compare.shapes import cut
 from tcpl_plugin.compare.zero_shot import zero_shot
 from tcpl_plugin.config.settings import DATA_KEYS, several
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads import HEADS
 from tcpl_plugin.labelers import LABELERS
-from tcpl_plugin.losses import LOSSES
+from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.losses import LOSSES
 from tcpl_plugin.report.comparison import FILES, write_comparison
 from tcpl_plugin.runs.folder import LOCK_NAME
 from tcpl_plugin.runs.identity import check_unchanged, identity
@@ -32,6 +31,7 @@ from tcpl_plugin.utils.files import digest_of
 from tcpl_plugin.utils.formats import FORMAT
 from tcpl_plugin.utils.outputs import Output
 from tcpl_plugin.utils.progress import announce
+from tcpl_plugin.utils.sampling import UNSET
 
 logger = logging.getLogger(__name__)
 

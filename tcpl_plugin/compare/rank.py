@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from tcpl_plugin.data.domains import Data
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.evaluation.verdict import measure_gain_on_sample
 from tcpl_plugin.runs.checking import draw_of, keys_of, trained_on
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError, bulleted
+from tcpl_plugin.utils.sampling import UNSET
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from PIL import Image, ImageEnhance
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import open_image
-from tcpl_plugin.data.sampling import UNSET, generator_for
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.files import digest_of
 from tcpl_plugin.utils.outputs import Output
+from tcpl_plugin.utils.sampling import UNSET, generator_for
 
 SHAPES = WHOLE, TAIL, PARTIAL, DOMINANT, SINGLE, SMALL, BURSTS, OPEN = (
     "whole",

@@ -7,13 +7,13 @@ import torch
 
 from tcpl_plugin.backbones.text import reads_text
 from tcpl_plugin.config.settings import Config
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import batches
 from tcpl_plugin.evaluation.accuracy import accuracies
 from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone, text_scorer
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.sampling import UNSET
 
 ZERO_SHOT = "zero-shot"
 

@@ -14,11 +14,11 @@ from tcpl_plugin.config.training import TrainingOptions
 from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.scaling import Range
 from tcpl_plugin.data.views import MEMORY_GIB
-from tcpl_plugin.heads import HEADS
 from tcpl_plugin.labelers import AUTO, LABELERS
 from tcpl_plugin.labelers.committee import CommitteeOptions
-from tcpl_plugin.losses import LOSSES
-from tcpl_plugin.losses.tsallis import TsallisOptions
+from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.tsallis import TsallisOptions
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.utils.options import Options
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.labels import joins_classes
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
+from tcpl_plugin.utils.sampling import UNSET
 
 logger = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from tcpl_plugin.data.cache_folder import size_in_words
 from tcpl_plugin.data.row_store import RowStore
-from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.utils.devices import autocast, repeatable
 from tcpl_plugin.utils.features import Features
 from tcpl_plugin.utils.files import FullDiskError, cache_folder
 from tcpl_plugin.utils.progress import progress_bar
+from tcpl_plugin.utils.sampling import generator_for
 from tcpl_plugin.utils.transfer import send
 
 logger = logging.getLogger(__name__)

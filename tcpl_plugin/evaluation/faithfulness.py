@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as vision
 
 from tcpl_plugin.data.operations import GREY
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.evidence import SOURCE, Evidence, EvidenceHead, with_evidence
+from tcpl_plugin.nn.heads.evidence import SOURCE, Evidence, EvidenceHead, with_evidence
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.sampling import UNSET
 
 SHOWN = 3
 """Pictures that a page shows for an answer."""

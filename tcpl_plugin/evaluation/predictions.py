@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import Views
 from tcpl_plugin.evaluation.accuracy import accuracies, rejection_curve
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.passes import collect
 from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.sampling import UNSET
 
 
 @dataclass(frozen=True)

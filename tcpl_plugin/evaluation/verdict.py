@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.utils.sampling import UNSET
 
 LEVEL = 0.05
 """How often a model that is no better than the baseline may be called better, and likewise worse."""

@@ -8,11 +8,11 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.labelers.arrays import Array, checked
 from tcpl_plugin.labelers.probe import fit_probe
 from tcpl_plugin.labelers.space import group_means
 from tcpl_plugin.utils.options import Options, Repeats
+from tcpl_plugin.utils.sampling import UNSET
 
 CRITERIA = ("confidence", "prediction", "prototype")
 

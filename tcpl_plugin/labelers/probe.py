@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import batch_at
-from tcpl_plugin.heads.linear import LinearHead
+from tcpl_plugin.utils.sampling import batch_at
 
 # Those of the frozen `source-only` recipe, so that the probe is that model.
-STEPS, BATCH, RATE = 600, 32, 3e-3
+STEPS, BATCH, RATE, WIDTH = 600, 32, 3e-3, 256
 LEAST_SKILL = 0.25
 """Of the way from chance to a perfect score. Names that classify the source no better than this are not heard."""
 
@@ -30,16 +29,17 @@ def fit_probe(features: Tensor, labels: Tensor, num_classes: int, seed: int = 0)
     features, steps = features.detach().float(), min(STEPS, 2 * len(features))
     with torch.random.fork_rng(devices=()):
         torch.default_generator.manual_seed(seed)
-        head = LinearHead(features.shape[1], num_classes)
+        bottleneck = nn.Linear(features.shape[1], WIDTH, bias=False)
+        head = nn.Sequential(bottleneck, nn.BatchNorm1d(WIDTH), nn.ReLU(), nn.Linear(WIDTH, num_classes))
     optimizer = torch.optim.AdamW(head.parameters(), fused=True)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = RATE * (1 + math.cos(math.pi * step / steps)) / 2
         rows = batch_at(step, BATCH, len(features), seed, "source")
         optimizer.zero_grad()
-        F.cross_entropy(head(features[rows, :, None, None]).logits, labels[rows]).backward()
+        F.cross_entropy(head(features[rows]), labels[rows]).backward()
         optimizer.step()
     head.eval().requires_grad_(False)
-    return lambda asked: torch.cat([head(part[..., None, None]).logits for part in asked.split(1024)])
+    return lambda asked: torch.cat([head(part.float()) for part in asked.split(1024)])
 
 
 def text_scale(cosines: Tensor, labels: Tensor) -> float:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.labelers.arrays import Array, as_probabilities, checked
 from tcpl_plugin.labelers.clustering import clustered, clustering
 from tcpl_plugin.labelers.committee import committee
@@ -24,6 +23,7 @@ from tcpl_plugin.labelers.teaching import corrections, taught
 from tcpl_plugin.labelers.unknown import unknown_class
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.registry import Registry
+from tcpl_plugin.utils.sampling import UNSET
 
 AUTO = "auto"
 Labeler = Callable[[Tensor, Tensor, Tensor], Any]

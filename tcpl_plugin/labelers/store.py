@@ -3,9 +3,9 @@
 import torch
 from torch import Generator, Tensor, nn
 
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.labelers.committee import CRITERIA
 from tcpl_plugin.labelers.proposal import Proposal
+from tcpl_plugin.utils.sampling import UNSET
 
 # How much more often than an image's share of the target it may be drawn. If the first few accepted images filled
 # every batch, the model would learn that any strong view is of their classes, and then accept its own mistakes.

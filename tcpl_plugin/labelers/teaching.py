@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.utils.sampling import UNSET
 
 LOCALITY = 2.0
 """A label's reach falls by a factor of e for each 1 / LOCALITY of cosine."""

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from tcpl_plugin.data.domains import Domain, Images
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.predictions import Predictions, predict
 from tcpl_plugin.evaluation.rejection import RISK, looks_random, threshold_for
 from tcpl_plugin.evaluation.shift import Reference, has_shifted
 from tcpl_plugin.runs.checking import draw_of, keys_of, recognised, trained_on
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError, bulleted
+from tcpl_plugin.utils.sampling import UNSET
 
 logger = logging.getLogger(__name__)
 

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from tcpl_plugin.config.settings import build_config
 from tcpl_plugin.data.domains import Data, Domain
-from tcpl_plugin.data.sampling import UNSET, generator_for
 from tcpl_plugin.data.views import batches
 from tcpl_plugin.evaluation.faithfulness import PERTURBATIONS, SHOWN, Probe, share_nearer
-from tcpl_plugin.heads.evidence import EvidenceHead, Examples
+from tcpl_plugin.nn.heads.evidence import EvidenceHead, Examples
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone
 from tcpl_plugin.training.passes import collect, pooled_features
 from tcpl_plugin.utils.devices import without_tf32
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.sampling import UNSET, generator_for
 
 logger = logging.getLogger(__name__)
 

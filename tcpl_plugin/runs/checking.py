@@ -9,7 +9,6 @@ import numpy as np
 
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.items import Item
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.evaluation.accuracy import wilson_interval
 from tcpl_plugin.evaluation.draws import Draw, read_draw
 from tcpl_plugin.evaluation.predictions import Predictions, score
@@ -19,6 +18,7 @@ from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.given_labels import digests_in
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.sampling import UNSET
 
 BY_CHANCE = 0.001
 """A file whose images are all changed answers is no random sample, if one would be so less often than this."""

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tcpl_plugin.data.images import jpeg_bytes, thumbnail
 from tcpl_plugin.data.scaling import Scale
-from tcpl_plugin.heads import Head
-from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, evidence_images
+from tcpl_plugin.nn.heads import Head
+from tcpl_plugin.nn.heads.evidence import DOMAINS, SOURCE, evidence_images
 from tcpl_plugin.runs.folder import RUN_OUTPUT
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import damaged

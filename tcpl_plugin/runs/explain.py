@@ -8,12 +8,11 @@ from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Box, in_pixels, open_image
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import Views, batches
-from tcpl_plugin.heads import ExampleHead, MemoryHead
-from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
-from tcpl_plugin.heads.example_maps import hottest_boxes, pools_by_mean
+from tcpl_plugin.nn.heads import ExampleHead, MemoryHead
+from tcpl_plugin.nn.heads.evidence import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
+from tcpl_plugin.nn.heads.example_maps import hottest_boxes, pools_by_mean
 from tcpl_plugin.report.explanation import Explanation, Picture, Rival, Term
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.model_file import ModelCard
@@ -21,6 +20,7 @@ from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.passes import collect, evaluating
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.sampling import UNSET
 
 WEAKEST_SHOWN = 2
 PICTURES_REMEMBERED = 512

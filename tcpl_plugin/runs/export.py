@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin.backbones.hub import in_brief
-from tcpl_plugin.heads.evidence import EvidenceHead, evidence_images
+from tcpl_plugin.nn.heads.evidence import EvidenceHead, evidence_images
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.errors import TcplError

@@ -11,11 +11,10 @@ from torch import Tensor
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import Views
 from tcpl_plugin.evaluation.confidence import with_confidence
 from tcpl_plugin.evaluation.predictions import Predictions, predict, target_metrics
-from tcpl_plugin.heads.evidence import SOURCE, evidence_images
+from tcpl_plugin.nn.heads.evidence import SOURCE, evidence_images
 from tcpl_plugin.runs.checking import check, most_precise
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.folder import RunFolder
@@ -29,6 +28,7 @@ from tcpl_plugin.training.task import Task
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import flag
+from tcpl_plugin.utils.sampling import UNSET
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from tcpl_plugin.backbones.own import how_to_bring
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.scaling import Scale
-from tcpl_plugin.heads import HEADS
+from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.runs.folder import RUN_OUTPUT
 from tcpl_plugin.runs.migrate import migrate
 from tcpl_plugin.training.classifier import Classifier

@@ -11,14 +11,14 @@ from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import DATA_KEYS, Config, flattened, several
 from tcpl_plugin.data.datasets import pieces
 from tcpl_plugin.data.domains import Domain, read_domain
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.evidence import SOURCE, EvidenceHead
 from tcpl_plugin.labelers import AUTO
+from tcpl_plugin.nn.heads.evidence import SOURCE, EvidenceHead
 from tcpl_plugin.runs.lineage import read_source_features
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.assembly import EarlierModel
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.sampling import UNSET
 
 logger = logging.getLogger(__name__)
 

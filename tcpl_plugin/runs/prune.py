@@ -12,7 +12,7 @@ import torch
 
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.evaluation.predictions import predict, target_metrics
-from tcpl_plugin.heads.evidence import evidence_images
+from tcpl_plugin.nn.heads.evidence import evidence_images
 from tcpl_plugin.runs.checking import check, keys_of
 from tcpl_plugin.runs.explain import citations
 from tcpl_plugin.runs.folder import RunFolder

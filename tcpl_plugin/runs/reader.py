@@ -14,10 +14,9 @@ from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, Images, read_domain
 from tcpl_plugin.data.items import Item
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.data.views import ImageViews, Views
-from tcpl_plugin.heads.evidence import EvidenceHead, with_evidence
+from tcpl_plugin.nn.heads.evidence import EvidenceHead, with_evidence
 from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.folder import RunFolder
@@ -30,6 +29,7 @@ from tcpl_plugin.training.given_labels import Labels
 from tcpl_plugin.training.task import read_role
 from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.sampling import UNSET
 
 
 class StoredRun:

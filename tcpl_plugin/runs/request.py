@@ -10,7 +10,7 @@ from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import Config, flattened, several, with_implied
 from tcpl_plugin.data.datasets import in_memory, is_path, pieces
 from tcpl_plugin.data.domains import Images
-from tcpl_plugin.heads import HEADS
+from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.labels import StoredLabels
 from tcpl_plugin.runs.settings import read_recipe

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain, read_domain
 from tcpl_plugin.data.lists import list_text, table_text
-from tcpl_plugin.data.sampling import generator_for
 from tcpl_plugin.data.views import PASS_BATCH
 from tcpl_plugin.evaluation.selection import mean_similarity, most_important
-from tcpl_plugin.heads import MemoryHead
+from tcpl_plugin.nn.heads import MemoryHead
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.encoding import starting_backbone
 from tcpl_plugin.training.passes import collect, pooled_features
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.outputs import Output
+from tcpl_plugin.utils.sampling import generator_for
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from tcpl_plugin.data.tables import read_csv, read_text
 from tcpl_plugin.evaluation.draws import CHOSEN, RANDOM, cells, changed_pool
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.evaluation.suggestion import worth_labelling
-from tcpl_plugin.heads.evidence import EvidenceHead
+from tcpl_plugin.nn.heads.evidence import EvidenceHead
 from tcpl_plugin.report.labelling_pages import Worksheet, write_labelling
 from tcpl_plugin.runs.checking import changed_answers, keys_of
 from tcpl_plugin.runs.pages.answers import cases_of, commands_for

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.config.settings import build_config
-from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.heads.evidence import EvidenceHead
+from tcpl_plugin.nn.heads.base import HeadOutput
+from tcpl_plugin.nn.heads.evidence import EvidenceHead
 from tcpl_plugin.tllib.batches import IndexedBatches
 from tcpl_plugin.tllib.datasets import LoopDataset
 from tcpl_plugin.tllib.loop_data import LoopData

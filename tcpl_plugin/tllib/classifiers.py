@@ -14,10 +14,10 @@ from tcpl_plugin.backbones import Backbone, as_maps
 from tcpl_plugin.config.settings import build_config, flattened
 from tcpl_plugin.data.domains import Images
 from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.heads import HEADS, Head
-from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.heads.evidence import EvidenceHead
-from tcpl_plugin.losses.mdd import Mdd, MddOptions
+from tcpl_plugin.nn.heads import HEADS, Head
+from tcpl_plugin.nn.heads.base import HeadOutput
+from tcpl_plugin.nn.heads.evidence import EvidenceHead
+from tcpl_plugin.nn.losses.mdd import Mdd, MddOptions
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.tllib import state

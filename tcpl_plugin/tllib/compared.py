@@ -7,13 +7,13 @@ from typing import Any
 
 from tcpl_plugin.compare.grid import Cell
 from tcpl_plugin.config.settings import READING_KEYS, several
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.tllib.launcher import run_script
 from tcpl_plugin.tllib.settings import is_launcher_setting, script_config
 from tcpl_plugin.training.task import read_task
 from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.outputs import Output
+from tcpl_plugin.utils.sampling import UNSET
 
 TLLIB_IMAGE_SIZE = 224
 

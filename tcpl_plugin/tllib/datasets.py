@@ -16,10 +16,10 @@ from torch.utils.data import Dataset
 from tcpl_plugin.data.datasets import class_names, file_of, innermost
 from tcpl_plugin.data.images import as_rgb, open_image
 from tcpl_plugin.data.items import image_and_label, is_image
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.tllib.folders import Folders
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.sampling import UNSET
 
 ITEMS_TRIED = 8
 

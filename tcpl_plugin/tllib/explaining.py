@@ -14,7 +14,7 @@ from tcpl_plugin.data.images import open_image, thumbnail
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import ImageViews
-from tcpl_plugin.heads.evidence import with_evidence
+from tcpl_plugin.nn.heads.evidence import with_evidence
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.explain import Explainer

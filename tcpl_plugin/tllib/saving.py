@@ -19,7 +19,6 @@ from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.lists import table_text
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.runs.finish import Trained, finish
 from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.runs.model_file import ModelCard
@@ -29,6 +28,7 @@ from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.passes import evaluating
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.sampling import UNSET
 
 logger = logging.getLogger(__name__)
 

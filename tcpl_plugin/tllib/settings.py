@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from tcpl_plugin.config.settings import READING_KEYS, Config, build_config, flattened
-from tcpl_plugin.heads import HEADS
-from tcpl_plugin.losses import LOSSES
+from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.losses import LOSSES
 from tcpl_plugin.runs.settings import resolve
 from tcpl_plugin.utils.errors import TcplError
 

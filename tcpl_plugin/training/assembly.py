@@ -13,10 +13,9 @@ from tcpl_plugin.backbones.lora import add_adapters
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.joined import JoinedViews
-from tcpl_plugin.data.sampling import hold_out
 from tcpl_plugin.data.views import ImageViews, Views
-from tcpl_plugin.heads import HEADS, Head
-from tcpl_plugin.heads.evidence import EvidenceHead
+from tcpl_plugin.nn.heads import HEADS, Head
+from tcpl_plugin.nn.heads.evidence import EvidenceHead
 from tcpl_plugin.training.builder import build_method, build_training, pseudo_label_view
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_domains, preprocessing_of, starting_backbone, text_scorer
@@ -27,6 +26,7 @@ from tcpl_plugin.training.task import Task
 from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.sampling import hold_out
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.heads.linear import LinearHead
 from tcpl_plugin.labelers.committee import CRITERIA
 from tcpl_plugin.labelers.store import LabelStore
-from tcpl_plugin.losses import LOSSES, Loss
-from tcpl_plugin.losses.base import LossOptions
-from tcpl_plugin.losses.cross_entropy import PseudoLabelCrossEntropy, SourceCrossEntropy
-from tcpl_plugin.losses.tsallis import Tsallis
+from tcpl_plugin.nn.heads.linear import LinearHead
+from tcpl_plugin.nn.losses import LOSSES, Loss
+from tcpl_plugin.nn.losses.base import LossOptions
+from tcpl_plugin.nn.losses.cross_entropy import PseudoLabelCrossEntropy, SourceCrossEntropy
+from tcpl_plugin.nn.losses.tsallis import Tsallis
 from tcpl_plugin.training.callbacks import Projection
 from tcpl_plugin.training.centroid_labels import CentroidLabels
 from tcpl_plugin.training.classifier import Classifier

@@ -1,6 +1,6 @@
 """The callback that ties the head's evidence to real images."""
 
-from tcpl_plugin.heads.evidence import EvidenceHead
+from tcpl_plugin.nn.heads.evidence import EvidenceHead
 from tcpl_plugin.training.passes import project_head
 from tcpl_plugin.training.training import Callback, Training
 

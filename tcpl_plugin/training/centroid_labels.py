@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tcpl_plugin.losses.shot import Shot, centroid_labels
+from tcpl_plugin.nn.losses.shot import Shot, centroid_labels
 from tcpl_plugin.training.passes import collect
 from tcpl_plugin.training.training import Callback, Training
 from tcpl_plugin.utils import ranks

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.heads import Head
-from tcpl_plugin.heads.base import HeadOutput
+from tcpl_plugin.nn.heads import Head
+from tcpl_plugin.nn.heads.base import HeadOutput
 from tcpl_plugin.training.confidence import Confidence
 from tcpl_plugin.utils.features import Encoded, Features
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.domains import CORRECTED
-from tcpl_plugin.data.sampling import derive_seed, generator_for, sample_by_class
 from tcpl_plugin.labelers import LABELERS, Proposal, fit_probe, propose
 from tcpl_plugin.labelers.committee import CommitteeOptions
 from tcpl_plugin.training.callbacks import evenly_spaced
@@ -18,6 +17,7 @@ from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast
 from tcpl_plugin.utils.errors import diverged
 from tcpl_plugin.utils.options import Repeats, count_of
+from tcpl_plugin.utils.sampling import derive_seed, generator_for, sample_by_class
 
 COMMITTEE_REFRESHES, LABELER_REFRESHES = 11, 3
 SOURCE_SAMPLE = 4096

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tcpl_plugin.heads.base import HeadOutput, Step
-from tcpl_plugin.losses import Loss
+from tcpl_plugin.nn.heads.base import HeadOutput, Step
+from tcpl_plugin.nn.losses import Loss
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Encoded

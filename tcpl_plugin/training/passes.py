@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tcpl_plugin.backbones.probing import in_eval_mode
-from tcpl_plugin.data.sampling import UNSET, generator_for
 from tcpl_plugin.data.views import Views, batches
-from tcpl_plugin.heads.evidence import SOURCE, TARGET, EvidenceHead, Examples
 from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, Verdict, vote
+from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, EvidenceHead, Examples
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.suspects import suspect_labels
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast, without_tf32
 from tcpl_plugin.utils.features import Encoded, Features
+from tcpl_plugin.utils.sampling import UNSET, generator_for
 
 
 @contextmanager

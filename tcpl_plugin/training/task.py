@@ -14,11 +14,11 @@ from tcpl_plugin.data.classes import UNKNOWN, Classes
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.datasets import pieces
 from tcpl_plugin.data.domains import Domain, Images, read_domain
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.training.given_labels import Labels, digests_in, labelled_images, merged_labels, without_unknown
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.files import digest_of
+from tcpl_plugin.utils.sampling import UNSET
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tcpl_plugin.config.training import TrainingOptions
-from tcpl_plugin.data.sampling import derive_seed
-from tcpl_plugin.losses.adversary import GradientReversal
+from tcpl_plugin.nn.losses.adversary import GradientReversal
 from tcpl_plugin.training.optimizers import create_optimizer, learning_rate
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast, can_compile_for, choose_dtype, compiled, seed_device, without_tf32
+from tcpl_plugin.utils.sampling import derive_seed
 
 STEPS_THAT_REPAY_COMPILING = 1000
 STEPS_FETCHED_AHEAD = 2

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tcpl_plugin.data.sampling import batch_at, generator_for
 from tcpl_plugin.data.views import Views
 from tcpl_plugin.labelers.store import LabelStore
 from tcpl_plugin.training.classifier import Classifier
@@ -15,6 +14,7 @@ from tcpl_plugin.training.method import Batch, Method
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import diverged
 from tcpl_plugin.utils.features import Encoded, concatenated
+from tcpl_plugin.utils.sampling import batch_at, generator_for
 from tcpl_plugin.utils.transfer import send
 
 LOG_EVERY = 10

@@ -16,7 +16,7 @@ from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.images import open_image
-from tcpl_plugin.heads import HEADS
+from tcpl_plugin.nn.heads import HEADS
 
 RED, GREY = (200, 30, 30), (100, 100, 100)
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.example_maps import hottest_boxes
 from tcpl_plugin.nn import ExampleHead, Examples, Features
+from tcpl_plugin.nn.heads.example_maps import hottest_boxes
 from tcpl_plugin.training.suspects import RIDGE, suspect_labels
+from tcpl_plugin.utils.sampling import UNSET
 
 LABELS = torch.tensor([0] * 9 + [1] * 2 + [2])
 AS_STORED = {"atol": 2e-3, "rtol": 0}  # the examples are kept in half precision

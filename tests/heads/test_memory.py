@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads import memory_bank
-from tcpl_plugin.heads.base import HeadOutput, Step
-from tcpl_plugin.heads.memory import MemoryHead, MemoryOptions
+from tcpl_plugin.nn.heads import memory_bank
+from tcpl_plugin.nn.heads.base import HeadOutput, Step
+from tcpl_plugin.nn.heads.memory import MemoryHead, MemoryOptions
+from tcpl_plugin.utils.sampling import UNSET
 
 CLASSES, WIDTH, RATE = 4, 5, 0.01
 

@@ -8,13 +8,13 @@ import torch
 from synthetic import CLASSES, COMMITTEE, write_domain
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.heads.evidence import DOMAINS, SOURCE, TARGET
-from tcpl_plugin.heads.projection import assign_images
-from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
-from tcpl_plugin.heads.windows import coarsened
+from tcpl_plugin.nn.heads.base import HeadOutput
+from tcpl_plugin.nn.heads.evidence import DOMAINS, SOURCE, TARGET
+from tcpl_plugin.nn.heads.projection import assign_images
+from tcpl_plugin.nn.heads.prototype import PrototypeHead, PrototypeOptions
+from tcpl_plugin.nn.heads.windows import coarsened
 from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.utils.sampling import UNSET
 
 
 def patch_at(head, maps, size, row, column):

@@ -5,13 +5,13 @@ import math
 import pytest
 import torch
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.base import known_cross_entropy
-from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
 from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, vote
 from tcpl_plugin.labelers.store import LabelStore
-from tcpl_plugin.losses.tsallis import tsallis_entropy
+from tcpl_plugin.nn.heads.base import known_cross_entropy
+from tcpl_plugin.nn.heads.prototype_losses import discrimination_loss, disentangling_loss
+from tcpl_plugin.nn.losses.tsallis import tsallis_entropy
 from tcpl_plugin.training.optimizers import OptimizerOptions, learning_rate
+from tcpl_plugin.utils.sampling import UNSET
 
 
 @pytest.mark.parametrize(("classes", "expected"), [(12, 11.9088), (65, 70.5355)])

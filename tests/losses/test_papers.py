@@ -8,9 +8,9 @@ from torch import nn
 
 from tcpl_plugin.config import recipes
 from tcpl_plugin.evaluation.selection import mean_similarity
-from tcpl_plugin.heads import HEADS
-from tcpl_plugin.heads.evidence import SOURCE, TARGET, Examples
-from tcpl_plugin.losses.shot import centroid_labels
+from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, Examples
+from tcpl_plugin.nn.losses.shot import centroid_labels
 from tcpl_plugin.training.builder import build_method
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.method import Batch

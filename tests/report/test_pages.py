@@ -18,8 +18,8 @@ from synthetic import CLASSES, read_json, read_rows, write_domain
 from tcpl_plugin import load
 from tcpl_plugin.evaluation.grouping import groups_of
 from tcpl_plugin.evaluation.verdict import in_words
-from tcpl_plugin.heads import HEADS
-from tcpl_plugin.heads.evidence import EvidenceHead, evidence_images
+from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.heads.evidence import EvidenceHead, evidence_images
 from tcpl_plugin.report.explanation import INEXACT_MAPS
 from tcpl_plugin.runs import explain
 from tcpl_plugin.runs.reader import StoredRun

@@ -19,9 +19,9 @@ from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.evaluation import faithfulness
-from tcpl_plugin.heads import HEADS
-from tcpl_plugin.heads.evidence import EvidenceHead
-from tcpl_plugin.heads.prototype import PrototypeHead, PrototypeOptions
+from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.heads.evidence import EvidenceHead
+from tcpl_plugin.nn.heads.prototype import PrototypeHead, PrototypeOptions
 from tcpl_plugin.runs.audit import audit
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.explain import Explainer

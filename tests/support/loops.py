@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 
 import tcpl_plugin
 from tcpl_plugin.backbones import create_backbone
-from tcpl_plugin.data.sampling import batch_at
+from tcpl_plugin.utils.sampling import batch_at
 
 TRANSFORM = transforms.Compose(
     [transforms.Resize((16, 16)), transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.5] * 3)]

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from tcpl_plugin import load, main
 from tcpl_plugin.config import recipes
 from tcpl_plugin.data import pixels
-from tcpl_plugin.heads.windows import coarsened
+from tcpl_plugin.nn.heads.windows import coarsened
 from tcpl_plugin.utils import ranks
 
 HEADS = ["examples", *(pytest.param(name, marks=pytest.mark.slow) for name in ("prototype", "memory"))]

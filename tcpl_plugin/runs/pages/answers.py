@@ -7,7 +7,6 @@ from pathlib import Path
 
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import Views
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.report.cases import Case
@@ -15,6 +14,7 @@ from tcpl_plugin.report.commands import Commands
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.explain import Explainer
 from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.utils.sampling import UNSET
 
 
 def cases_of(

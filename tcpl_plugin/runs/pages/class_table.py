@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.report.run_report import Tile
 from tcpl_plugin.training.task import Task
+from tcpl_plugin.utils.sampling import UNSET
 
 CHANGES_SHOWN = 16
 

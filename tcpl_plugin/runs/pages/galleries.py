@@ -2,12 +2,12 @@
 
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import open_image
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.heads import MemoryHead
+from tcpl_plugin.nn.heads import MemoryHead
 from tcpl_plugin.report.run_report import Strip, Tile
 from tcpl_plugin.runs.explain import Explainer, citations
 from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.utils.sampling import UNSET
 
 MOST_CITED_SHOWN = 8
 MATCHES_SHOWN = 2

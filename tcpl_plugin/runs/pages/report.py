@@ -8,13 +8,12 @@ import torch
 from matplotlib.figure import Figure
 
 from tcpl_plugin.config.settings import Config, several
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.data.views import ImageViews, Views
 from tcpl_plugin.evaluation.accuracy import rejection_curve
 from tcpl_plugin.evaluation.health import examine
 from tcpl_plugin.evaluation.predictions import Predictions
 from tcpl_plugin.evaluation.verdict import LABELS_TO_CHECK, in_words
-from tcpl_plugin.heads.evidence import EvidenceHead, evidence_images
+from tcpl_plugin.nn.heads.evidence import EvidenceHead, evidence_images
 from tcpl_plugin.report import charts
 from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.commands import Commands
@@ -33,6 +32,7 @@ from tcpl_plugin.runs.pages.galleries import build_gallery
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.outputs import PAGE_PICTURES
+from tcpl_plugin.utils.sampling import UNSET
 
 CASES_SHOWN = 4
 LABELS_TO_SUGGEST = 20

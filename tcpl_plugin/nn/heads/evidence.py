@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.base import Head
+from tcpl_plugin.nn.heads.base import Head
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Encoded, Features
+from tcpl_plugin.utils.sampling import UNSET
 
 DOMAINS = ("source", "target")
 SOURCE, TARGET = range(len(DOMAINS))

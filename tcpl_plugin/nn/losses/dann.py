@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.losses.adversary import DiscriminatorOptions, DomainAdversary
-from tcpl_plugin.losses.base import Loss
+from tcpl_plugin.nn.heads.base import HeadOutput
+from tcpl_plugin.nn.losses.adversary import DiscriminatorOptions, DomainAdversary
+from tcpl_plugin.nn.losses.base import Loss
 
 
 class Dann(Loss):

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.data.sampling import UNSET
 from tcpl_plugin.utils.features import Encoded, Features
 from tcpl_plugin.utils.options import Options
+from tcpl_plugin.utils.sampling import UNSET
 
 
 class HeadOutput(NamedTuple):

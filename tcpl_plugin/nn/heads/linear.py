@@ -3,7 +3,7 @@
 from pydantic import Field
 from torch import Tensor, nn
 
-from tcpl_plugin.heads.base import Head, HeadOutput, in_fp32
+from tcpl_plugin.nn.heads.base import Head, HeadOutput, in_fp32
 from tcpl_plugin.utils.features import Encoded, Features
 from tcpl_plugin.utils.options import Options
 

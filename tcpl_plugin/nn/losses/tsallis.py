@@ -3,8 +3,8 @@
 from pydantic import Field
 from torch import Tensor
 
-from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.losses.base import Loss, certainty_weights
+from tcpl_plugin.nn.heads.base import HeadOutput
+from tcpl_plugin.nn.losses.base import Loss, certainty_weights
 from tcpl_plugin.utils.options import Options
 
 DEFAULT_WEIGHT = 3

@@ -4,8 +4,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
-from tcpl_plugin.heads.base import Step
-from tcpl_plugin.heads.linear import LinearHead, LinearOptions
+from tcpl_plugin.nn.heads.base import Step
+from tcpl_plugin.nn.heads.linear import LinearHead, LinearOptions
 
 LABEL_SMOOTHING = 0.1
 

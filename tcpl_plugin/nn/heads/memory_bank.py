@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.base import in_fp32
+from tcpl_plugin.nn.heads.base import in_fp32
+from tcpl_plugin.utils.sampling import UNSET
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8

@@ -5,10 +5,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.heads.linear import two_layer_classifier
-from tcpl_plugin.losses.adversary import AdversaryOptions, GradientReversal
-from tcpl_plugin.losses.base import Loss
+from tcpl_plugin.nn.heads.base import HeadOutput
+from tcpl_plugin.nn.heads.linear import two_layer_classifier
+from tcpl_plugin.nn.losses.adversary import AdversaryOptions, GradientReversal
+from tcpl_plugin.nn.losses.base import Loss
 
 
 class MddOptions(AdversaryOptions):

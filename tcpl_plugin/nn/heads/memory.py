@@ -7,13 +7,13 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.base import HeadOutput, Step
-from tcpl_plugin.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Origins
-from tcpl_plugin.heads.linear import LinearHead, LinearOptions
-from tcpl_plugin.heads.memory_bank import SHARPNESS, MemoryBank
+from tcpl_plugin.nn.heads.base import HeadOutput, Step
+from tcpl_plugin.nn.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Origins
+from tcpl_plugin.nn.heads.linear import LinearHead, LinearOptions
+from tcpl_plugin.nn.heads.memory_bank import SHARPNESS, MemoryBank
 from tcpl_plugin.utils.features import Encoded
 from tcpl_plugin.utils.ranks import gathered
+from tcpl_plugin.utils.sampling import UNSET
 
 
 class MemoryOptions(LinearOptions):

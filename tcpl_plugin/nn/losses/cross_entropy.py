@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.base import Step, known_cross_entropy
-from tcpl_plugin.losses.base import Loss
+from tcpl_plugin.nn.heads.base import Step, known_cross_entropy
+from tcpl_plugin.nn.losses.base import Loss
 
 
 class SourceCrossEntropy(Loss):

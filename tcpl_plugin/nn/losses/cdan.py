@@ -4,9 +4,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from tcpl_plugin.heads.base import HeadOutput
-from tcpl_plugin.losses.adversary import DiscriminatorOptions, DomainAdversary
-from tcpl_plugin.losses.base import Loss
+from tcpl_plugin.nn.heads.base import HeadOutput
+from tcpl_plugin.nn.losses.adversary import DiscriminatorOptions, DomainAdversary
+from tcpl_plugin.nn.losses.base import Loss
 
 # Office-Home (65 classes × 256) fits, as in tllib's recipes; DomainNet does not.
 WIDEST_OUTER_PRODUCT = 2**15

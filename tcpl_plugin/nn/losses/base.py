@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from tcpl_plugin.heads.base import Step
+from tcpl_plugin.nn.heads.base import Step
 from tcpl_plugin.utils.options import Options
 
 

@@ -7,14 +7,14 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
-from tcpl_plugin.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Origins
-from tcpl_plugin.heads.example_choice import candidates, well_spread
-from tcpl_plugin.heads.example_maps import adding_up_to, hottest_boxes
+from tcpl_plugin.nn.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
+from tcpl_plugin.nn.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Origins
+from tcpl_plugin.nn.heads.example_choice import candidates, well_spread
+from tcpl_plugin.nn.heads.example_maps import adding_up_to, hottest_boxes
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Encoded, Features
 from tcpl_plugin.utils.options import Options
+from tcpl_plugin.utils.sampling import UNSET
 
 CITED = 3
 SCALE = 10

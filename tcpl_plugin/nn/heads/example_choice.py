@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.heads.evidence import SOURCE, Examples
+from tcpl_plugin.nn.heads.evidence import SOURCE, Examples
 
 CANDIDATES_A_PLACE = 4
 """A large class is thinned to this many images for each one that is kept, before any is encoded."""

@@ -5,9 +5,9 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.base import Step, known_cross_entropy
-from tcpl_plugin.losses.base import Loss, LossOptions
+from tcpl_plugin.nn.heads.base import Step, known_cross_entropy
+from tcpl_plugin.nn.losses.base import Loss, LossOptions
+from tcpl_plugin.utils.sampling import UNSET
 
 
 class ShotOptions(LossOptions):

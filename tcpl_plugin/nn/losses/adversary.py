@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.losses.base import LossOptions, certainty_weights
+from tcpl_plugin.nn.losses.base import LossOptions, certainty_weights
 
 
 class AdversaryOptions(LossOptions):

@@ -7,13 +7,12 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
-from tcpl_plugin.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
-from tcpl_plugin.heads.evidence import SOURCE, TARGET, Evidence, EvidenceHead, Examples, Origins
-from tcpl_plugin.heads.linear import LinearHead, LinearOptions
-from tcpl_plugin.heads.projection import assign_images, assign_patches, nearest_images, nearest_patches
-from tcpl_plugin.heads.prototype_losses import discrimination_loss, disentangling_loss
-from tcpl_plugin.heads.windows import (
+from tcpl_plugin.nn.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
+from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, Evidence, EvidenceHead, Examples, Origins
+from tcpl_plugin.nn.heads.linear import LinearHead, LinearOptions
+from tcpl_plugin.nn.heads.projection import assign_images, assign_patches, nearest_images, nearest_patches
+from tcpl_plugin.nn.heads.prototype_losses import discrimination_loss, disentangling_loss
+from tcpl_plugin.nn.heads.windows import (
     Pooling,
     best_patches,
     coarsened,
@@ -28,6 +27,7 @@ from tcpl_plugin.heads.windows import (
 )
 from tcpl_plugin.utils.features import Encoded, Features
 from tcpl_plugin.utils.options import Repeats
+from tcpl_plugin.utils.sampling import UNSET
 
 OTHER_CLASS_WEIGHT = -0.5
 DISTILLATION_WEIGHT = 2

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.data.sampling import UNSET
+from tcpl_plugin.utils.sampling import UNSET
 
 
 def _runner_up_lead(cosines: Tensor, labels: Tensor) -> Tensor:
