@@ -18,7 +18,7 @@ from tcpl_plugin.nn.heads import HEADS, ExampleHead
 from tcpl_plugin.nn.heads.base import Step
 from tcpl_plugin.nn.heads.evidence import Examples, evidence_images
 from tcpl_plugin.training.labelling import SOURCE_SAMPLE
-from tcpl_plugin.training.suspects import suspect_labels
+from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.utils.devices import autocast, choose_device, choose_dtype, prepare_device
 from tcpl_plugin.utils.sampling import sample_by_class
 

@@ -13,7 +13,6 @@ from tcpl_plugin.backbones.built_in import BUILT_IN, build_built_in
 from tcpl_plugin.backbones.checkpoint import Checkpoint
 from tcpl_plugin.backbones.hub import is_hugging_face
 from tcpl_plugin.backbones.hugging_face import build_hugging_face
-from tcpl_plugin.backbones.layout import as_maps
 from tcpl_plugin.backbones.own import build_own, is_own, is_timm
 from tcpl_plugin.backbones.preprocessing import from_config
 from tcpl_plugin.backbones.probing import check_maps
@@ -22,7 +21,7 @@ from tcpl_plugin.backbones.timm_models import build_timm, timm_network
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.progress import announce
 
-__all__ = ["BUILT_IN", "Backbone", "as_maps", "create_backbone", "fingerprint"]
+__all__ = ["BUILT_IN", "Backbone", "create_backbone", "fingerprint"]
 
 logger = logging.getLogger(__name__)
 

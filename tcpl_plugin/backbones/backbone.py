@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.backbones.layout import WrappedNetwork, as_maps
+from tcpl_plugin.backbones.layout import WrappedNetwork
+from tcpl_plugin.utils.features import as_maps
 from tcpl_plugin.backbones.own import OwnNetwork
 from tcpl_plugin.backbones.preprocessing import from_config
 from tcpl_plugin.backbones.probing import in_eval_mode, noise_image

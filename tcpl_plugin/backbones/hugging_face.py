@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from tcpl_plugin.backbones.checkpoint import Tensors
 from tcpl_plugin.backbones.hub import NO_FOREIGN_CODE, pretrained_model, published_config, using_transformers
-from tcpl_plugin.backbones.layout import WrappedNetwork, as_maps
+from tcpl_plugin.backbones.layout import WrappedNetwork
+from tcpl_plugin.utils.features import as_maps
 from tcpl_plugin.backbones.preprocessing import as_config, from_config, from_processor
 from tcpl_plugin.backbones.probing import map_shape
 from tcpl_plugin.backbones.request import Built, Request

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.backbones.layout import WrappedNetwork, as_maps
+from tcpl_plugin.backbones.layout import WrappedNetwork
+from tcpl_plugin.utils.features import as_maps
 from tcpl_plugin.backbones.preprocessing import TORCHVISION, from_config
 from tcpl_plugin.backbones.probing import map_shape
 from tcpl_plugin.backbones.request import Built, Request

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from tcpl_plugin.backbones.lora import LoraOptions
 from tcpl_plugin.config.training import TrainingOptions
-from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.data.scaling import Range
 from tcpl_plugin.data.views import MEMORY_GIB
 from tcpl_plugin.labelers import AUTO, LABELERS

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Generator, Tensor
 
-from tcpl_plugin.data.augment import AugmentOptions, strong_view, weak_view
+from tcpl_plugin.nn.augment import AugmentOptions, strong_view, weak_view
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.pixels import open_pixels
 from tcpl_plugin.utils.features import Encoded, Features, concatenated

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tcpl_plugin.config.settings import LAYOUT_KEYS, Config, build_config, several
-from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, Images, read_domain
 from tcpl_plugin.data.items import Item

@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.config.settings import Config
-from tcpl_plugin.data.augment import AugmentOptions, strong_view, weak_view
+from tcpl_plugin.nn.augment import AugmentOptions, strong_view, weak_view
 from tcpl_plugin.data.datasets import file_of
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Preprocessing

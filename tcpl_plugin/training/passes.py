@@ -12,7 +12,7 @@ from tcpl_plugin.data.views import Views, batches
 from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, Verdict, vote
 from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, EvidenceHead, Examples
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.suspects import suspect_labels
+from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast, without_tf32

@@ -1,10 +1,13 @@
 """What a backbone makes of images."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from tcpl_plugin.utils.errors import TcplError, flag
 
 
 class Features(NamedTuple):
@@ -31,3 +34,24 @@ def concatenated(batches: Sequence[Encoded]) -> Encoded:
     if isinstance(batches[0], Features):
         return Features(*map(torch.cat, zip(*batches, strict=True)))
     return torch.cat(list(batches))  # type: ignore[arg-type]
+
+
+def as_maps(output: Tensor, network: nn.Module) -> Tensor:
+    """Lay a network's vectors, tokens or channels-last maps out as (B, D, H, W)."""
+    if output.ndim == 2:
+        return output[:, :, None, None]
+    if output.ndim == 3:
+        patches = output[:, getattr(network, "num_prefix_tokens", 0) :]
+        side = math.isqrt(patches.shape[1])
+        if side * side != patches.shape[1]:
+            raise TcplError(
+                f"This backbone's tokens are not a square grid of patches. Choose another {flag('--backbone')}."
+            )
+        return patches.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    return output.permute(0, 3, 1, 2) if getattr(network, "output_fmt", "NCHW") == "NHWC" else output
+
+
+def rows_of(encoded: Encoded, start: int, stop: int) -> Encoded:
+    if isinstance(encoded, Features):
+        return Features(encoded.maps[start:stop], encoded.pooled[start:stop])
+    return encoded[start:stop]

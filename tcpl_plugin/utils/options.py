@@ -1,9 +1,11 @@
 """The base of every component's typed settings."""
 
 import math
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 
 Repeats = PositiveInt | Literal["epoch"]
 
@@ -20,6 +22,22 @@ class Options(BaseModel):
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+Kind = TypeVar("Kind", bound=Options)
+
+
+def checked_options(kind: type[Kind], values: dict[str, Any], section: str) -> Kind:
+    """`kind(**values)`, with a message that names each fault by its recipe key in `section`."""
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        known, faults = [f"{section}.{name}" for name in kind.model_fields], []
+        for fault in error.errors():
+            key = f"{section}.{fault['loc'][0]}"
+            reason = f"{fault['msg']}." if key in known else f"There is no such option.{suggestion(key, known)}"
+            faults.append(f"{key}: {reason}")
+        raise TcplError(f"Some options cannot be used:{bulleted(faults)}") from error
 
 
 def count_of(repeats: Repeats, epochs: float) -> int:

@@ -35,11 +35,21 @@ def batch_at(step: int, batch_size: int, count: int, seed: int, domain: str) -> 
     )
 
 
+def rank_in_class(labels: Tensor) -> Tensor:
+    """For each image, how many of its class come before it."""
+    (ordered, order), positions = labels.sort(stable=True), torch.arange(len(labels), device=labels.device)
+    return order.scatter(0, order, positions - torch.searchsorted(ordered, ordered))
+
+
 def sample_by_class(labels: Tensor, count: int) -> Tensor:
     """The first `count` images, which content order makes random, and more of any class that has too few among them."""
-    (ordered, order), positions = labels.sort(stable=True), torch.arange(len(labels))
-    rank = order.scatter(0, order, positions - torch.searchsorted(ordered, ordered))
-    return ((positions < count) | (rank < FEWEST_OF_A_CLASS)).nonzero()[:, 0]
+    return ((torch.arange(len(labels)) < count) | (rank_in_class(labels) < FEWEST_OF_A_CLASS)).nonzero()[:, 0]
+
+
+def spread_by_class(labels: Tensor, most: int) -> Tensor:
+    """At most `most` images of each class, at even strides through it, in order."""
+    rank, size = rank_in_class(labels), labels.bincount()[labels]
+    return (rank * most % size < most).nonzero()[:, 0]
 
 
 def hold_out(labels: Tensor, share: float) -> Tensor:

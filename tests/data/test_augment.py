@@ -6,8 +6,8 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as vision
 
-from tcpl_plugin.data import operations as ops
-from tcpl_plugin.data.augment import RAND_AUGMENT, AugmentOptions, strong_view, weak_view
+from tcpl_plugin.nn import operations as ops
+from tcpl_plugin.nn.augment import RAND_AUGMENT, AugmentOptions, strong_view, weak_view
 
 SIDE = 40
 

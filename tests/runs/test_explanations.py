@@ -12,7 +12,7 @@ from synthetic import contents, read_json
 from torch import nn
 
 from tcpl_plugin import TcplError, load
-from tcpl_plugin.data.augment import AugmentOptions
+from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.images import Preprocessing

@@ -16,7 +16,7 @@ class HeadOutput(NamedTuple):
     """`logits` (B, C), `features` (B, features_dim), and the head's own `detail`. `.rows(start, stop)` slices them."""
 
     logits: Tensor
-    """(B, C). Cross-entropy, alignment and the committee use these."""
+    """(B, C). Cross-entropy, alignment and the pseudo-labeler use these."""
     features: Tensor
     """(B, features_dim). Alignment works on these."""
     detail: Tensor | None = None
@@ -33,10 +33,10 @@ class Step(NamedTuple):
     source: Any = None
     labels: Any = None
     images: Any = None
-    """The source images' indices."""
+    """The source images' indices. None where the loop does not say."""
     target: Any = None
     pseudo_labelled: Any = None
-    """Other target images."""
+    """The target images that have pseudo-labels."""
     pseudo_labels: Any = None
     """Theirs, or UNSET."""
     target_images: Any = None
@@ -89,6 +89,11 @@ class Head(nn.Module):
         self.options: Any = options or self.options_type()
         self.features_dim: int = getattr(self.options, "width", in_features)
 
+    @classmethod
+    def sized_for(cls, options: Any, class_sizes: Tensor) -> Any:
+        """`options`, with no more room than a source with these counts (C,) can fill."""
+        return options
+
     def forward(self, encoded: Encoded) -> HeadOutput:
         raise NotImplementedError
 
@@ -120,11 +125,7 @@ class Head(nn.Module):
         return None
 
     def losses(self, step: Step) -> dict[str, Tensor]:
-        """The head's own terms, weighted."""
-        return {}
-
-    def target_losses(self, target: HeadOutput) -> dict[str, Tensor]:
-        """Those of its terms that need no label. Some of tllib's scripts show the target in a call of its own."""
+        """The head's own terms, weighted. In a plain loop, the outputs in `step` have no `detail`."""
         return {}
 
     def observe(self, step: Step) -> dict[str, Tensor]:

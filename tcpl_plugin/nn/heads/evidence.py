@@ -86,6 +86,11 @@ class Examples:
 class EvidenceHead(Head):
     """Each class has U *units*, examples, prototypes or slots, each tied to a training image."""
 
+    @property
+    def candidates_per_class(self) -> int | None:
+        """How many images of a class `project` needs to be offered, or None for all. It bounds the cost."""
+        return None
+
     def projection_points(self, epochs: float) -> list[float]:
         """Fractions of a run of `epochs` source epochs at which to `project`, besides its end."""
         return []

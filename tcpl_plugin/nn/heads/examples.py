@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from tcpl_plugin.nn.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
 from tcpl_plugin.nn.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Origins
-from tcpl_plugin.nn.heads.example_choice import candidates, well_spread
+from tcpl_plugin.nn.heads.example_choice import CANDIDATES_A_PLACE, candidates, well_spread
 from tcpl_plugin.nn.heads.example_maps import adding_up_to, hottest_boxes
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import Encoded, Features
@@ -100,13 +100,30 @@ class ExampleHead(EvidenceHead):
             return output.logits
         _, similarity, weight = self._terms(output.detail, output.features)
         # A class with no example gets the lowest score that there can be.
-        return torch.where(weight[..., 0] > 0, (similarity * weight).sum(-1), -SCALE)
+        scores = torch.where(weight[..., 0] > 0, (similarity * weight).sum(-1), -SCALE)
+        return torch.where((self.images != UNSET).any(), scores, output.logits)
+
+    @property
+    def quota(self) -> int:
+        """The most examples that a class keeps."""
+        in_all = min(max(KEPT_OF_A_CLASS * self.num_classes, FEWEST_IN_ALL), MOST_IN_ALL)
+        return self.options.per_class or max(CITED, in_all // self.num_classes)
+
+    @property
+    def candidates_per_class(self) -> int:
+        return CANDIDATES_A_PLACE * self.quota
+
+    def reserve(self) -> None:
+        """Make room for all the examples now, so that the buffers keep their shapes, as an EMA of the model needs."""
+        shape = self.num_classes, max(CITED, self.quota)
+        self.rows, self.images = self.rows.new_zeros(shape), self.images.new_full(shape, UNSET)
+        self.own_keys = self.own_keys.new_zeros(self.rows.numel(), self.own_keys.shape[1])
+        self.learned_keys = self.learned_keys.new_zeros(self.rows.numel(), self.options.width)
 
     @torch.no_grad()
     def project(self, examples: Examples) -> None:
         """Choose the labelled images that may be cited, and keep what the present weights see in them."""
-        in_all = min(max(KEPT_OF_A_CLASS * self.num_classes, FEWEST_IN_ALL), MOST_IN_ALL)
-        quota = self.options.per_class or max(CITED, in_all // self.num_classes)
+        quota = self.quota
         if not len(offered := candidates(examples, quota)):
             raise TcplError("The head needs labelled images to cite, and has none.")
         pooled = torch.cat([encoded.pooled.cpu() for _, encoded in examples.encode(offered)])
@@ -115,10 +132,11 @@ class ExampleHead(EvidenceHead):
             members = (labels == label).nonzero()[:, 0]
             kept.append(members[well_spread(centred[members], examples.of_target[offered[members]], quota)])
         sizes = torch.tensor([len(members) for members in kept])
-        in_use = torch.arange(max(CITED, int(sizes.max()))) < sizes[:, None]
+        in_use = torch.arange(max(self.rows.shape[1], int(sizes.max()))) < sizes[:, None]
         order, device = torch.cat(kept), self.rows.device
         rows = torch.zeros(in_use.shape, dtype=torch.long).masked_scatter(in_use, torch.arange(len(order)))
-        own_keys, self.learned_keys = self._keys(pooled[order].to(device))
+        spare_rows = 0, 0, 0, max(0, len(self.own_keys) - len(order))
+        own_keys, self.learned_keys = (F.pad(keys, spare_rows) for keys in self._keys(pooled[order].to(device)))
         self.own_keys = own_keys.half().float()  # as they are stored
         self.rows = rows.to(device)
         self.images = examples.images[offered[order]][rows].masked_fill(~in_use, UNSET).to(device)
@@ -179,6 +197,8 @@ class ExampleHead(EvidenceHead):
         """The keys are most of the head's size. In use they are fp32, which a CPU multiplies faster."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}own_keys"] = self.own_keys.half()
+        for name in ("rows", "images"):  # copies, since an EMA writes its means into a state_dict's tensors
+            destination[prefix + name] = getattr(self, name).clone()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """How many examples there are depends on the data."""

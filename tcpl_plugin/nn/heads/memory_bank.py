@@ -1,13 +1,13 @@
 """IDC's memory: for each class, slots of a key, a learned value, an age and a source image."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tcpl_plugin.nn.heads.base import in_fp32
-from tcpl_plugin.utils.sampling import UNSET
+from tcpl_plugin.utils.sampling import UNSET, rank_in_class
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
@@ -32,6 +32,10 @@ class MemoryBank(nn.Module):
 
     The values and their Adam state are buffers. They learn in `learn`, in any training loop, with no optimizer to
     remember, and a slot that is written anew can start its Adam state anew.
+
+    Args:
+        summed: A score is the sum over the slots read, and not their mean.
+        by_contribution: Read the slots of highest similarity × value, so that one of low value is passed over.
     """
 
     keys: Tensor
@@ -41,9 +45,17 @@ class MemoryBank(nn.Module):
     moments: Tensor
     updates: Tensor
 
-    def __init__(self, num_classes: int, slots: int, width: int, neighbours: int, summed: bool = False) -> None:
+    def __init__(
+        self,
+        num_classes: int,
+        slots: int,
+        width: int,
+        neighbours: int,
+        summed: bool = False,
+        by_contribution: bool = False,
+    ) -> None:
         super().__init__()
-        self.neighbours, self.summed = min(neighbours, slots), summed
+        self.neighbours, self.summed, self.by_contribution = min(neighbours, slots), summed, by_contribution
         self.first_value = 1 / self.neighbours if summed else 1.0  # so that scores start in [0, 1]
         self.register_buffer("keys", torch.zeros(num_classes, slots, width))
         self.register_buffer("values", torch.full((num_classes, slots), self.first_value))
@@ -52,11 +64,20 @@ class MemoryBank(nn.Module):
         self.register_buffer("moments", torch.zeros(num_classes, slots, 2))
         self.register_buffer("updates", torch.zeros(num_classes, slots))
 
+    @property
+    def slots(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def filled(self) -> Tensor:
+        """(C, slots). A slot that was written in a plain loop has a key, and no image until it is projected."""
+        return (self.images != UNSET) | (self.keys.sum(2) != 0)
+
     @in_fp32
     def similarities(self, queries: Tensor) -> Tensor:
         """(B, C, slots): (cosine + 1) / 2, and -1 at empty slots."""
         cosines = F.linear(F.normalize(queries, dim=1), self.keys.flatten(0, 1)).unflatten(1, self.values.shape)
-        return ((cosines + 1) / 2).masked_fill(self.images == UNSET, -1)
+        return ((cosines + 1) / 2).masked_fill(~self.filled, -1)
 
     @in_fp32
     def similarities_within(self, queries: Tensor, classes: Tensor) -> Tensor:
@@ -64,10 +85,14 @@ class MemoryBank(nn.Module):
         if len(self.keys) <= FEW_CLASSES:
             return self.similarities(queries)[torch.arange(classes.shape[0], device=classes.device)[:, None], classes]
         cosines = (self.keys[classes] @ F.normalize(queries, dim=1)[:, None, :, None])[..., 0]
-        return ((cosines + 1) / 2).masked_fill(self.images[classes] == UNSET, -1)
+        return ((cosines + 1) / 2).masked_fill(~self.filled[classes], -1)
 
-    def read(self, similarities: Tensor) -> Reading:
-        slots = _largest((similarities * RESOLUTION).long(), self.neighbours)
+    def read(self, similarities: Tensor, classes: Tensor) -> Reading:
+        """From the `similarities` (..., slots) within the banks of `classes` (...)."""
+        worth = similarities
+        if self.by_contribution:
+            worth = torch.where(similarities > -1, similarities * self.values[classes], -1)
+        slots = _largest((worth * RESOLUTION).long(), self.neighbours)
         similarity = similarities.gather(-1, slots)
         filled = (similarity > -1).float()
         return Reading(slots, similarity, filled if self.summed else filled / filled.sum(-1, keepdim=True).clamp(min=1))
@@ -96,27 +121,27 @@ class MemoryBank(nn.Module):
     def mark_read(self, reading: Reading, classes: Tensor) -> None:
         self.ages *= self._total_by_slot(reading, classes, reading.share) == 0
 
-    def write(self, keys: Tensor, labels: Tensor, images: Tensor, evict: bool = True) -> None:
-        """Store a batch of source features.
+    def write(self, keys: Tensor, labels: Tensor, images: Tensor) -> None:
+        """Store a batch of source features. `images` is UNSET where it is not known which they are.
 
         An image already in the bank gets a new key and keeps its value and age. The others, in batch order, take
-        empty slots and then (with `evict`) the oldest that this batch does not use. Any left over are dropped.
+        empty slots and then the oldest that this batch does not use. Any left over are dropped.
         """
         size, slots = len(labels), self.values.shape[1]
         earlier = torch.ones(size, size, dtype=torch.bool, device=keys.device).tril(-1)
         same_class = labels[:, None] == labels
-        first = ~(earlier & same_class & (images[:, None] == images)).any(1)
-        own_slot = self.images[labels] == images[:, None]
+        known = (images != UNSET)[:, None]
+        first = ~(earlier & same_class & known & (images[:, None] == images)).any(1)
+        own_slot = known & (self.images[labels] == images[:, None])
         held = own_slot.any(1)
         new = first & ~held
 
         in_use = torch.zeros_like(self.ages).index_add(0, labels, own_slot.long()) > 0
-        empty = self.images == UNSET
-        urgency = torch.where(empty, self.ages.max() + 1, self.ages).masked_fill(in_use if evict else ~empty, -1)
+        urgency = torch.where(self.filled, self.ages, self.ages.max() + 1).masked_fill(in_use, -1)
         queue = _largest(urgency[labels], min(size, slots))
-        turn = (earlier & same_class & new).sum(1)
-        offered = queue.gather(1, turn.clamp(max=queue.shape[1] - 1)[:, None])[:, 0]
-        admitted = new & (turn < slots) & (urgency[labels, offered] >= 0)
+        place = (earlier & same_class & new).sum(1)
+        offered = queue.gather(1, place.clamp(max=queue.shape[1] - 1)[:, None])[:, 0]
+        admitted = new & (place < slots) & (urgency[labels, offered] >= 0)
         slot = torch.where(held, own_slot.long().argmax(1), offered)
 
         # A row with nothing to write repeats one that has, or rewrites what is there: the shapes stay fixed.
@@ -129,6 +154,24 @@ class MemoryBank(nn.Module):
         self.ages[at] = self.ages[at].masked_fill(fresh, 0)
         self.updates[at] = self.updates[at].masked_fill(fresh, 0)
         self.moments[at] = self.moments[at].masked_fill(fresh[:, None], 0)
+
+    def refill(self, keys: Tensor, labels: Tensor, images: Tensor, values: Tensor) -> None:
+        """Hold these images and no others. No class has more of them than slots."""
+        for state in (self.keys, self.ages, self.moments, self.updates):
+            state.zero_()
+        self.images.fill_(UNSET)
+        self.values.fill_(self.first_value)
+        at = labels, rank_in_class(labels)
+        self.keys[at], self.images[at], self.values[at] = F.normalize(keys, dim=1), images, values
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """A bank may have been sized for the source that it was trained on."""
+        for name, buffer in list(self.named_buffers()):
+            stored = state_dict.get(prefix + name, buffer)
+            if stored.shape[1] != buffer.shape[1]:
+                setattr(self, name, buffer.new_empty(len(buffer), stored.shape[1], *buffer.shape[2:]))
+        self.neighbours = min(self.neighbours, self.slots)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _total_by_slot(self, reading: Reading, classes: Tensor, amounts: Tensor) -> Tensor:
         positions = classes[..., None] * self.values.shape[1] + reading.slots

@@ -7,9 +7,8 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.nn.heads.base import HeadOutput, Step, in_fp32, known_cross_entropy
+from tcpl_plugin.nn.heads.base import HeadOutput, Step, in_fp32
 from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, Evidence, EvidenceHead, Examples, Origins
-from tcpl_plugin.nn.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.nn.heads.projection import assign_images, assign_patches, nearest_images, nearest_patches
 from tcpl_plugin.nn.heads.prototype_losses import discrimination_loss, disentangling_loss
 from tcpl_plugin.nn.heads.windows import (
@@ -26,20 +25,37 @@ from tcpl_plugin.nn.heads.windows import (
     window_places,
 )
 from tcpl_plugin.utils.features import Encoded, Features
-from tcpl_plugin.utils.options import Repeats
+from tcpl_plugin.utils.options import Options, Repeats
 from tcpl_plugin.utils.sampling import UNSET
 
 OTHER_CLASS_WEIGHT = -0.5
-DISTILLATION_WEIGHT = 2
-# Only a prototype's direction counts. Its length sets how fast that turns, and is kept through projections.
-PROTOTYPE_DEVIATION = 0.1
+CANDIDATES_PER_CLASS = 256
+"""Images of a class among which `distinct` projection looks. It bounds the cost on a large source."""
+TCPL_PAPER = {
+    "per_class": 10,
+    "channels": 128,
+    "pool_sizes": (1, 2, 3),
+    "pooling": "max",
+    "grid": 64,
+    "similarity": "dot",
+    "scale": 0.1,
+    "max_overlap": 1,
+    "learn_weights": True,
+    "discrimination_weight": 0.88,
+    "projection": "nearest",
+    "guessed_evidence": True,
+    "projection_start": 0.48,
+    "projections": "epoch",
+    "box": "percentile",
+}
+"""The published settings, as in the recipe `tcpl-paper`."""
 
 
-class PrototypeOptions(LinearOptions):
+class PrototypeOptions(Options):
     per_class: int = Field(default=3, ge=1)
     """Prototypes of each class (M)."""
-    channels: int = Field(default=128, ge=1)
-    """Length of a prototype."""
+    channels: int = Field(default=256, ge=1)
+    """Length of a prototype, and the width of the features."""
     pool_sizes: tuple[PositiveInt, ...] = Field(default=(2, 3), min_length=1)
     """Sides of the patches, in cells of the grid."""
     max_overlap: float = Field(default=0.25, ge=0, le=1)
@@ -52,11 +68,11 @@ class PrototypeOptions(LinearOptions):
     """Batch norm after the 1×1 convolution."""
     similarity: Literal["cosine", "dot"] = "cosine"
     """Between a patch and a prototype of length 1."""
-    scale: float = Field(default=7, gt=0)
-    """Multiplies the scores."""
+    scale: float = Field(default=3.5, gt=0)
+    """Multiplies each prototype's similarity."""
     learn_weights: bool = False
     """Learn the last layer from +1 and -0.5. Off, a class's score is the sum over its own prototypes alone."""
-    discrimination_weight: float = Field(default=0.88, ge=0)
+    discrimination_weight: float = Field(default=0, ge=0)
     """Weight of the cross-domain prototype discrimination loss (λ1)."""
     disentangling_weight: float = Field(default=1e-4, ge=0)
     """Weight of the decision disentangling loss (λ2). It acts only with learn_weights."""
@@ -64,13 +80,11 @@ class PrototypeOptions(LinearOptions):
     """How much the target counts against the source, in that first loss and in projection (η)."""
     guessed_evidence: bool = False
     """Let prototypes be patches of pseudo-labelled target images too, whose classes are the model's own guesses."""
-    teacher: bool = True
-    """Train a linear classifier beside the prototypes and distil it into them. It has no part in a prediction."""
     projection: Literal["distinct", "nearest"] = "distinct"
     """nearest takes each prototype's nearest patch, as published. distinct gives each another image, and no suspect."""
-    projection_start: float = Field(default=0.6, ge=0, le=1)
+    projection_start: float = Field(default=0.8, ge=0, le=1)
     """Share of the run before the first projection."""
-    projections: Repeats = 2
+    projections: Repeats = 1
     """How many projections come before the one that ends the run, or 'epoch' for one a pass over the source."""
     box: Literal["window", "percentile"] = "window"
     """The box around a match: the best patch, or as published the top 5% of the upsampled similarity map."""
@@ -79,9 +93,11 @@ class PrototypeOptions(LinearOptions):
 class PrototypeHead(EvidenceHead):
     """TCPL's head: a class's score is a weighted sum of its prototypes' best similarities to the image's patches.
 
-    It takes feature maps (B, D, H, W). `HeadOutput.detail` is (B, 2, C, M): each prototype's best similarity, and its
-    best cosine. The default options are ours, and the recipe `tcpl-paper` holds the published ones. Used alone, its
-    prototypes are never projected onto images; `PrototypeClassifier` does that.
+    z_c = Σ_j W_cj · max_b sim(b, p_j), over the patches b of the embedded maps (B, D, H, W). The logits are these
+    scores, so any loss on them trains the prototypes p. The features are the mean embedded cell; with the
+    discrimination loss on, each class's best cosine follows it, since that loss is computed from the features.
+    `HeadOutput.detail` is each prototype's best similarity (B, C, M). The default options are ours, and the recipe
+    `tcpl-paper` holds the published ones.
     Reference: Gao, Ma and Xu, "Learning Transferable Conceptual Prototypes", arXiv 2310.08071.
 
     Args:
@@ -110,22 +126,17 @@ class PrototypeHead(EvidenceHead):
         shape = (num_classes, options.per_class)
         self.convolution = nn.Linear(in_features, options.channels, bias=not options.batch_norm)
         self.norm = nn.BatchNorm1d(options.channels) if options.batch_norm else nn.Identity()
-        self.prototypes = nn.Parameter(PROTOTYPE_DEVIATION * torch.randn(*shape, options.channels))
+        self.prototypes = nn.Parameter(F.normalize(torch.randn(*shape, options.channels), dim=2))
         self.weights = None
         if options.learn_weights:
             own_class = torch.eye(num_classes, dtype=torch.bool)[:, :, None].expand(-1, *shape)
             self.weights = nn.Parameter(torch.where(own_class, 1, OTHER_CLASS_WEIGHT).contiguous())
-        self.teacher = LinearHead(in_features, num_classes, options) if options.teacher else None
-        self.features_dim = options.width if options.teacher else options.channels
+        self.features_dim = options.channels + (num_classes if options.discrimination_weight else 0)
         self.register_buffer("in_use", torch.ones(shape, dtype=torch.bool))
         self.register_buffer("origin_images", torch.full(shape, UNSET))
         self.register_buffer("origin_domains", torch.full(shape, UNSET))
         self.register_buffer("origin_places", torch.zeros(*shape, 3, dtype=torch.long))
         self.register_buffer("origin_boxes", torch.zeros(*shape, 4))
-
-    @in_fp32
-    def features(self, encoded: Encoded) -> Tensor:
-        return self.embedding(encoded) if self.teacher is None else self.teacher.features(encoded)
 
     @in_fp32
     def embedding(self, encoded: Encoded) -> Tensor:
@@ -136,57 +147,37 @@ class PrototypeHead(EvidenceHead):
         embedded = self._embed(encoded)
         patches = self._pool(embedded)
         products = self._compare(self._comparable(patches))
-        similarities = cosines = _at(products, self._winners(products, encoded))
-        if self.options.similarity == "dot":  # one product serves both
-            lengths = patches.norm(dim=2).clamp(min=1e-12)
-            winners = self._winners((products / lengths[..., None, None]).detach(), encoded)
-            cosines = _at(products, winners) / lengths.gather(1, winners.flatten(1)).view_as(winners)
-        detail = torch.stack([similarities, cosines.masked_fill(~self.in_use, -1)], 1)
-        if self.teacher is None:
-            return HeadOutput(self._weigh(similarities), embedded.mean((2, 3)), detail)
-        teacher = self.teacher(encoded)
-        return HeadOutput(teacher.logits, teacher.features, detail)
-
-    def scores(self, output: HeadOutput) -> Tensor:
-        assert output.detail is not None
-        return self._weigh(output.detail[:, 0])
-
-    def linear_logits(self, output: HeadOutput) -> Tensor | None:
-        return None if self.teacher is None else output.logits
+        similarities = _at(products, self._winners(products, encoded))
+        features = embedded.mean((2, 3)).relu()
+        if self.options.discrimination_weight:
+            cosines = similarities if self.options.similarity == "cosine" else self._cosines(patches, products, encoded)
+            features = torch.cat([features, cosines.masked_fill(~self.in_use, -1).amax(2)], 1)
+        return HeadOutput(self._weigh(similarities), features, similarities)
 
     def nearest_class(self, output: HeadOutput) -> Tensor:
         assert output.detail is not None
-        return output.detail[:, 0].masked_fill(~self.in_use, -torch.inf).amax(2).argmax(1)
+        return output.detail.masked_fill(~self.in_use, -torch.inf).amax(2).argmax(1)
 
     def losses(self, step: Step) -> dict[str, Tensor]:
         options, losses = self.options, {}
         if options.discrimination_weight:
-            strong = None if step.pseudo_labelled is None else step.pseudo_labelled.detail[:, 1]
-            losses["discrimination"] = options.discrimination_weight * discrimination_loss(
-                step.source.detail[:, 1], step.labels, strong, step.pseudo_labels, options.target_weight
-            )
+            source = step.source.features[:, options.channels :]
+            target = None if step.pseudo_labelled is None else step.pseudo_labelled.features[:, options.channels :]
+            loss = discrimination_loss(source, step.labels, target, step.pseudo_labels, options.target_weight)
+            losses["discrimination"] = options.discrimination_weight * loss
         if self.weights is not None:
             losses["disentangling"] = options.disentangling_weight * disentangling_loss(self.weights)
-        if self.teacher is not None:
-            loss = F.cross_entropy(self.scores(step.source), step.labels)
-            if step.pseudo_labelled is not None:
-                loss = loss + known_cross_entropy(self.scores(step.pseudo_labelled), step.pseudo_labels)
-            losses["prototypes"] = loss
-        return losses if step.target is None else losses | self.target_losses(step.target)
+        return losses
 
-    def target_losses(self, target: HeadOutput) -> dict[str, Tensor]:
-        if self.teacher is None:
-            return {}
-        # Its predictions, not its probabilities: those of a teacher that is still unsure would flatten the scores.
-        confidence, predictions = target.logits.detach().softmax(1).max(1)
-        disagreement = F.cross_entropy(self.scores(target), predictions, reduction="none")
-        return {"distillation": DISTILLATION_WEIGHT * (confidence * disagreement).mean()}
+    @property
+    def candidates_per_class(self) -> int | None:
+        return CANDIDATES_PER_CLASS if self.options.projection == "distinct" else None
 
     def projection_points(self, epochs: float) -> list[float]:
         start = self.options.projection_start
         if (count := self.options.projections) == "epoch":
             return [epoch / epochs for epoch in range(max(1, round(start * epochs)), round(epochs))]
-        return [start + (1 - start) * turn / count for turn in range(count)]
+        return [start + (1 - start) * number / count for number in range(count)]
 
     @torch.no_grad()
     def project(self, examples: Examples) -> None:
@@ -208,9 +199,8 @@ class PrototypeHead(EvidenceHead):
             for row, patches, cosines in zip(rows.tolist(), all_patches, all_cosines, strict=True):
                 chosen, prototypes = (assign_patches if distinct else nearest_patches)(cosines, assigned[row])
                 at = int(examples.labels[row]), prototypes
-                self.prototypes[at] = F.normalize(patches[chosen], dim=1) * self.prototypes[at].norm(
-                    dim=1, keepdim=True
-                )
+                lengths = self.prototypes[at].norm(dim=1, keepdim=True)  # kept, as they set how fast a prototype turns
+                self.prototypes[at] = F.normalize(patches[chosen], dim=1) * lengths
                 self.origin_images[at], self.origin_domains[at] = int(examples.images[row]), int(examples.domains[row])
                 self.origin_places[at] = places[chosen]
                 by_patch = F.normalize(self.prototypes[at], dim=1) @ self._comparable(patches).T
@@ -238,6 +228,12 @@ class PrototypeHead(EvidenceHead):
             return best_patches(similarities)
         clashes = (window_overlaps(self._windows(encoded)[1]) > self.options.max_overlap + 1e-4).float()
         return distinct_winners(similarities, clashes, self.in_use if in_use is None else in_use)
+
+    def _cosines(self, patches: Tensor, products: Tensor, encoded: Encoded) -> Tensor:
+        """Each prototype's best cosine (B, C, M), from its dot products (B, N, C, M) with the patches (B, N, D)."""
+        lengths = patches.norm(dim=2).clamp(min=1e-12)
+        winners = self._winners((products / lengths[..., None, None]).detach(), encoded)
+        return _at(products, winners) / lengths.gather(1, winners.flatten(1)).view_as(winners)
 
     def _locate(self, by_patch: Tensor, winners: Tensor, encoded: Encoded) -> tuple[Tensor, Tensor]:
         """The boxes (..., 4) and the similarity maps (..., H, W) of matches, from `by_patch` (..., N)."""

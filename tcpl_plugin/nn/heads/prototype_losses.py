@@ -7,9 +7,8 @@ from torch.nn import functional as F
 from tcpl_plugin.utils.sampling import UNSET
 
 
-def _runner_up_lead(cosines: Tensor, labels: Tensor) -> Tensor:
+def _runner_up_lead(best: Tensor, labels: Tensor) -> Tensor:
     """r̃ - r: over the labelled images, the mean best cosine to another class's prototypes less that to their own."""
-    best = cosines.amax(2)
     own_class = labels[:, None] == torch.arange(best.shape[1], device=best.device)
     lead = best.masked_fill(own_class, -2).amax(1) - (best * own_class).sum(1)
     known = labels != UNSET
@@ -19,7 +18,7 @@ def _runner_up_lead(cosines: Tensor, labels: Tensor) -> Tensor:
 def discrimination_loss(
     source: Tensor, labels: Tensor, target: Tensor | None, pseudo_labels: Tensor | None, target_weight: float
 ) -> Tensor:
-    """L_cdpd = exp(r̃ˢ + η·r̃ᵗ - rˢ - η·rᵗ) (equation 2), from each image's best cosine to each prototype (B, C, M)."""
+    """L_cdpd = exp(r̃ˢ + η·r̃ᵗ - rˢ - η·rᵗ) (equation 2), from each image's best cosine in each class (B, C)."""
     lead = _runner_up_lead(source, labels)
     if target is not None and pseudo_labels is not None:
         lead = lead + target_weight * _runner_up_lead(target, pseudo_labels)

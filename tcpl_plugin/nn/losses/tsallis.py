@@ -12,7 +12,7 @@ DEFAULT_WEIGHT = 3
 
 class TsallisOptions(Options):
     weight: float | None = Field(default=None, ge=0)
-    """Weight of Tsallis entropy beside the committee, times the number of classes. By default 3 with even classes."""
+    """Weight of Tsallis entropy, times the number of classes. By default the pseudo-labeler has none."""
     alpha: float = Field(default=1.9, gt=1)
     """The entropic index."""
     temperature: float = Field(default=2.5, gt=0)
@@ -30,9 +30,12 @@ class Tsallis(Loss):
     needs = ("target",)
 
     def forward(self, source: HeadOutput, target: HeadOutput) -> Tensor:
-        entropy = tsallis_entropy(target.logits, self.options.alpha, self.options.temperature)
-        weight = DEFAULT_WEIGHT if self.options.weight is None else self.options.weight
-        return weight / target.logits.shape[1] * entropy
+        return weighted_tsallis_entropy(target.logits, self.options)
+
+
+def weighted_tsallis_entropy(logits: Tensor, options: TsallisOptions) -> Tensor:
+    weight = DEFAULT_WEIGHT if options.weight is None else options.weight
+    return weight / logits.shape[1] * tsallis_entropy(logits, options.alpha, options.temperature)
 
 
 def tsallis_entropy(logits: Tensor, alpha: float, temperature: float) -> Tensor:

@@ -94,9 +94,9 @@ shear_x, shear_y = partial(_with_entry, 0, 1, 1), partial(_with_entry, 1, 0, 1)
 translate_x, translate_y = partial(_with_entry, 0, 2, -2), partial(_with_entry, 1, 2, -2)
 
 
-def cutout(images: Tensor, boxes: Tensor) -> Tensor:
+def cutout(images: Tensor, boxes: Tensor, fill: float = GREY) -> Tensor:
     """Paint boxes (B, 4) grey. They are fractions: left, top, right, bottom."""
-    centres = (torch.arange(images.shape[-1], device=boxes.device) + 0.5) / images.shape[-1]
+    down, across = ((torch.arange(side, device=boxes.device) + 0.5) / side for side in images.shape[2:])
     left, top, right, bottom = boxes[..., None].unbind(1)
-    rows, columns = (centres >= top) & (centres < bottom), (centres >= left) & (centres < right)
-    return images.masked_fill(rows[:, None, :, None] & columns[:, None, None], GREY)
+    rows, columns = (down >= top) & (down < bottom), (across >= left) & (across < right)
+    return images.masked_fill(rows[:, None, :, None] & columns[:, None, None], fill)

@@ -11,7 +11,13 @@ ROWS_AT_ONCE = 4096
 
 
 def suspect_labels(features: Tensor, labels: Tensor) -> Tensor:
-    """Mark each image that a classifier fitted to all the other images clearly puts in another class.
+    """Mark the images whose label has too little `label_support`. A class is never marked as a whole."""
+    suspect = label_support(features, labels) < LEAST_SUPPORT
+    return suspect & (labels[~suspect].bincount(minlength=int(labels.max()) + 1) > 0)[labels]
+
+
+def label_support(features: Tensor, labels: Tensor) -> Tensor:
+    """The score of each image's label as a share of the best score, by a classifier fitted to all the other images.
 
     The classifier is a ridge regression, whose leave-one-out answers have a closed form (Allen's PRESS, 1974), so the
     time is linear in the images. Each class weighs the same, or a small one would be suspect for being small.
@@ -21,7 +27,7 @@ def suspect_labels(features: Tensor, labels: Tensor) -> Tensor:
         labels: (N,), counted from 0.
 
     Returns:
-        (N,) booleans. A class is never marked as a whole.
+        (N,), from 0 to 1.
     """
     centre, sizes = features.mean(0), labels.bincount()
     weights = len(labels) / sizes.count_nonzero() / sizes
@@ -36,10 +42,9 @@ def suspect_labels(features: Tensor, labels: Tensor) -> Tensor:
         gram += weighted.T @ points
         sums += weighted.T @ wanted
     inverse = torch.linalg.inv(gram.double()).float()
-    coefficients, marks = inverse @ sums, []
+    coefficients, shares = inverse @ sums, []
     for points, weighted, wanted in map(rows, parts):
         leverage = (points @ inverse * weighted).sum(1, keepdim=True)
         scores = points @ coefficients - leverage * wanted  # the leave-one-out scores, times 1 - leverage
-        marks.append((scores * wanted).sum(1) < LEAST_SUPPORT * scores.amax(1))
-    suspect = torch.cat(marks)
-    return suspect & (labels[~suspect].bincount(minlength=len(sizes)) > 0)[labels]
+        shares.append((scores * wanted).sum(1) / scores.amax(1).clamp(min=1e-12))
+    return torch.cat(shares).clamp(0, 1)

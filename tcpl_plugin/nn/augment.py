@@ -1,4 +1,4 @@
-"""Weak views (a crop and a flip) and FixMatch's strong ones, made in batches on the images' device.
+"""Weak views (a crop and a flip) and strong ones, made in batches on the images' device.
 
 Every random number is drawn on the CPU, so a seed gives the same views on any device and nothing waits for a GPU.
 """
@@ -10,8 +10,9 @@ from typing import Literal
 import torch
 from pydantic import Field
 from torch import Generator, Tensor
+from torch.nn import functional as F
 
-from tcpl_plugin.data import operations as ops
+from tcpl_plugin.nn import operations as ops
 from tcpl_plugin.utils.options import Options
 from tcpl_plugin.utils.transfer import send
 
@@ -33,6 +34,9 @@ RAND_AUGMENT: list[tuple[Callable[[Tensor, Tensor], Tensor], float, float]] = [
     (ops.translate_y, -0.3, 0.3),
 ]
 WIDEST_ASPECT = 4 / 3
+# The ranges of `distorted_view`. The zoom goes both ways, since a target may be seen from nearer or from farther.
+ZOOM, RADIANS, SHEAR, SHIFT = (0.5, 1.8), 0.35, 0.25, 0.2
+SATURATION, CONTRAST, BRIGHTNESS = (0, 1.6), (0.5, 1.5), 0.15
 
 
 class AugmentOptions(Options):
@@ -43,7 +47,7 @@ class AugmentOptions(Options):
     flip: bool = True
     """Mirror half of the views. Turn it off for text and digits."""
     operations: int = Field(default=2, ge=0)
-    """Random operations in a strong view."""
+    """Random operations in one of FixMatch's strong views."""
     cutout: float = Field(default=0.5, ge=0, le=1)
     """Largest side of a strong view's grey square, as a share of the image's."""
 
@@ -68,7 +72,42 @@ def weak_view(pixels: Tensor, size: int, options: AugmentOptions, generator: Gen
 
 def strong_view(pixels: Tensor, size: int, options: AugmentOptions, generator: Generator) -> Tensor:
     """A weak view, then RandAugment and Cutout, as in FixMatch (Sohn et al., 2020)."""
-    views = weak_view(pixels, size, options, generator)
+    return _rand_augment(weak_view(pixels, size, options, generator), options, generator)
+
+
+def fixmatch_view(inputs: Tensor, options: AugmentOptions, generator: Generator) -> Tensor:
+    """RandAugment and Cutout on a model's inputs (B, C, H, W). Each channel's extremes stand for black and white."""
+    low, high = inputs.amin((0, 2, 3), keepdim=True), inputs.amax((0, 2, 3), keepdim=True)
+    level = (high - low).clamp(min=1e-6) / 255
+    square = F.interpolate((inputs - low) / level, max(inputs.shape[2:]), mode="bilinear")
+    views = _rand_augment(square.round().to(torch.uint8), options, generator)
+    return F.interpolate(views.float(), inputs.shape[2:], mode="bilinear") * level + low
+
+
+def distorted_view(inputs: Tensor, options: AugmentOptions, generator: Generator) -> Tensor:
+    """A random warp, change of colour and Cutout of a model's inputs (B, C, H, W), however they are normalised."""
+
+    def between(low: float, high: float) -> Tensor:
+        return low + (high - low) * torch.rand(len(inputs), generator=generator)
+
+    def for_each_image(amounts: Tensor) -> Tensor:
+        return send(amounts, inputs.device)[:, None, None, None]
+
+    zoom, angle = between(*map(math.log, ZOOM)).exp(), between(-RADIANS, RADIANS)
+    cos, sin = zoom * angle.cos(), zoom * angle.sin()
+    rows = [cos, between(-SHEAR, SHEAR) - sin, between(-SHIFT, SHIFT), sin, cos, between(-SHIFT, SHIFT)]
+    matrices = send(torch.stack(rows, 1).view(-1, 2, 3), inputs.device)
+    grid = F.affine_grid(matrices, list(inputs.shape), align_corners=False)
+    views = F.grid_sample(inputs, grid, padding_mode="reflection", align_corners=False)
+
+    low, high = inputs.amin(), inputs.amax()
+    views = torch.lerp(views.mean(1, keepdim=True), views, for_each_image(between(*SATURATION)))
+    views = torch.lerp(views.mean((1, 2, 3), keepdim=True), views, for_each_image(between(*CONTRAST)))
+    views = views + for_each_image(between(-BRIGHTNESS, BRIGHTNESS)) * (high - low)
+    return ops.cutout(views.clamp(low, high), _cutout_boxes(inputs, options, generator), fill=0)
+
+
+def _rand_augment(views: Tensor, options: AugmentOptions, generator: Generator) -> Tensor:
     for _ in range(options.operations):
         choices = torch.randint(len(RAND_AUGMENT), (len(views),), generator=generator)
         strengths = send(torch.rand(len(views), generator=generator), views.device)
@@ -76,6 +115,10 @@ def strong_view(pixels: Tensor, size: int, options: AugmentOptions, generator: G
             operation, low, high = RAND_AUGMENT[choice]
             rows = send((choices == choice).nonzero()[:, 0], views.device)
             views[rows] = operation(views[rows], low + (high - low) * strengths[rows])
+    return ops.cutout(views, _cutout_boxes(views, options, generator))
+
+
+def _cutout_boxes(views: Tensor, options: AugmentOptions, generator: Generator) -> Tensor:
     centres = torch.rand(len(views), 2, generator=generator)
     reach = torch.rand(len(views), 1, generator=generator) * options.cutout / 2
-    return ops.cutout(views, send(torch.cat([centres - reach, centres + reach], 1), views.device))
+    return send(torch.cat([centres - reach, centres + reach], 1), views.device)

@@ -1,0 +1,244 @@
+"""The pseudo-labeler for fine-tuning: a proposer gives each label, and TCPL's committee checks it on strong views."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from tcpl_plugin.labelers.criteria import CommitteeOptions, Predictions, criteria_met
+from tcpl_plugin.nn.augment import AugmentOptions, distorted_view, fixmatch_view
+from tcpl_plugin.nn.feature_queue import FeatureQueue
+from tcpl_plugin.nn.losses.tsallis import TsallisOptions, weighted_tsallis_entropy
+from tcpl_plugin.utils import ranks
+from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.options import checked_options
+from tcpl_plugin.utils.sampling import UNSET, generator_for
+
+TCPL_PAPER = {
+    "proposer": "model",
+    "augmentation": "fixmatch",
+    "views": 3,
+    "threshold": 0.97,
+    "prototype": True,
+    "surest_share": 1,
+    "consistency_weight": 0,
+}
+"""The published settings, as in the recipe `tcpl-paper`. Tsallis entropy has the weight 1 there."""
+INTERVAL, SLOWING = 50, 20
+"""Steps between two runs of the proposer. Features move less as training goes on, so later it is steps / SLOWING."""
+LABEL_WEIGHT = 0.3
+"""Beside the consistency loss. At full weight, the labels hold the model to the proposer's early mistakes."""
+TEMPERATURE = 2.5
+"""MCC's. It softens the predictions of the consistency loss, so that a sure mistake can still be undone."""
+
+
+class ConsistencyPseudoLabeler(nn.Module):
+    """Self-training on the target, for any classifier that gives logits and features. It makes no pass of its own.
+
+    It keeps the features of the last steps, and now and then a proposer labels them: by default, our clustering. A new
+    image gets the label ŷ of its neighbours among them. The label is kept if it is among the surest of its class, and
+    the committee agrees (equation 5 of Gao, Ma and Xu, arXiv 2310.08071). With p and q the softened predictions on the
+    image and on a strong view of it, and π the proposed share of each class, the loss is
+
+        weight · mean(mask · CE(strong view, ŷ)) + Σ_c w_c (1 - 2 Σ_i p_ic q_ic / Σ_i (p_ic + q_ic)),  w ∝ √π.
+
+    The second term lets a class win back images from another, which labels alone would never do.
+
+    Args:
+        target_dataset: Only for `attach`: any Dataset of images or of (image, label) pairs. Its labels are not used.
+        labeler: The proposer: "auto" for our clustering, any registered labeler, or "model" for the model's own answer.
+        class_shares: "even" if you know that the target has every class in about equal numbers.
+        recipe: "tcpl-paper", for the published settings.
+        unknown: The target may hold images of other classes, which are then not trained on.
+        seed: Of the strong views. By default, torch's own.
+        **options: A recipe's `committee` keys, such as `threshold` and `views`. `tsallis` and `augment` take their
+            sections as dictionaries.
+
+    Example:
+        labeler = tcpl_plugin.ConsistencyPseudoLabeler()
+        y, f = classifier(torch.cat([x_s, x_t]))
+        (y_s, y_t), (f_s, f_t) = y.chunk(2), f.chunk(2)
+        pseudo_loss, mask, pseudo_labels = labeler(classifier, x_t, y_t, f_t, f_s, labels_s)
+    """
+
+    counters: Tensor
+    """The seed, the steps taken, and the step of the last proposal. `_counters` is their copy on the host."""
+
+    def __init__(
+        self,
+        target_dataset: Any = None,
+        labeler: str = "auto",
+        class_shares: str = "unknown",
+        *,
+        recipe: str | None = None,
+        unknown: bool = False,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if recipe not in (None, "tcpl-paper"):
+            raise TcplError(f"A pseudo-labeler's recipe is tcpl-paper, not '{recipe}'. IDC has no pseudo-labels.")
+        if class_shares not in ("unknown", "even"):
+            raise TcplError(f"class_shares is 'unknown' or 'even', not {class_shares!r}.")
+        tsallis = ({"weight": 1} if recipe else {}) | options.pop("tsallis", {})
+        self.tsallis = checked_options(TsallisOptions, tsallis, "tsallis")
+        self.augment = checked_options(AugmentOptions, options.pop("augment", {}), "augment")
+        proposer = {} if labeler in ("auto", "committee") else {"proposer": labeler}
+        self.options = checked_options(CommitteeOptions, (TCPL_PAPER if recipe else {}) | proposer | options, "committee")
+        self.target_dataset, self.class_shares, self.unknown = target_dataset, class_shares, unknown
+        self.interval, self.queue = INTERVAL, FeatureQueue()
+        self._counters = [torch.initial_seed() % 2**63 if seed is None else seed, 0, 0]
+        self.register_buffer("counters", torch.tensor(self._counters))
+
+    def forward(
+        self,
+        classifier: nn.Module,
+        x_t: Tensor,
+        y_t: Tensor,
+        f_t: Tensor,
+        f_s: Tensor,
+        labels_s: Tensor,
+        strong_views: Sequence[Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, a mask (B,) that is 1 where a label is accepted and 0 elsewhere, and the pseudo-labels (B,).
+
+        Args:
+            classifier: In training mode. It is called on the strong views.
+            x_t: The target's batch (B, C, H, W), as the classifier took it.
+            y_t: Its logits (B, C).
+            f_t: Its features (B, F).
+            f_s: The source's features (B, F).
+            labels_s: The source's labels (B,).
+            strong_views: Strong views of `x_t`, if you make your own.
+        """
+        if f_t.shape[1:] == y_t.shape[1:] and hasattr(getattr(classifier, "module", classifier), "step"):
+            raise TcplError("MDD's second output is no feature. Use classifier(x, return_features=True), or bottleneck.")
+        self.to(y_t.device)
+        self.begin_step(y_t.shape[1])
+        views = strong_views or self.strong_views(x_t)
+        with running_statistics_kept(classifier):
+            losses, mask, labels = self.losses(_predicting(classifier), views, y_t, f_t, f_s, labels_s)
+        return torch.stack(list(losses.values())).sum(), mask, labels
+
+    def accepted_counts(self, num_classes: int) -> list[int]:
+        """How many labels of each class were accepted, among the last thousand or so target images.
+
+        Args:
+            num_classes: C.
+        """
+        return self.queue.accepted_counts(num_classes)
+
+    def begin_step(self, num_classes: int) -> None:
+        """The part of a step that runs on the host: counting it, and asking the proposer when that is due."""
+        seed, steps, proposed_at = self._counters
+        if self.options.proposer != "model" and steps - proposed_at >= max(self.interval, steps // SLOWING):
+            self.queue.propose(num_classes, self.options.proposer, self.class_shares == "even", self.unknown, seed)
+            proposed_at = steps
+        self._counters = [seed, steps + 1, proposed_at]
+        self.counters.copy_(torch.tensor(self._counters), non_blocking=self.counters.is_cuda)
+
+    @torch.no_grad()
+    def strong_views(self, inputs: Tensor) -> list[Tensor]:
+        """The committee's views of a batch. They depend only on the seed, the step and the rank."""
+        seed, steps, _ = self._counters
+        rank = distributed.get_rank() if ranks.in_process_group() else 0
+        generator = generator_for(seed, f"strong views {rank}", steps)
+        view = fixmatch_view if self.options.augmentation == "fixmatch" else distorted_view
+        with torch.autocast(inputs.device.type, enabled=False):
+            views = [view(inputs.float(), self.augment, generator) for _ in range(self.options.views)]
+        return [torch.empty_like(inputs).copy_(one) for one in views]  # in the batch's own type and layout
+
+    def losses(
+        self,
+        predict: Callable[[Any], Predictions],
+        views: Sequence[Any],
+        y_t: Tensor,
+        f_t: Tensor,
+        f_s: Tensor,
+        labels_s: Tensor,
+    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """The rest of a step, with fixed shapes and no wait for the device. Only the first view is trained on."""
+        options, num_classes = self.options, y_t.shape[1]
+        strong = predict(views[0])
+        with torch.no_grad():
+            committee = [strong, *map(predict, views[1:])]
+        with torch.autocast(y_t.device.type, enabled=False):
+            y_t, y_strong = y_t.float(), strong.logits.float()
+            with torch.no_grad():
+                labels, confidence, is_known = self._proposal(y_t, f_t)
+                mask = criteria_met(labels, y_t, committee, options).all(1) & (confidence > 0)
+                mask &= self.queue.share_surer(labels, confidence, num_classes) < options.surest_share
+                self.queue.write(f_s, labels_s, f_t, labels.masked_fill(~is_known, UNSET), confidence, mask)
+                shares = F.normalize(self.queue.proposed_counts(num_classes) + 1, p=1, dim=0)
+            weights = mask / (num_classes * shares[labels]) if options.balanced else mask.float()
+            cross_entropy = (weights * F.cross_entropy(y_strong, labels, reduction="none")).mean()
+            default_weight = LABEL_WEIGHT if options.consistency_weight else 1
+            losses = {"pseudo_label": (default_weight if options.weight is None else options.weight) * cross_entropy}
+            if options.consistency_weight:
+                is_even = options.balanced or self.class_shares == "even"
+                class_weights = torch.ones_like(shares) if is_even else shares.sqrt()
+                loss = consistency_loss(y_t, y_strong, class_weights, is_known)
+                losses["consistency"] = options.consistency_weight * loss
+            if self.tsallis.weight:
+                losses["tsallis"] = weighted_tsallis_entropy(y_t, self.tsallis)
+        return losses, mask.float(), labels
+
+    def fit_schedule(self, steps: int, refreshes: int | None) -> None:
+        """For a loop whose length is known: ask the proposer `refreshes` times, and by default often in a short one."""
+        self.interval = max(1, min(INTERVAL, steps // 8) if refreshes is None else steps // (refreshes + 1))
+
+    def _proposal(self, y_t: Tensor, f_t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each image's label, the proposer's confidence in it or 0 for none, and whether it is of a known class."""
+        confidence, answers = y_t.softmax(1).max(1)
+        if self.options.proposer == "model":
+            return answers, confidence, torch.ones_like(answers, dtype=torch.bool)
+        votes = self.queue.votes(f_t, y_t.shape[1])
+        confidence, labels = votes[:, :-1].max(1)
+        is_known = votes[:, -1] <= confidence
+        return torch.where(confidence > 0, labels, answers), confidence * is_known, is_known
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        self._counters = self.counters.tolist()
+
+
+def consistency_loss(weak: Tensor, strong: Tensor, class_weights: Tensor, counted: Tensor) -> Tensor:
+    """One less the overlap, class by class, of the predictions on two views (B, C) of the `counted` (B,) images.
+
+    Each class's overlap is a share of its own mass, as in minimum class confusion (Jin, Wang, Long and Wang, 2020), so
+    the model gains nothing by giving one class every image.
+    """
+    p, q = ((logits / TEMPERATURE).softmax(1) * counted[:, None] for logits in (weak, strong))
+    overlap = 2 * (p * q).sum(0) / ((p + q).sum(0) + 1e-8)
+    return 1 - (overlap * class_weights).sum() / class_weights.sum()
+
+
+@contextmanager
+def running_statistics_kept(model: nn.Module) -> Iterator[None]:
+    """Strong views are not what the model will be asked about, so batch norm must not remember them."""
+    layers = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
+    for layer in layers:
+        layer.track_running_stats = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.track_running_stats = True
+
+
+def _predicting(classifier: Any) -> Callable[[Tensor], Predictions]:
+    # DistributedDataParallel expects one forward pass for each backward pass. It still averages these gradients.
+    model = classifier.module if isinstance(classifier, nn.parallel.DistributedDataParallel) else classifier
+
+    def predict(inputs: Tensor) -> Predictions:
+        if hasattr(model, "outputs"):
+            output = model.outputs(inputs)
+            return Predictions(output.logits, lambda: model.head.nearest_class(output))
+        output = model(inputs)
+        return Predictions(output[0] if isinstance(output, tuple | list) else output)
+
+    return predict
