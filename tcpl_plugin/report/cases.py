@@ -10,8 +10,9 @@ import numpy as np
 from tcpl_plugin.data.images import Box
 from tcpl_plugin.report import tint
 from tcpl_plugin.report.commands import Commands
-from tcpl_plugin.report.explanation import INEXACT_MAPS, SHOWN, Explanation, Term
+from tcpl_plugin.report.explanation import INEXACT_MAPS, MOST_SHOWN, SHOWN, Explanation, Picture, Term, shown
 from tcpl_plugin.report.site import Site
+from tcpl_plugin.report.wording import NO_GRID, head_in_words, wording_of
 
 SCORES_KEPT = 40
 """A card keeps the scores of this many classes, so that a page does not grow with classes × images."""
@@ -34,8 +35,9 @@ class Case:
 class Cards:
     """A picture or an example is listed once, and cases refer to it by position, so that pages stay small."""
 
-    def __init__(self, site: Site, classes: list[str], commands: Commands) -> None:
+    def __init__(self, site: Site, classes: list[str], commands: Commands, head: str) -> None:
         self._site, self._classes, self._commands = site, classes, commands
+        self._head = head
         self._numbers = {name: number for number, name in enumerate(classes)}
         self._pictures: dict[Path, int] = {}
         self._units: dict[tuple[str, int], dict[str, Any]] = {}
@@ -50,12 +52,29 @@ class Cards:
             "units": list(self._units.values()),
             "pictures": [self._site.copy(file) for file in self._pictures],
             "shown": SHOWN,
+            "mostShown": MOST_SHOWN,
             "tint": [*tint.COLOUR, tint.OPACITY],
-            "hasMaps": any(term.map is not None for item in explained for term in item.evidence),
-            "mapsNote": "" if all(item.exact_maps for item in explained) else INEXACT_MAPS,
-            "prune": self._commands.prune(),
+            "head": head_in_words(self._head),
+            "unit": wording_of(self._head).unit,
+            "marks": self._marks_in_words(explained),
             "explain": self._commands.on_run("explain"),
         }
+
+    def _marks_in_words(self, explained: list[Explanation]) -> str:
+        """Speaks only of the marks that some card has."""
+        if not all(item.has_grid for item in explained):
+            return NO_GRID
+        terms = [term for item in explained for term in shown(item.evidence)]
+        sides: list[Term | Picture] = [*terms, *(term.picture for term in terms)]
+        wording = wording_of(self._head)
+        sentences = []
+        if any(side.region is not None for side in sides):
+            sentences.append(wording.box)
+        if any(side.map is not None and _levels(side.map).any() for side in sides):
+            sentences.append(wording.tint)
+        if not all(item.exact_maps for item in explained):
+            sentences.append(INEXACT_MAPS)
+        return " ".join(sentences)
 
     def _image(self, path: Path) -> dict[str, Any]:
         return {"path": str(path), "picture": self._picture(path)}
@@ -67,15 +86,16 @@ class Cards:
             return record
         best = (-item.scores).argsort(kind="stable")[:SCORES_KEPT].tolist()
         kept = dict.fromkeys([*best, *(self._numbers[name] for name in item.rivals)])
+        drawn = len(shown(item.evidence))
         return record | {
             "nearest": item.nearest,
             "scores": [(number, round(float(item.scores[number]), 3)) for number in kept],
             "rest": round(item.rest, 4),
             "seen": _rounded(item.seen),
-            "evidence": [self._term(item.nearest, term, n < SHOWN) for n, term in enumerate(item.evidence)],
+            "evidence": [self._term(item.nearest, term, n < drawn) for n, term in enumerate(item.evidence)],
             "weakest": [self._term(item.nearest, term) for term in item.weakest],
             "rivals": [
-                (self._numbers[name], [self._term(name, term) for term in rival.evidence[:SHOWN]])
+                (self._numbers[name], [self._term(name, term) for term in shown(rival.evidence)])
                 for name, rival in item.rivals.items()
             ],
         }
@@ -86,6 +106,7 @@ class Cards:
             self._units[label, term.unit] = {
                 "position": len(self._units),
                 "name": f"{label}:{term.unit}",
+                "number": term.unit,
                 "origin": str(term.origin),
                 "domain": term.domain,
                 "labelled": term.labelled,
@@ -109,8 +130,12 @@ def _rounded(box: Box | None) -> list[float] | None:
     return None if box is None else [round(edge, 3) for edge in box]
 
 
+def _levels(values: np.ndarray) -> np.ndarray:
+    return np.rint(9 * tint.strength(values)).astype(int)
+
+
 def _digits(values: np.ndarray | None) -> list[str] | None:
     """A map's rows, with a digit from 0 to 9 for each cell."""
     if values is None:
         return None
-    return ["".join(map(str, row)) for row in np.rint(9 * tint.strength(values)).astype(int).tolist()]
+    return ["".join(map(str, row)) for row in _levels(values).tolist()]

@@ -9,14 +9,17 @@ from pathlib import Path
 class Commands:
     run: Path
     new_run: Path
-    """A folder that does not exist yet, for the commands that write a run."""
+    """How the name of a new run begins. A page's script ends it with a hash of what goes into that run."""
+    version: int = 0
+    """Tells the run from an earlier one in the same folder."""
 
     def on_run(self, command: str, *arguments: object) -> str:
         return shlex.join(["tcpl", command, str(self.run), *map(str, arguments)])
 
-    def prune(self, *images: object) -> str:
-        """Without images, it ends where a page's script adds them."""
-        return self.on_run("prune", "--out", self.new_run, "--images", *images)
-
     def train(self, *arguments: object) -> str:
-        return shlex.join(["tcpl", "train", "--from", str(self.run), "--out", str(self.new_run), *map(str, arguments)])
+        """A page's script adds --out."""
+        return shlex.join(["tcpl", "train", "--from", str(self.run), *map(str, arguments)])
+
+    def pruning(self) -> dict[str, str]:
+        """What a page's script makes `tcpl prune` from. The browser keeps the ticks under `key`."""
+        return {"command": self.on_run("prune"), "newRun": str(self.new_run), "key": f"{self.version}/{self.run}"}

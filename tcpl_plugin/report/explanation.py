@@ -9,8 +9,8 @@ import numpy as np
 from tcpl_plugin.data.images import Box
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
 
-SHOWN = 3
-"""How many terms of a score a card or a figure draws."""
+SHOWN, MOST_SHOWN = 3, 5
+"""A card or a figure draws all the terms of a score that has at most five, and else the three largest."""
 INEXACT_MAPS = (
     "This backbone does not average its patches, so a map shows which patches are most alike, shifted to add up to "
     "its term, and not their exact shares."
@@ -63,6 +63,10 @@ class Term:
         return self.picture.labelled
 
 
+def shown(terms: list[Term]) -> list[Term]:
+    return terms if len(terms) <= MOST_SHOWN else terms[:SHOWN]
+
+
 @dataclass(frozen=True)
 class Rival:
     """A class that did not win: its `score`, and the terms of that score, the largest first."""
@@ -96,6 +100,8 @@ class Explanation:
     """False where the backbone does not average its patches, so that a map only shows which are most alike."""
     scale: Scale = field(default=NO_SCALE, repr=False)
     """The one that the image was read with."""
+    has_grid: bool = field(default=True, repr=False)
+    """False where the backbone gives one vector for an image, so that no term has a box or a map."""
 
     @property
     def runner_up_score(self) -> float:

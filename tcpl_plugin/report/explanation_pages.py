@@ -35,7 +35,7 @@ def write_explanations(sheet: Worksheet, folder: Path, output: Output, why_not: 
     explained = [(case, case.explanation) for case in sheet.cases or () if case.explanation]
     # Images in memory have no path that a file of labels could name.
     options = {"correctable": all(path.is_file() for path in sheet.images.paths), "opensWhyNot": bool(why_not)}
-    site.page(PAGE_FILE, "explanations.html", data=sheet.data(site, "corrections") | options)
+    site.page(PAGE_FILE, "explanations.html", data=sheet.data(site, "corrections") | options, commands=sheet.commands)
     output.write_text(folder / DATA_FILE, json.dumps([_record(*pair, site, why_not) for pair in explained], indent=1))
     _write_maps([[term.map for term in item.evidence] for _, item in explained], folder / MAPS_FILE, output)
     cited = [[term.picture.map for term in item.evidence] for _, item in explained]

@@ -11,7 +11,7 @@ from PIL import Image
 
 from tcpl_plugin.data.images import Box, in_pixels, thumbnail
 from tcpl_plugin.report import tint
-from tcpl_plugin.report.explanation import INEXACT_MAPS, SHOWN, Explanation
+from tcpl_plugin.report.explanation import INEXACT_MAPS, SHOWN, Explanation, shown
 from tcpl_plugin.report.lettering import lettered
 
 BOX_COLOUR = "#ffd000"
@@ -22,7 +22,7 @@ LETTERS_A_PANEL = 24
 
 def draw_explanation(explanation: Explanation) -> Figure:
     """The image, and a column for each main term: the image with its map, if it has one, above the cited picture."""
-    main = explanation.evidence[:SHOWN]
+    main = shown(explanation.evidence)
     terms, has_maps = main + explanation.weakest, any(term.map is not None for term in main)
     rows, columns = 1 + has_maps, 1 + max(len(terms), SHOWN)
     figure = Figure(figsize=(PANEL_INCHES * columns, (PANEL_INCHES + 0.2) * rows + 0.7), layout="constrained")
@@ -48,7 +48,7 @@ def draw_explanation(explanation: Explanation) -> Figure:
 
 def _title(explanation: Explanation) -> tuple[list[str], dict[str, Any]]:
     (label, nearest, runner_up), lettering = lettered([explanation.label, explanation.nearest, explanation.runner_up])
-    main = [term.contribution for term in explanation.evidence[:SHOWN]]
+    main = [term.contribution for term in shown(explanation.evidence)]
     addends, rest = [f"{amount:.2f}" for amount in main], explanation.score - sum(main)
     total = " + ".join(addends + [f"{rest:.2f} not shown"] * (abs(rest) >= 0.005)).replace("+ -", "− ")
     lines = [

@@ -30,6 +30,13 @@ class Strip:
 
 
 @dataclass(frozen=True)
+class Gallery:
+    about: str
+    strips: dict[str, list[Strip]]
+    """By class."""
+
+
+@dataclass(frozen=True)
 class Suspects:
     """Labelled images whose label is probably wrong."""
 
@@ -41,15 +48,18 @@ def write_pages(
     site: Site,
     classes: list[str],
     commands: Commands,
-    gallery: dict[str, list[Strip]] | None,
+    head: str,
+    gallery: Gallery | None,
     cases: dict[str, list[Case]],
     **shown: Any,
 ) -> None:
     """`shown` is the rest of what report.html shows. The gallery has pages of its own, so the first stays small."""
-    numbered = [(position, *entry) for position, entry in enumerate((gallery or {}).items())]
+    gallery = gallery or Gallery("", {})
+    numbered = [(position, *entry) for position, entry in enumerate(gallery.strips.items())]
     pages = [numbered[start : start + CLASSES_A_PAGE] for start in range(0, len(numbered), CLASSES_A_PAGE)]
     for number, page in enumerate(pages, 1):
-        site.page(gallery_page(number), "gallery.html", classes=page, number=number, last=len(pages), commands=commands)
+        place = {"number": number, "last": len(pages)}
+        site.page(gallery_page(number), "gallery.html", about=gallery.about, classes=page, commands=commands, **place)
     links = {name: f"{gallery_page(position // CLASSES_A_PAGE + 1)}#class-{position}" for position, name, _ in numbered}
-    data = Cards(site, classes, commands).data([case for group in cases.values() for case in group])
+    data = Cards(site, classes, commands, head).data([case for group in cases.values() for case in group])
     site.page("index.html", "report.html", links=links, cases=cases, data=data, commands=commands, **shown)

@@ -1,7 +1,7 @@
 """Turning a head's evidence into explanations: for the report, `explain`, `suggest` and the drop-in classifiers."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -51,6 +51,13 @@ class Explainer:
         prepare, device = self.preprocessing.scaled(NO_SCALE), self.origins.images.device
         self._encoded = lru_cache(PICTURES_REMEMBERED)(lambda file: classifier.encode(prepare(file)[None].to(device)))
 
+    @cached_property
+    def has_grid(self) -> bool:
+        """False for a backbone such as LeNet, which gives one vector for a whole image."""
+        with evaluating(self.classifier):
+            maps = self._encoded(self.store.picture(*self.origins.in_use()[0])).maps
+        return maps.shape[2:] != (1, 1)
+
     def explain(
         self,
         images: Domain,
@@ -94,7 +101,7 @@ class Explainer:
 
     def region(self, box: Tensor | None, size: Size) -> Box | None:
         """From fractions of the model's input to those of the image. A box around everything marks nothing."""
-        if box is None or tuple(edges := box.tolist()) == WHOLE_INPUT:
+        if box is None or not self.has_grid or tuple(edges := box.tolist()) == WHOLE_INPUT:
             return None
         return self.preprocessing.in_whole_image(edges, size)
 
@@ -103,7 +110,7 @@ class Explainer:
         scores, size = decision.scores[0].cpu(), open_image(images.paths[row], images.scale).size
         winner, runner_up = scores.argsort(descending=True, stable=True)[:2].tolist()
         classes, found = torch.arange(len(scores), device=own.pooled.device)[:, None], {}
-        for label in dict.fromkeys([winner, *asked, *others, runner_up]):
+        for label in dict.fromkeys([winner, *asked, runner_up, *others]):
             terms = self._terms(
                 head.evidence(own, classes[label]), label, size, own if label in (winner, *asked) else None
             )
@@ -125,6 +132,7 @@ class Explainer:
             seen=self.preprocessing.seen(size),
             exact_maps=not isinstance(head, ExampleHead) or pools_by_mean(own),
             scale=images.scale,
+            has_grid=self.has_grid,
         )
 
     def _terms(self, evidence: Evidence, label: int, size: Size, own: Features | None = None) -> list[Term]:
@@ -133,11 +141,11 @@ class Explainer:
         for position in (evidence.units[0] != UNSET).nonzero()[:, 0].tolist():
             unit, similarity, weight = (column[position] for column in columns)
             region, spread = self.region(None if evidence.boxes is None else evidence.boxes[0, position], size), None
-            if own is not None and isinstance(self.head, ExampleHead):
+            if own is not None and self.has_grid and isinstance(self.head, ExampleHead):
                 cited = self._encoded(self.store.picture(*self.origins.key(label, unit)))
                 spread = self.head.cited_map(own.pooled, cited, similarity) * weight
             box = None if region is None else in_pixels(region, *size)
-            heat = None if evidence.maps is None else evidence.maps[0, position].cpu().numpy()
+            heat = None if evidence.maps is None or not self.has_grid else evidence.maps[0, position].cpu().numpy()
             picture = self.picture(label, unit, spread)
             terms.append(
                 Term(unit, similarity, weight, similarity * weight, picture.origin, picture, box, region, heat)

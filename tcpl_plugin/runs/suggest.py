@@ -64,7 +64,8 @@ def suggest(
         cases = cases_of(images, classes, run.encoded(images), explainer)
         columns = {"predicted": [case.label for case in cases], "drawn": [CHOSEN] * len(images)}
         moved = [argument for place in target or () for argument in ("--target", place.absolute())]
-        sheet = Worksheet(images, classes.names, cases, commands, commands.train(*moved, "--labels"))
+        train = commands.train(*moved, "--labels")
+        sheet = Worksheet(images, classes.names, cases, commands, train, head=run.card.head)
     else:
         images = domain.subset(SystemRandom().sample(free, min(count, len(free))))
         columns = {"drawn": cells(changed_pool(wanted) if draw == "changed" else RANDOM, len(images))}

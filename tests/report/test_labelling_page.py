@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from synthetic import CLASSES, read_rows, write_domain
+from synthetic import CLASSES, out_of, read_rows, write_domain, write_labels
 
+from tcpl_plugin import TcplError
+from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.commands import Commands
@@ -42,13 +44,14 @@ def type_in(page, text):
     page.keyboard.press("Enter")
 
 
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
 def label_truly(page, count):
     for _ in range(count):
         type_in(page, Path(page.get_attribute("#name", "title")).parent.name[:2])
-
-
-def out_of(words):
-    return Path(words[words.index("--out") + 1])
 
 
 def test_three_rounds_under_one_name_end_with_all_sixty_labels(visit, save, obey, tcpl, train, tmp_path):
@@ -93,14 +96,15 @@ def test_each_save_has_its_own_name_and_no_stale_command_is_shown(visit, save, s
     page.keyboard.press("1")
     first = save(page)
     assert first.read_bytes().startswith(b"\xef\xbb\xbfpath,label,drawn,")
-    assert page.inner_text("#command") == f"tcpl train --from run --out run-2 --labels '{first}'"
+    command = re.escape(f"tcpl train --from run --labels '{first}' --out run-2-")
+    assert re.fullmatch(command + "[0-9a-f]{8}", page.inner_text("#command"))
     for key in ["ArrowLeft", "2"]:
         page.keyboard.press(key)
     expect(page.locator("#command")).to_be_hidden()
     second = save(page)
     assert (labels_in(first)[0], labels_in(second)[0]) == ("bike_helmet", "bike")
     page.reload()
-    assert page.inner_text("#command").endswith(f" ~/Downloads/{second.name}")
+    assert f" --labels ~/Downloads/{second.name} --out " in page.inner_text("#command")
 
 
 def test_a_double_click_labels_one_image(visit, sheet):
@@ -278,3 +282,116 @@ def test_a_browser_that_keeps_nothing_says_so_and_still_saves(visit, save, sheet
     page.keyboard.type("23")
     expect(page.locator("#unkept")).to_be_visible()
     assert labels_in(save(page))[:3] == NAMES[:3]
+
+
+@pytest.mark.parametrize("key", ["Enter", "Space"])
+def test_enter_agrees_after_an_undo_by_keyboard(visit, save, sheet, key):
+    page = visit(sheet())
+    page.keyboard.type("123")
+    page.focus("#undo")
+    press(page, key, "Enter", "Enter")
+    assert labels_in(save(page)) == ["bike_helmet", "bike", "mug", "mug", "", ""]
+
+
+def test_keys_undo_and_redo_until_a_new_label_is_given(visit, save, sheet):
+    page = visit(sheet())
+    page.keyboard.type("123")
+    press(page, *["Control+z"] * 3, "Control+Shift+Z", "Control+y")
+    assert labels_in(save(page))[:3] == ["bike_helmet", "bike", ""]
+    page.keyboard.type("la")
+    press(page, "Control+z", "Escape")  # which takes back only the typing
+    expect(page.locator("#save")).to_have_text("Save 2 labels")
+    press(page, "5")
+    expect(page.locator("#redo")).to_be_disabled()
+
+
+def test_enter_keeps_a_person_s_label_and_moves_on(visit, save, sheet):
+    page = visit(sheet())
+    press(page, "2", "ArrowLeft")
+    assert page.inner_text("#agree") == "Enter keeps your label: bike"
+    press(page, "Enter")
+    assert page.inner_text("#progress") == "Image 2 of 6; 1 labelled."
+    assert labels_in(save(page))[0] == "bike"
+
+
+def test_the_keys_work_after_a_letter_is_erased_and_one_backspace_too_many_clears_nothing(visit, save, sheet):
+    page = visit(sheet())
+    press(page, "b", "Backspace", "2", "b", "Backspace", "Enter", "/", "ArrowLeft")
+    press(page, "b", "Backspace", "Backspace")
+    assert labels_in(save(page))[:3] == ["bike", "mug", ""]
+    press(page, "ArrowLeft", "Backspace")
+    assert labels_in(save(page))[:3] == ["", "mug", ""]
+
+
+LAND = ["bridge", "forest", "road", "Straße", "defect_03", "éclair été"]
+NO_NEW_CLASS = ["forrest", "road|bridge", "road, bridge", "['road']", "unlabelled", "No label", "-1", "NA", "#N/A", "7"]
+
+
+def test_a_typo_gives_its_near_match_and_what_the_command_would_refuse_is_no_new_class(visit, save, sheet):
+    page = visit(sheet(classes=LAND))
+    for name in NO_NEW_CLASS:
+        page.fill("#typed", name)
+        expect(page.locator("#add")).to_have_count(0)
+        expect(page.locator("#objection")).to_contain_text(name)
+    press(page, "Escape")
+    for name in ["forrest", "brigde"]:
+        type_in(page, name)
+    assert labels_in(save(page))[:2] == ["forest", "bridge"]
+
+
+def test_the_page_and_the_command_agree_on_every_name(visit, save, sheet, target, tmp_path):
+    spellings = {"STRASSE": "Straße", "ｒｏａｄ": "road", "Road.": "road", "éclairété": "éclair été"}
+    new = ["roads and rails", "toad", "defect_04", "tench, Tinca tinca"]
+    wanted = spellings | {name: name for name in new} | dict.fromkeys([*NO_NEW_CLASS, "forests"], "")
+    paths, classes = read_domain(target).paths[: len(wanted)], Classes(LAND, {})
+    page = visit(sheet(range(len(wanted)), classes=LAND))
+    page.set_input_files("#file", write_labels(tmp_path / "theirs.csv", zip(paths, wanted, strict=True)))
+    expect(page.locator("#message")).to_contain_text("“NA” means no label")
+    file = save(page)
+    assert labels_in(file) == list(wanted.values())
+    names = classes.given_names(read_domain(file))
+    assert [name or "" for name in names] == list(wanted.values())
+    assert classes.with_new(names, file).names == [*LAND, *sorted(new)]
+    with pytest.raises(TcplError, match="mistyped"):
+        classes.given_names(read_domain(write_labels(tmp_path / "typo.csv", [(paths[0], "forests")])))
+
+
+def test_relative_paths_are_matched_by_their_end_or_left_out(visit, save, sheet, target, tmp_path):
+    copy = shutil.copytree(target, tmp_path / "copy")
+    (copy / "mug/2-0.png").rename(copy / "mug/0-0.png")
+    page, file = visit(sheet([0, 1, 2, 16], copy)), tmp_path / "filled.csv"
+    page.set_input_files("#file", write_labels(file, [("other/0-1.png", "bike"), ("pack/0-1.png", "bike")]))
+    expect(page.locator("#message")).to_contain_text("Added 0 labels from filled.csv. None matched")
+    expect(page.locator("#save")).to_be_disabled()
+    rows = [("0-0.png", "bottle"), ("./back_pack/0-1.png", "bike"), ("..\\copy\\back_pack\\0-2.png", "lamp")]
+    page.set_input_files("#file", write_labels(file, rows))
+    expect(page.locator("#message")).to_contain_text("Left out 1 label: The path fits several images")
+    saved = save(page)
+    assert labels_in(saved) == ["", "bike", "lamp", ""]
+    assert all(Path(row["path"]).is_file() for row in read_rows(saved))
+
+
+def test_each_save_from_one_page_trains_a_run_of_its_own(visit, save, obey, tcpl, trained, tmp_path):
+    run = shutil.copytree(trained("linear"), tmp_path / "run")
+    tcpl("suggest", run, "--count", 4, "--out", "four.csv")
+    page = visit(tmp_path / "four.html")
+    for count in (1, 2):
+        label_truly(page, 1)
+        save(page)
+        words, _ = obey(page.inner_text("#command") + " --steps 2")
+        assert len(StoredRun(out_of(words)).labels) == count
+
+
+def test_what_an_earlier_release_kept_in_the_browser_still_loads(visit, save, sheet):
+    page = visit(sheet(classes=LAND))
+    page.evaluate("""() => {
+      const {path, fingerprint} = data.cases[0], rows = [{path, label: "forrest", drawn: data.chosen, fingerprint}];
+      const command = "tcpl train --from run --out run-2 --labels";
+      const work = {rows, saved: null, unsaved: true, address: location.pathname, blind: false, command};
+      for (const key of [data.key, "another page"]) localStorage.setItem(`tcpl-labels/${key}`, JSON.stringify(work));
+    }""")
+    page.reload()
+    expect(page.locator("#message")).to_contain_text("“forrest” looks like a typo of forest")
+    assert labels_in(save(page))[0] == "forrest"
+    file = save(page, "#earlier >> text=Save them")
+    assert page.inner_text("#command") == f"tcpl train --from run --out run-2 --labels '{file}'"

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shlex
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -13,7 +14,7 @@ import pytest
 import torch
 from PIL import Image
 from playwright.sync_api import expect
-from synthetic import CLASSES, read_json, read_rows, write_domain
+from synthetic import CLASSES, out_of, read_json, read_rows, write_domain
 
 from tcpl_plugin import load
 from tcpl_plugin.evaluation.grouping import groups_of
@@ -21,7 +22,9 @@ from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.nn.heads.evidence import EvidenceHead, evidence_images
 from tcpl_plugin.report.explanation import INEXACT_MAPS
+from tcpl_plugin.report.wording import NO_GRID, head_in_words, wording_of
 from tcpl_plugin.runs import explain
+from tcpl_plugin.runs.pages.class_table import Answers, halved_classes
 from tcpl_plugin.runs.reader import StoredRun
 
 AWKWARD = ["<b>x<b>", "=1+1", '$x_$ & "y" {{ 7 }}']
@@ -61,6 +64,7 @@ def test_pages_open_from_a_moved_folder_and_show_names_as_text(visit, tcpl, trai
         page = visit(moved / name, width=360)
         assert page.locator("i, b:text-is('x')").count() == 0
         assert MARKUP in page.inner_text("body")
+        assert head_in_words(head) in page.inner_text("body")
         assert not re.search(r"% sure|probab", page.inner_text("body"))
 
 
@@ -148,23 +152,136 @@ def test_the_report_s_next_steps_run(visit, obey, mixed):
 def test_suspect_labels_are_shown_with_a_command_that_prunes_them(visit, obey, mixed):
     page, listed = visit(mixed / "run/report/index.html"), read_json(mixed / "run/metrics.json")["suspect_labels"]
     assert str(mixed / "source/c/0-1.png") in listed
-    assert "labelled c: 0-1.png" in page.inner_text("#suspects")
+    assert "labelled c: 0-1.png. Looks like a" in page.inner_text("#suspects")
+    expect(page.locator("#suspects :checked")).to_have_count(0)
+    page.click("#tick-all")
     words, _ = obey(page.inner_text("#suspects pre"))
     assert sorted(words[words.index("--images") + 1 :]) == listed
-    shutil.rmtree(mixed / "run-2")
+    page.click("#untick-all")
+    expect(page.locator("#suspects :checked")).to_have_count(0)
+    assert "tcpl prune" not in page.inner_text("#suspects pre")
 
 
 def test_the_gallery_and_a_card_give_the_command_that_removes_a_picture(visit, obey, mixed):
     page = visit(mixed / "run/report/gallery.html")
     (box := page.locator("[type=checkbox]").first).check()
     removed = {Path(box.get_attribute("value")): page.inner_text("pre")}
-    page = visit(mixed / "why/index.html")
+    page = visit(mixed / "why/index.html", person="colleague")
     page.locator(".term .square").nth(1).click()
     origin = read_json(mixed / "why/explanations.json")[0]["evidence"][0]["origin"]
     for image, command in [*removed.items(), (Path(origin), page.inner_text("#enlarged pre"))]:
-        obey(command)
-        assert cited_by(mixed / "run") - cited_by(mixed / "run-2") == {image}
-        shutil.rmtree(mixed / "run-2")
+        pruned = out_of(obey(command)[0])
+        assert cited_by(mixed / "run") - cited_by(pruned) == {image}
+        shutil.rmtree(pruned)
+
+
+def test_ticks_add_up_over_a_run_s_pages_and_each_command_runs(visit, obey, mixed):
+    page, run = visit(mixed / "run/report/gallery.html"), mixed / "run"
+    box = page.locator("#class-2 .tick").first
+    box.check()
+    ticked = {Path(box.get_attribute("value"))}
+    assert cited_by(run) - cited_by(out_of(obey(page.inner_text("pre"))[0])) == ticked
+    other = visit(mixed / "why/index.html")
+    other.locator(".term .square").nth(1).click()
+    other.check("#enlarged .tick")
+    ticked.add(Path(other.get_attribute("#enlarged .tick", "value")))
+    expect(page.locator(".pruning")).to_contain_text("2 pictures ticked")
+    assert page.inner_text("pre") == other.inner_text("#enlarged pre")
+    assert cited_by(run) - cited_by(out_of(obey(page.inner_text("pre"))[0])) == ticked
+
+
+def test_ticks_stay_through_the_gallery_s_pages(visit, many_classes):
+    page, ticked = visit(many_classes / "report/gallery.html"), []
+    for link in ("next", "previous"):
+        box = page.locator(".tick").first
+        box.check()
+        ticked.append(box.get_attribute("value"))
+        page.get_by_role("link", name=link).first.click()
+        page.wait_for_load_state()
+    expect(page.locator(".tick").first).to_be_checked()
+    assert shlex.split(page.inner_text("pre"))[-3:] == ["--images", *sorted(ticked)]
+
+
+def test_the_default_gallery_ranks_a_class_s_pictures_by_their_citations(visit, mixed):
+    page, records = visit(mixed / "run/report/gallery.html"), read_json(mixed / "why/explanations.json")
+    assert "rototype" not in page.inner_text("body")
+    for position, name in enumerate("abc"):
+        cited = Counter(term["origin"] for item in records if item["nearest"] == name for term in item["evidence"])
+        counts = re.findall(r"cited (\d+)×", page.inner_text(f"#class-{position}"))
+        assert list(map(int, counts)) == [count for _, count in cited.most_common(8)]
+
+
+def test_a_class_is_halved_by_its_right_answers_or_by_all_its_answers():
+    before = np.repeat([0, 1, 2, 3], [10, 10, 4, 10])
+    after = np.repeat([0, 3, 1, 3], [5, 5, 1, 23])
+    unlabelled = Answers(np.full(34, -1), before, after, before != after)
+    assert list(halved_classes(list("abcd"), unlabelled).items()) == [
+        ("b", "its answers fell from 10 to 1"),
+        ("a", "its answers fell from 10 to 5"),
+    ]
+    swapped = Answers(before, before, np.array([1, 0, 2, 3])[before], before < 2)
+    assert halved_classes(list("abcd"), swapped) == dict.fromkeys("ab", "its right answers fell from 10 to 0")
+    assert halved_classes(list("abcd"), swapped._replace(before=None)) == {}
+
+
+def test_the_report_points_out_a_halved_class(visit, train, monkeypatch):
+    monkeypatch.setattr("tcpl_plugin.runs.pages.report.halved_classes", lambda *_: {"mug": "its answers fell"})
+    page = visit(train(head="linear", steps=1, report=True) / "report/index.html")
+    assert "mug: its answers fell" in page.inner_text("#verdict + #halved")
+    assert page.locator("#classes .halved th").all_inner_texts() == ["mug"]
+
+
+@pytest.mark.parametrize("head", ["examples", "prototype", "memory"])
+def test_a_page_claims_only_the_marks_that_it_draws_and_asks_about_the_runner_up(
+    visit, trained, target, tmp_path, head
+):
+    items = load(trained(head)).explain(target, out=tmp_path)
+    page, wording = visit(tmp_path / "index.html"), wording_of(head)
+    opening = page.inner_text("h1 + p")
+    assert (wording.box in opening) == (page.locator(".box").count() > 0) == (head != "memory")
+    assert (wording.tint in opening) == (page.locator(".map").count() > 0) == (head != "memory")
+    assert (page.locator(".term .square:last-child .map").count() > 0) == (head == "examples")
+    assert wording.unit in page.locator(".term figcaption").first.inner_text()
+    asked = [item.runner_up if item.label == item.path.parent.name else item.path.parent.name for item in items[:20]]
+    assert page.get_by_text("or another class?").all_inner_texts() == [
+        f"Why not {name}, or another class?" for name in asked
+    ]
+
+
+def test_a_card_shows_all_four_of_idc_s_terms(visit, train, target, tmp_path):
+    load(train(head="memory", **{"memory.neighbours": 4})).explain(target / "mug/2-0.png", out=tmp_path)
+    page = visit(tmp_path / "index.html")
+    assert page.locator(".term").count() == 4
+    assert "not shown" not in page.inner_text("body")
+
+
+@pytest.mark.parametrize("head", ["examples", "prototype"])
+def test_a_backbone_with_no_grid_gets_no_boxes_and_the_pages_say_why(visit, train, target, tmp_path, head):
+    settings = {"backbone": "dtn", "image_size": 32, "steps": 2, "prototype.box": "percentile", "report": True}
+    run = train(tmp_path / "run", head=head, **settings)
+    load(run).explain(target / "mug", out=tmp_path / "why")
+    names = ["why/index.html", "run/report/index.html"]
+    if head == "prototype":
+        names.append("run/report/gallery.html")
+    for name in names:
+        page = visit(tmp_path / name)
+        assert page.locator(".box, .map").count() == 0
+        assert NO_GRID in page.inner_text("body")
+        assert "stands out" not in page.inner_text("body")
+
+
+def test_a_correction_offers_the_near_match_and_is_undone_by_key(visit, trained, target, tmp_path):
+    load(trained("examples")).explain(target / "mug", out=tmp_path)
+    page = visit(tmp_path / "index.html")
+    page.on("dialog", lambda dialog: dialog.accept())
+    box = page.locator(".case input").first
+    for name, kept in [("unlabelled", ""), ("backpak", "back_pack"), ("mug|back_pack", "back_pack")]:
+        box.fill(name)
+        page.keyboard.press("Enter")
+        expect(box).to_have_value(kept)
+    expect(page.locator(".case .guess").first).to_contain_text("list of classes")
+    page.keyboard.press("Control+z")
+    expect(page.locator("#save")).to_have_text("Save 0 labels")
 
 
 def test_groups_are_the_planted_ones_with_the_largest_first():
@@ -278,7 +395,7 @@ def test_why_not_refuses_a_class_that_the_run_lacks(refused, trained, target, tm
 
 def test_evidence_that_is_a_guess_says_so(visit, target, tmp_path):
     load(Path(__file__).parents[1] / "stored/format-1/prototype").explain(target / "mug", out=tmp_path)
-    shown = [term["labelled"] for item in read_json(tmp_path / "explanations.json") for term in item["evidence"][:3]]
+    shown = [term["labelled"] for item in read_json(tmp_path / "explanations.json") for term in item["evidence"]]
     captions = visit(tmp_path / "index.html").locator(".term figcaption").all_inner_texts()
     assert False in shown
     assert ["guess" not in caption for caption in captions] == shown
@@ -316,13 +433,13 @@ def test_corrections_are_reviewed_undone_trained_on_and_cited_as_the_target_s(
     assert page.locator("#cards input").first.input_value() == "café chair"
     saved = {row["path"]: (row["label"], row["drawn"]) for row in read_rows(save(page))}
     assert saved == {paths[n]: (name, "corrected") for n, name in [(0, "café chair"), (1, "mug"), (3, "'" + typed[3])]}
-    obey(page.inner_text("#command") + " --report on")
-    run = load(tmp_path / "run-2")
+    out = out_of(obey(page.inner_text("#command") + " --report on")[0])
+    run = load(out)
     assert run.classes == [*CLASSES, typed[3]]
     (item,) = run.explain(paths[3], why_not=[typed[3]])
     terms = item.evidence if item.nearest == typed[3] else item.rivals[typed[3]].evidence
     assert {(term.domain, term.labelled, str(term.origin)) for term in terms} == {("target", True, paths[3])}
-    assert "source" not in visit(tmp_path / "run-2/report/gallery.html").inner_text("#class-3")
+    assert "source" not in visit(out / "report/gallery.html").inner_text("#class-3")
 
 
 @pytest.mark.parametrize("name", ["mug", "W" * 120, "a long name " * 12])

@@ -3,6 +3,7 @@
 import colorsys
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -42,6 +43,10 @@ class StopAt(Callback):
 
 def flags(settings):
     return [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+
+
+def out_of(words):
+    return Path(words[words.index("--out") + 1])
 
 
 def write_domain(folder, *, seed, ground=60, classes=CLASSES, counts=8, size=(24, 24)):

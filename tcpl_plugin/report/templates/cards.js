@@ -5,6 +5,7 @@ const tag = (text, kind = "") => make("span", {className: `tag ${kind}`}, text);
 const quiet = (...text) => make("p", {className: "quiet"}, ...text);
 const termsOf = rows => rows.map(([unit, similarity, weight, here, there]) =>
   ({unit: data.units[unit], similarity, weight, here, there, amount: similarity * weight}));
+const shownOf = terms => (terms.length <= data.mostShown ? terms : terms.slice(0, data.shown));
 
 function place([left, top, right, bottom]) {
   return `left:${100 * left}%;top:${100 * top}%;width:${100 * (right - left)}%;height:${100 * (bottom - top)}%`;
@@ -31,7 +32,7 @@ function picture({picture, seen}, alt, [region, map] = []) {
 
 function citedPicture({unit, there}) {
   const node = picture(unit, `${unit.name}, from ${unit.origin}`, there);
-  node.firstChild.dataset.prune = `${data.prune} ${quoted(unit.origin)}`;
+  node.firstChild.dataset.origin = unit.origin;
   return node;
 }
 
@@ -47,16 +48,17 @@ function piece(item, term) {
     make("div", {className: "sides"}, (region || map) && picture(item, item.path, term.here), citedPicture(term)),
     make("figcaption", {}, make("b", {}, `${term.amount < 0 ? "" : "+"}${term.amount.toFixed(2)}`),
       region ? " This part looks like " : map ? " No one part stands out. It looks like " : " It looks like ",
-      region && term.there[0] && "that part of ", provenance(term.unit, item), `: ${fileName(term.unit.origin)}`));
+      data.unit && `${data.unit} ${term.unit.number}, `,
+      term.there[0] && "that part of ", provenance(term.unit, item), `: ${fileName(term.unit.origin)}`));
 }
 
 function evidenceRow(item, terms) {
   const own = make("div", {className: "own"}, picture(item, item.path));
-  return make("div", {className: "evidence"}, own, terms.slice(0, data.shown).map(term => piece(item, term)));
+  return make("div", {className: "evidence"}, own, shownOf(terms).map(term => piece(item, term)));
 }
 
 function sumInWords(item, terms, score) {
-  const shown = terms.slice(0, data.shown), rest = shown.reduce((left, term) => left - term.amount, score);
+  const shown = shownOf(terms), rest = shown.reduce((left, term) => left - term.amount, score);
   const addends = [...shown.map(term => term.amount.toFixed(2)), ...(Math.abs(rest) >= 0.005 ? [`${rest.toFixed(2)} not shown`] : [])];
   return `${item.nearest} scores ${score.toFixed(2)} = ${addends.join(" + ").replaceAll("+ -", "− ")}`;
 }
@@ -70,12 +72,19 @@ function theSum(item, terms, score) {
       row("th", "Evidence", "From", "Similarity × weight"),
       terms.map(({unit, similarity, weight, amount}) =>
         row("td", unit.name, shortName(unit.origin), `${similarity.toFixed(3)} × ${weight.toFixed(3)} = ${amount.toFixed(3)}`)),
-      Math.abs(item.rest) >= 0.0005 && row("td", "Not from this class's examples", "", item.rest.toFixed(3)),
+      Math.abs(item.rest) >= 0.0005 && row("td", "From other classes' evidence", "", item.rest.toFixed(3)),
       row("td", `Score of ${item.nearest}`, "", make("b", {}, score.toFixed(3)))),
     quiet(`Its confidence is ${item.confidence.toFixed(2)}. That only ranks the answers for rejection, and is no part of this sum.`),
-    ...tiles("The rest of the evidence:", terms.slice(data.shown)),
+    ...tiles("The rest of the evidence:", terms.slice(shownOf(terms).length)),
     ...tiles("The images of this class that would add least. They had no part in the answer.", termsOf(item.weakest)),
   ];
+}
+
+// The class that was asked about; or else the true one, if the answer is wrong; or else the runner-up.
+function firstRival(item) {
+  const numbers = item.rivals.map(([number]) => number);
+  const truth = data.classes.indexOf(item.truth);
+  return !data.opensWhyNot && numbers.includes(truth) ? truth : numbers[0];
 }
 
 // Any class can be asked about. Where the page lacks its pictures, a command makes them.
@@ -93,7 +102,7 @@ function whyNot(item) {
       : [make("p", {}, opening, "To see its evidence:"),
         make("pre", {}, `${data.explain} ${quoted(item.path)} ${quoted(`--why-not=${name}`)} --out why-not`)]));
   };
-  choice.value = item.rivals[0][0];
+  choice.value = firstRival(item);
   choice.onchange();
   return [make("label", {}, "Why not ", choice), answer];
 }
@@ -121,5 +130,5 @@ function card(item, ...tools) {
     item.nearest !== item.label && make("p", {}, `It seems to be of no known class. The nearest is ${item.nearest}:`),
     evidenceRow(item, terms),
     folded(`${sumInWords(item, terms, score)}. Next is ${data.classes[next]}, with ${nextScore.toFixed(2)}.`, () => theSum(item, terms, score)),
-    folded(`Why not ${data.classes[item.rivals[0][0]]}, or another class?`, () => whyNot(item), data.opensWhyNot));
+    folded(`Why not ${data.classes[firstRival(item)]}, or another class?`, () => whyNot(item), data.opensWhyNot));
 }

@@ -15,17 +15,21 @@ function offer(id, names) {
 function corrector(item) {
   const input = make("input", {size: 14, placeholder: "a class"}), note = tag("", "guess");
   const show = () => {
+    input.defaultValue = labelOf(item);
     if (input !== document.activeElement) input.value = labelOf(item);
     note.textContent = isNewClass(labelOf(item)) ? "a new class" : "";
   };
   input.setAttribute("list", "classes");
   input.onchange = () => {
     const typed = input.value.trim(), fitting = classCalled(typed) ? [classCalled(typed)] : classesLike(typed);
+    // A near match is a guess at what was meant, so it is asked about.
+    const isNear = fitting.length === 1 && !classCalled(typed) && !letters(fitting[0]).includes(letters(typed));
     if (!typed) setLabel(item, "");
-    else if (fitting.length === 1) setLabel(item, fitting[0]);
-    else if (!fitting.length && confirmNewClass(typed)) setLabel(item, typed);
+    else if (fitting.length === 1 && (!isNear || confirm(`Did you mean “${fitting[0]}”?`))) setLabel(item, fitting[0]);
+    else if (fitting.length > 1) note.textContent = `“${typed}” fits ${fitting.length} classes: type more`;
+    else if (objectionTo(typed)) note.textContent = objectionTo(typed);
+    else if (confirmNewClass(typed)) setLabel(item, typed);
     input.value = labelOf(item);
-    if (typed && fitting.length > 1) note.textContent = `“${typed}” fits ${fitting.length} classes: type more`;
   };
   correctors.push(show);
   show();

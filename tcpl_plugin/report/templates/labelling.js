@@ -7,6 +7,8 @@ const KEYS = new Map(
 const KEY_OF = new Map([...KEYS].map(([key, name]) => [name, key]));
 const typed = () => byId("typed").value.trim();
 let current = 0, displayed = null, highlighted = 0;
+// Whether Backspace has just emptied the box. One press too many must not clear the image's label.
+let erasing = false;
 
 function showChoices() {
   const names = typed() ? classesLike(typed()) : classNames();
@@ -16,12 +18,15 @@ function showChoices() {
     choice.setAttribute("aria-pressed", labelOf(data.cases[current]) === name);
     return choice;
   });
-  if (typed() && !classCalled(typed())) {
+  const isNew = typed() && !classCalled(typed());
+  const objection = isNew ? objectionTo(typed()) : "";
+  byId("objection").textContent = objection;
+  if (isNew && !objection) {
     buttons.push(button(`Add “${typed()}” as a new class…`, () => confirmNewClass(typed()) && give(typed()), {id: "add"}));
   }
   byId("choices").replaceChildren(...buttons);
   byId("agree").disabled = Boolean(typed());
-  if (!typed()) return;
+  if (!typed() || !buttons.length) return;
   const chosen = buttons.at(highlighted % buttons.length);
   chosen.classList.add("highlighted");
   chosen.scrollIntoView({block: "nearest"});
@@ -32,10 +37,11 @@ function showImages() {
   if (displayed !== item) {
     byId("image").replaceChildren(make("img", {src: data.pictures[item.picture][0], alt: `Image ${current + 1}`}));
     Object.assign(byId("name"), {textContent: fileName(item.path), title: item.path});
-    if (!data.blind) byId("agree").replaceChildren(make("kbd", {}, "Enter"), " agrees with the model: ", make("b", {}, item.label));
     byId("reasons").replaceChildren(...(item.evidence ? [card(item)] : []));
     displayed = item;
   }
+  const effect = name ? " keeps your label: " : " agrees with the model: ";
+  if (!data.blind) byId("agree").replaceChildren(make("kbd", {}, "Enter"), effect, make("b", {}, name || item.label));
   byId("given").textContent = name ? `Your label: ${name}${isNewClass(name) ? ", a new class" : ""}` : "";
   byId("progress").textContent = `Image ${current + 1} of ${all}; ${done === all && isUnsaved() ? "all labelled. Save them." : `${done} labelled.`}`;
   showChoices();
@@ -44,7 +50,9 @@ function showImages() {
 function show(number) {
   current = (number + data.cases.length) % data.cases.length;
   byId("typed").value = "";
-  byId("typed").blur();
+  erasing = false;
+  // The keys are the image's again, whichever control led here.
+  document.activeElement.blur();
   showImages();
 }
 
@@ -60,7 +68,14 @@ function give(name) {
   showUnlabelled(current + 1);
 }
 
-const agree = () => data.blind || give(data.cases[current].label);
+// The model's answer never replaces a person's.
+function agree() {
+  if (data.blind) return;
+  const item = data.cases[current];
+  if (labelOf(item)) showUnlabelled(current + 1);
+  else give(item.label);
+}
+
 const clear = () => labelOf(data.cases[current]) && setLabel(data.cases[current], "");
 
 function highlight(position) {
@@ -69,7 +84,9 @@ function highlight(position) {
 }
 
 function actionOf({key, target}) {
+  const moves = {ArrowLeft: () => show(current - 1), ArrowRight: () => show(current + 1), Enter: agree};
   if (target === byId("typed")) {
+    if (!typed() && key in moves) return moves[key];
     return {
       Enter: () => byId("choices").querySelector(".highlighted")?.click(),
       ArrowDown: () => highlight(highlighted + 1),
@@ -83,10 +100,8 @@ function actionOf({key, target}) {
   // Any other letter starts a name.
   if (/^[^\s/]$/u.test(key)) return void byId("typed").focus();
   return {
-    ArrowLeft: () => show(current - 1),
-    ArrowRight: () => show(current + 1),
-    Enter: agree,
-    Backspace: clear,
+    ...moves,
+    Backspace: () => erasing || clear(),
     "/": () => byId("typed").focus(),
   }[key];
 }
@@ -99,7 +114,11 @@ document.addEventListener("keydown", event => {
   // A key that is held down must not label one image after another.
   if (!event.repeat || event.key.startsWith("Arrow")) action();
 });
-byId("typed").oninput = () => highlight(0);
+byId("typed").oninput = event => {
+  erasing = !event.target.value && !event.isComposing;
+  if (erasing) event.target.blur();
+  highlight(0);
+};
 byId("agree").onclick = agree;
 byId("clear").onclick = clear;
 byId("back").onclick = () => show(current - 1);

@@ -2,7 +2,7 @@
 // A page defines `showImages()`, which redraws its own part, and `goTo(item)`.
 const STORAGE = "tcpl-labels/";
 const onPage = new Map(data.cases.map(item => [item.fingerprint, item]));
-const undone = [];
+const toUndo = [], toRedo = [];
 // `labels` maps an image's fingerprint to its row. `saved` names the last file that was saved.
 let labels = new Map(), saved = null, browserKeeps = true;
 
@@ -12,28 +12,6 @@ const keyOf = row => row.fingerprint || row.path;
 const labelled = rows => rows.filter(row => row.label);
 const button = (text, onclick, properties = {}) => make("button", {type: "button", onclick, ...properties}, text);
 const say = (...message) => byId("message").replaceChildren(...message.flat().filter(Boolean));
-
-// Class names
-
-const letters = name => name.replace(/(?<=\D)[\s_-]+(?=\w)|(?<=\w)[\s_-]+(?=[^\W\d])/g, "").trim().toLowerCase();
-const isNewClass = name => Boolean(name) && name !== data.unknown && !data.classes.includes(name);
-const classNames = () => [...new Set([...data.classes, data.unknown, ...[...labels.values()].map(row => row.label).sort()])];
-
-// The class that a name means: it may differ in case or spacing, or have lost its leading zeros in a spreadsheet.
-function classCalled(name) {
-  const names = classNames(), same = text => letters(text.normalize()).replace(/^0+(?=\d+$)/, "");
-  return names.includes(name) ? name : names.find(other => same(other) === same(name));
-}
-
-// The classes that part of a name fits, the best first.
-function classesLike(typed) {
-  const part = letters(typed), names = classNames();
-  const fitting = test => names.filter(name => test(letters(name)));
-  const found = [classCalled(typed), ...fitting(name => name.startsWith(part)), ...fitting(name => name.includes(part))];
-  return [...new Set(found.filter(Boolean))];
-}
-
-const confirmNewClass = name => confirm(`The model has no class “${name}”. Add it as a new class?`);
 
 // Keeping
 
@@ -58,26 +36,46 @@ function recall() {
 function change(action) {
   recall();
   action();
-  const work = {rows: rowsToSave(), saved, unsaved: isUnsaved(), address: location.pathname, blind: data.blind, command: data.command};
+  const {blind, command, newRun} = data;
+  const work = {rows: rowsToSave(), saved, unsaved: isUnsaved(), address: location.pathname, blind, command, newRun};
   withStorage(() => localStorage.setItem(STORAGE + data.key, JSON.stringify(work)));
   showLabels();
 }
 
-// Each entry is an image's key and its new row, or nothing to take its label back.
-function put(entries, remember = true) {
+// Each entry is an image's key and its new row, or nothing to take its label back. `history` gets what reverses them.
+function write(entries, history) {
   change(() => {
-    if (remember) undone.push(entries.map(([key]) => [key, labels.get(key)]));
+    history.push(entries.map(([key]) => [key, labels.get(key)]));
     for (const [key, row] of entries) row ? labels.set(key, row) : labels.delete(key);
   });
 }
 
+function put(entries) {
+  if (!entries.length) return;
+  toRedo.length = 0;
+  write(entries, toUndo);
+}
+
 const setLabel = (item, name) => put([[item.fingerprint, name && rowOf(item, name)]]);
 
-function undo() {
-  const entries = undone.pop();
+function replay(from, to) {
+  const entries = from.pop();
   if (!entries) return;
-  put(entries, false);
+  write(entries, to);
   if (entries.length === 1 && onPage.has(entries[0][0])) goTo(onPage.get(entries[0][0]));
+}
+
+const undo = () => replay(toUndo, toRedo);
+const redo = () => replay(toRedo, toUndo);
+
+function undoByKey(event) {
+  const key = event.key?.toLowerCase();
+  if (!(event.ctrlKey || event.metaKey) || event.altKey || !["z", "y"].includes(key) || byId("enlarged").open) return;
+  // Text that is being typed has the browser's own undo.
+  if (event.target.matches("input:not([type=checkbox])") && event.target.value !== event.target.defaultValue) return;
+  event.preventDefault();
+  if (key === "y" || event.shiftKey) redo();
+  else undo();
 }
 
 // Saving
@@ -90,12 +88,14 @@ function rowsToSave() {
 
 const isUnsaved = () => labels.size > 0 && saved !== nameFor(rowsToSave());
 
-function showCommand(name, command) {
+// There is no `newRun` where the command writes none, or names its own, as one kept by an earlier release does.
+function showCommand(name, {command, newRun}) {
   const path = `${byId("folder").value.trim().replace(/[\\/]+$/, "")}/${name}`;
   const argument = path.startsWith("~/") ? `~/${quoted(path.slice(2))}` : quoted(path);
   byId("saved-as").textContent = name;
-  byId("command").textContent = `${command} ${argument}`;
-  byId("folder").oninput = () => showCommand(name, command);
+  const out = newRun ? ` ${outFlag(newRun, command + name)}` : "";
+  byId("command").textContent = `${command} ${argument}${out}`;
+  byId("folder").oninput = () => showCommand(name, {command, newRun});
   byId("saved").hidden = false;
 }
 
@@ -106,15 +106,42 @@ function save() {
 
 // Taking over labels from a file, or from the page that this one replaced
 
+const isAbsolute = path => /^([\\/]|[a-z]:[\\/])/i.test(path);
+const withSlashes = path => path.normalize().replaceAll("\\", "/");
+
+// The images on this page that a row may mean. A relative path is matched by its end.
+function imagesFor(row, byName) {
+  if (row.fingerprint) return onPage.has(row.fingerprint) ? [onPage.get(row.fingerprint)] : [];
+  const path = withSlashes(row.path.trim());
+  const end = `/${path.replace(/^(\.\.?\/)+/, "")}`;
+  const fits = other => other === path || (!isAbsolute(path) && other.endsWith(end));
+  return (byName.get(fileName(path)) ?? []).filter(item => fits(withSlashes(item.path)));
+}
+
+function whyLeftOut(row, label, images) {
+  if (images.length > 1) return "The path fits several images.";
+  if (images.length) return objectionTo(label);
+  // A sample that measures the model takes no other images in, and must not end up among labels for training.
+  if (data.blind || !["", data.chosen, data.corrected].includes(row.drawn)) return "The image belongs to another sample.";
+  // The saved file lies elsewhere, where a relative path would lead nowhere.
+  return isAbsolute(row.path) ? objectionTo(label) : "The path is relative, and fits no image here.";
+}
+
 function adopt(rows, origin) {
   recall();
-  const byPath = new Map(data.cases.map(item => [item.path, item])), found = new Map(), refused = [];
+  const byName = new Map(), found = new Map(), leftOut = new Map();
+  for (const item of data.cases) {
+    const name = fileName(withSlashes(item.path));
+    byName.set(name, [...(byName.get(name) ?? []), item]);
+  }
+  let matched = 0;
   for (const row of rows) {
-    const item = onPage.get(row.fingerprint) ?? (row.fingerprint ? null : byPath.get(row.path));
+    const images = imagesFor(row, byName);
     const label = classCalled(row.label.trim()) ?? row.label.trim();
-    // A sample that measures the model takes no other images in, and must not end up among labels for training.
-    if (!item && (data.blind || !["", data.chosen, data.corrected].includes(row.drawn))) refused.push(row);
-    else found.set(keyOf(item ?? row), rowOf(item ?? row, label));
+    const reason = whyLeftOut(row, label, images);
+    if (images.length === 1) matched++;
+    if (reason) leftOut.set(reason, (leftOut.get(reason) ?? 0) + 1);
+    else found.set(keyOf(images[0] ?? row), rowOf(images[0] ?? row, label));
   }
   const differing = [...found].filter(([key, row]) => labels.has(key) && labels.get(key).label !== row.label);
   const added = [...found].filter(([key]) => !labels.has(key));
@@ -124,10 +151,13 @@ function adopt(rows, origin) {
     put(differing);
     say();
   };
+  const elsewhere = added.filter(([key]) => !onPage.has(key)).length;
   put(added);
   say(`Added ${counted(added.length, "label")} from ${origin}. `,
+    !matched && "None matched an image on this page. ",
+    elsewhere && `Saved with yours, though not on this page: ${counted(elsewhere, "image")}. `,
     newClasses.length && `New classes: ${newClasses.join(", ")}. `,
-    refused.length && `Left out ${counted(refused.length, "label")} of images that belong to another sample. `,
+    [...leftOut].map(([reason, count]) => `Left out ${counted(count, "label")}: ${reason} `),
     differing.length && [`Kept yours where the two differ: ${differing.map(difference).join(", ")}. `, button("Use theirs", useTheirs)]);
 }
 
@@ -150,7 +180,7 @@ function offerBack(key, work) {
   };
   const saveApart = () => {
     download(work.rows);
-    showCommand(nameFor(work.rows), work.command);
+    showCommand(nameFor(work.rows), work);
   };
   const offer = make("div", {className: "card row notice"},
     `The page that was here before has ${counted(rows.length, "label")} that you never saved.`,
@@ -192,9 +222,10 @@ function toggleOverview(shown = byId("overview").hidden) {
 function showLabels() {
   byId("save").textContent = `Save ${counted(labels.size, "label")}`;
   byId("save").disabled = !labels.size;
-  byId("undo").disabled = !undone.length;
+  byId("undo").disabled = !toUndo.length;
+  byId("redo").disabled = !toRedo.length;
   // A command for a file that lacks the latest labels is not left standing.
-  if (saved === nameFor(rowsToSave())) showCommand(saved, data.command);
+  if (saved === nameFor(rowsToSave())) showCommand(saved, data);
   else byId("saved").hidden = true;
   if (!byId("overview").hidden) showOverview();
   showImages();
@@ -207,14 +238,17 @@ function startLabelling() {
   };
   addEventListener("storage", refresh);
   addEventListener("beforeunload", event => browserKeeps || !isUnsaved() || event.preventDefault());
-  // A double click counts once, and a button that was clicked does not stay focused for Enter to press again.
+  document.addEventListener("keydown", undoByKey);
+  // A double click counts once. A button that was clicked, or a tool however pressed, is not left for Enter to press again.
   document.addEventListener("click", event => {
-    const pressed = event.detail && event.target.closest("button, summary");
-    if (pressed) pressed.blur();
-    if (pressed && event.detail > 1 && !pressed.matches(".repeats")) event.stopPropagation();
+    const pressed = event.target.closest("button, summary");
+    if (!pressed) return;
+    if (event.detail || pressed.matches("#undo, #redo, #load, #save")) pressed.blur();
+    if (event.detail > 1 && !pressed.matches(".repeats")) event.stopPropagation();
   }, {capture: true});
   byId("save").onclick = save;
   byId("undo").onclick = undo;
+  byId("redo").onclick = redo;
   byId("review").onclick = () => toggleOverview();
   byId("load").onclick = () => byId("file").click();
   byId("file").onchange = load;
@@ -225,4 +259,7 @@ function startLabelling() {
     }
   });
   refresh();
+  // An earlier release may have kept names that the command refuses.
+  const objections = classNames().map(objectionTo).filter(Boolean);
+  if (objections.length) say(`Change these labels before you save. ${objections.join(" ")}`);
 }

@@ -8,11 +8,10 @@ function csvText(rows) {
   return `\ufeff${lines.map(cells => `${cells.join(",")}\r\n`).join("")}`;
 }
 
-// The name follows from the contents (by FNV-1a), so a command that names it cannot read an earlier save.
+// The name follows from the contents, so a command that names it cannot read an earlier save.
 function nameFor(rows) {
-  const hash = [...csvText(rows)].reduce((sum, letter) => Math.imul(sum ^ letter.codePointAt(0), 16777619), 2166136261);
   const count = rows.filter(row => row.label).length;
-  return `${data.stem}-${count}-labels-${(hash >>> 0).toString(16).padStart(8, "0")}.csv`;
+  return `${data.stem}-${count}-labels-${hashOf(csvText(rows))}.csv`;
 }
 
 function download(rows) {

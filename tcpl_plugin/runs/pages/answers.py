@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 
 from tcpl_plugin.data.classes import Classes
@@ -13,6 +12,7 @@ from tcpl_plugin.report.cases import Case
 from tcpl_plugin.report.commands import Commands
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.explain import Explainer
+from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.sampling import UNSET
 
@@ -53,7 +53,10 @@ def cases_of(
 
 
 def commands_for(run: Path) -> Commands:
-    """New runs are numbered beside the run: `first` leads to `first-2`, and that to `first-3`."""
+    """New runs are numbered beside the run: `first` leads to `first-2-HASH`, and that to `first-3-HASH`."""
     run = run.absolute()
-    stem = re.sub(r"-\d{1,2}$", "", run.name)
-    return Commands(run, next(new for n in count(2) if not (new := run.parent / f"{stem}-{n}").exists()))
+    if numbered := re.fullmatch(r"(.+)-(\d+)-[0-9a-f]{8}", run.name):
+        name = f"{numbered[1]}-{int(numbered[2]) + 1}"
+    else:
+        name = f"{run.name}-2"
+    return Commands(run, run.parent / name, RunFolder(run).model.stat().st_mtime_ns)

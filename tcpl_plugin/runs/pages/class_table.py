@@ -11,6 +11,8 @@ from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.sampling import UNSET
 
 CHANGES_SHOWN = 16
+FEWEST_TO_HALVE = 6
+"""Fewer images than this are halved by chance."""
 
 
 class Answers(NamedTuple):
@@ -52,6 +54,22 @@ def class_table(task: Task, answers: Answers) -> dict[str, list[str]]:
             columns["Baseline's accuracy"] = accuracy(before)
         columns |= {"Accuracy": accuracy(after), "Most often taken for": list(map(commonest_mistake, labels))}
     return columns
+
+
+def halved_classes(names: list[str], answers: Answers) -> dict[str, str]:
+    """What each class lost, if that is half or more of its right answers or of all its answers. The worst is first."""
+    truth, before, after, _ = answers
+    if before is None:
+        return {}
+    losses = []
+    for label, name in enumerate(names):
+        for noun, counted in [("right answers", truth == label), ("answers", np.full(len(truth), True))]:
+            had = int((before[counted] == label).sum())
+            has = int((after[counted] == label).sum())
+            if had >= FEWEST_TO_HALVE and has <= had / 2:
+                losses.append((has / had, name, f"its {noun} fell from {had:,} to {has:,}"))
+                break
+    return {name: words for _, name, words in sorted(losses)}
 
 
 def telling_changes(task: Task, answers: Answers) -> list[Tile]:

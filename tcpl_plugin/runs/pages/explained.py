@@ -40,7 +40,6 @@ def explain(
     rivals = classes.names if len(images) * len(classes.names) <= MOST_PAIRS else []
     cases = cases_of(images, classes, run.encoded(images), explainer, truth, before, why_not, rivals)
     commands = commands_for(run.folder.path)
-    write_explanations(
-        Worksheet(images, classes.names, cases, commands, commands.train("--labels")), Path(out), output, why_not
-    )
+    sheet = Worksheet(images, classes.names, cases, commands, commands.train("--labels"), head=run.card.head)
+    write_explanations(sheet, Path(out), output, why_not)
     return [case.explanation for case in cases if case.explanation]

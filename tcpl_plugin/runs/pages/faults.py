@@ -1,6 +1,6 @@
 """What the report says is wrong with the data: the target's images, those of no known class, and suspect labels."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -48,23 +48,33 @@ def unknown_groups(target: Domain, features: Tensor, is_unknown: Tensor) -> list
     return [_strip(f"Group {n}: {len(group):,} of them", target, group) for n, group in enumerate(groups, 1)]
 
 
-def suspects_of(task: Task, listed: Collection[str], cited: Collection[Path] | None) -> Suspects | None:
-    """`listed` is `suspect_labels`. `cited` holds the origins of the evidence, or is None if the head keeps none."""
-    paths, listed = [path for part in task.taught for path in part.paths], set(listed)
+def suspects_of(
+    task: Task, listed: Collection[str], cited: Collection[Path] | None, score: Callable[[Domain], Tensor]
+) -> Suspects | None:
+    """`listed` is `suspect_labels`. `cited` holds the origins of the evidence, or is None if the head keeps none.
+
+    `score` gives the model's scores (N, C) for some images.
+    """
+    paths, listed = task.source.paths, set(listed)
     origins = [(task.originals or {}).get(path, path) for path in paths]
     rows = [row for row, origin in enumerate(origins) if str(origin) in listed]
     if not rows:
         return None
     rows.sort(key=lambda row: int(task.labels[row]))
-    about = f"These labelled images, {len(rows):,} of {len(paths):,}, look more like another class than their own."
+    about = f"These source images, {len(rows):,} of {len(paths):,}, look more like another class than their own."
+    about += " Each names the other class that the model scores highest."
     if len(rows) > SUSPECTS_SHOWN:
         about += f" The first {SUSPECTS_SHOWN} are here, and metrics.json lists all under suspect_labels."
     if cited is not None and not any(origins[row] in cited for row in rows):
         about += " None is ever cited."
     about += " Correct the wrong ones in your data, and train again."
 
-    def tile(row: int) -> Tile:
-        caption = f"labelled {task.classes.names[task.labels[row]]}: {origins[row].name}"
-        return Tile(paths[row], caption, origin=None if cited is None else origins[row])
-
-    return Suspects(about, list(map(tile, rows[:SUSPECTS_SHOWN])))
+    rows = rows[:SUSPECTS_SHOWN]
+    # The model was trained on these labels, so its best class may well be the wrong label itself.
+    others = score(task.source.subset(rows)).scatter(1, task.labels[rows, None], -torch.inf).argmax(1)
+    names = task.classes.names
+    tiles = []
+    for row, other in zip(rows, others.tolist(), strict=True):
+        caption = f"labelled {names[task.labels[row]]}: {origins[row].name}. Looks like {names[other]}"
+        tiles.append(Tile(paths[row], caption, origin=None if cited is None else origins[row]))
+    return Suspects(about, tiles)

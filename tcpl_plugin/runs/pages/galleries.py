@@ -4,7 +4,8 @@ from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import open_image
 from tcpl_plugin.data.views import Views
 from tcpl_plugin.nn.heads import MemoryHead
-from tcpl_plugin.report.run_report import Strip, Tile
+from tcpl_plugin.report.run_report import Gallery, Strip, Tile
+from tcpl_plugin.report.wording import NO_GRID, head_in_words
 from tcpl_plugin.runs.explain import Explainer, citations
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.sampling import UNSET
@@ -14,9 +15,11 @@ MATCHES_SHOWN = 2
 LEAST_VALUED_SHOWN = 4
 
 
-def build_gallery(explainer: Explainer, target: Domain, encoded: tuple[Classifier, Views]) -> dict[str, list[Strip]]:
+def build_gallery(explainer: Explainer, target: Domain, encoded: tuple[Classifier, Views]) -> Gallery:
     """For each class its most cited pictures, or each of its prototypes with its best matches in the target."""
     head, (winners, cited) = explainer.head, citations(*encoded)
+    # Every answer of a class cites all its prototypes, so counts would not rank them.
+    has_prototypes = explainer.origins.boxes is not None
 
     def tile(label: int, unit: int, note: str = "") -> Tile:
         found = explainer.picture(label, unit)
@@ -33,7 +36,7 @@ def build_gallery(explainer: Explainer, target: Domain, encoded: tuple[Classifie
 
     def strips(label: int) -> list[Strip]:
         in_use = (explainer.origins.images[label] != UNSET).nonzero()[:, 0].tolist()
-        if cited.boxes is not None:
+        if has_prototypes:
             return [with_matches(label, unit) for unit in in_use]
         units, counts = cited.units[(winners == label)[:, None] & (cited.units != UNSET)].unique(return_counts=True)
         most = counts.argsort(descending=True, stable=True)[:MOST_CITED_SHOWN]
@@ -42,7 +45,15 @@ def build_gallery(explainer: Explainer, target: Domain, encoded: tuple[Classifie
         if isinstance(head, MemoryHead):
             values = head.bank.values[label].tolist()
             least = sorted(in_use, key=values.__getitem__)[:LEAST_VALUED_SHOWN]
-            found.append(Strip("The lowest learned values", [tile(label, u, f"; {values[u]:.3f}") for u in least]))
+            found.append(
+                Strip("The lowest learned values", [tile(label, u, f"; value {values[u]:.3f}") for u in least])
+            )
         return found
 
-    return {name: strips(label) for label, name in enumerate(explainer.names)}
+    if not has_prototypes:
+        contents = "Here are the pictures of each class that the target's answers cite most."
+    else:
+        contents = "Here is each prototype, beside its best matches among the target images that were given its class. "
+        contents += "Boxes mark the patches." if explainer.has_grid else NO_GRID
+    about = f"{head_in_words(explainer.card.head)} {contents}"
+    return Gallery(about, {name: strips(label) for label, name in enumerate(explainer.names)})

@@ -1,6 +1,7 @@
 """Working out what a run's report shows."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from matplotlib.figure import Figure
 
 from tcpl_plugin.config.settings import Config, several
+from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.views import ImageViews, Views
 from tcpl_plugin.evaluation.accuracy import rejection_curve
 from tcpl_plugin.evaluation.health import examine
@@ -27,9 +29,10 @@ from tcpl_plugin.runs.lineage import TargetRecord, read_source_features
 from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.runs.pages import faults
 from tcpl_plugin.runs.pages.answers import cases_of, commands_for
-from tcpl_plugin.runs.pages.class_table import Answers, class_table, telling_changes
+from tcpl_plugin.runs.pages.class_table import Answers, class_table, halved_classes, telling_changes
 from tcpl_plugin.runs.pages.galleries import build_gallery
 from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.passes import collect
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.outputs import PAGE_PICTURES
 from tcpl_plugin.utils.sampling import UNSET
@@ -78,6 +81,7 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
         site,
         task.classes.names,
         commands,
+        outcome.card.head,
         None if explainer is None else build_gallery(explainer, target, (outcome.classifier, outcome.views)),
         cases,
         title=outcome.config.task_name,
@@ -89,9 +93,10 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
         warnings=outcome.warnings,
         next_steps=_next_steps(outcome, commands, explains=explainer is not None),
         columns=class_table(task, answers),
+        halved=halved_classes(task.classes.names, answers),
         changed=telling_changes(task, answers),
         unknown_groups=faults.unknown_groups(target, features, is_unknown),
-        suspects=faults.suspects_of(task, metrics["suspect_labels"], cited),
+        suspects=faults.suspects_of(task, metrics["suspect_labels"], cited, partial(_scores, outcome)),
         images_held=metrics["images_held"],
         figures=_figures(outcome),
         charts={
@@ -127,17 +132,29 @@ def _next_steps(outcome: Outcome, commands: Commands, explains: bool) -> dict[st
     return steps | {"Export the model, once it is good enough.": commands.on_run("export", "--out", "model.onnx")}
 
 
+def _views(outcome: Outcome, images: Domain) -> Views:
+    """Views for `outcome.model`. Training's own may lack the feature maps."""
+    preprocessing = outcome.card.preprocessing.scaled(images.scale)
+    device = next(outcome.model.parameters()).device
+    return ImageViews(images.paths, preprocessing, outcome.config.augment, device, memory_gib=0)
+
+
+def _scores(outcome: Outcome, images: Domain) -> torch.Tensor:
+    head = outcome.model.head
+    views = _views(outcome, images)
+    (scores,) = collect("scoring", outcome.model, views, lambda features: [head.scores(head(features))])
+    return scores
+
+
 def _cases(outcome: Outcome, explainer: Explainer | None) -> dict[str, list[Case]]:
-    task, predictions, device = outcome.task, outcome.predictions, next(outcome.model.parameters()).device
+    task, predictions = outcome.task, outcome.predictions
     truth, by_confidence = task.target_labels.numpy(), np.argsort(predictions.certainty, kind="stable")
     wrong = (truth != UNSET) & (truth != predictions.classes)
 
     def cases(order: np.ndarray) -> list[Case]:
         rows = order[:CASES_SHOWN].tolist()
         images, before = task.target.subset(rows), [] if outcome.baseline is None else outcome.baseline[rows].tolist()
-        # Training's views may lack the feature maps.
-        preprocessing = outcome.card.preprocessing.scaled(images.scale)
-        encoded = outcome.model, ImageViews(images.paths, preprocessing, outcome.config.augment, device, memory_gib=0)
+        encoded = outcome.model, _views(outcome, images)
         return cases_of(images, task.classes, encoded, explainer, truth[rows].tolist(), before)
 
     orders = {
