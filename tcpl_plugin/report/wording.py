@@ -20,8 +20,8 @@ _HEADS = {
         "A prototype is a patch of a training image that stands for its class, and a class scores by how well each "
         "of its prototypes matches a patch of the image.",
         unit="prototype",
-        tint="Pink, on the image alone, marks the parts that are most like the prototype. It can be strongest "
-        "outside the box, as where another prototype has taken that patch.",
+        tint="Pink, on the image alone, marks parts that are more like the prototype than the rest, if any are. It can "
+        "be strongest outside the box, as where another prototype has taken that patch.",
         box="Boxes mark the prototype and the match that counts.",
     ),
     "memory": Wording(

@@ -333,6 +333,8 @@ def test_a_typo_gives_its_near_match_and_what_the_command_would_refuse_is_no_new
         page.fill("#typed", name)
         expect(page.locator("#add")).to_have_count(0)
         expect(page.locator("#objection")).to_contain_text(name)
+    page.fill("#typed", "fores")
+    expect(page.locator("#objection")).to_be_hidden()
     press(page, "Escape")
     for name in ["forrest", "brigde"]:
         type_in(page, name)

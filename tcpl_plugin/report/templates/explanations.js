@@ -23,7 +23,7 @@ function corrector(item) {
   input.onchange = () => {
     const typed = input.value.trim(), fitting = classCalled(typed) ? [classCalled(typed)] : classesLike(typed);
     // A near match is a guess at what was meant, so it is asked about.
-    const isNear = fitting.length === 1 && !classCalled(typed) && !letters(fitting[0]).includes(letters(typed));
+    const isNear = fitting.length === 1 && !classCalled(typed) && !isPartOf(typed, fitting[0]);
     if (!typed) setLabel(item, "");
     else if (fitting.length === 1 && (!isNear || confirm(`Did you mean “${fitting[0]}”?`))) setLabel(item, fitting[0]);
     else if (fitting.length > 1) note.textContent = `“${typed}” fits ${fitting.length} classes: type more`;

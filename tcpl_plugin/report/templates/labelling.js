@@ -20,7 +20,8 @@ function showChoices() {
   });
   const isNew = typed() && !classCalled(typed());
   const objection = isNew ? objectionTo(typed()) : "";
-  byId("objection").textContent = objection;
+  // A name that is half typed is no mistake.
+  byId("objection").textContent = names.some(name => isPartOf(typed(), name)) ? "" : objection;
   if (isNew && !objection) {
     buttons.push(button(`Add “${typed()}” as a new class…`, () => confirmNewClass(typed()) && give(typed()), {id: "add"}));
   }

@@ -5,6 +5,7 @@ const SEPARATORS = /(?<=\P{Nd})[\s_-]+(?=[\p{L}\p{N}_])|(?<=[\p{L}\p{N}_])[\s_-]
 
 const caseless = name => name.toUpperCase().toLowerCase();
 const letters = name => caseless(name.normalize("NFKC").replace(/\.$/, "").replace(SEPARATORS, "").trim());
+const isPartOf = (typed, name) => letters(name).includes(letters(typed));
 const isNumber = name => /^[+-]?\d{1,15}(\.\d+)?(E[+-]\d\d)?$/.test(name);
 const isNewClass = name => Boolean(name) && name !== data.unknown && !data.classes.includes(name);
 const classNames = () => [...new Set([...data.classes, data.unknown, ...[...labels.values()].map(row => row.label).sort()])];
