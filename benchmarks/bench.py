@@ -16,7 +16,7 @@ from torch import Tensor
 import tcpl_plugin
 from tcpl_plugin.compare.shapes import OPEN, WHOLE
 from tcpl_plugin.evaluation.suggestion import worth_labelling
-from tcpl_plugin.labelers import propose
+from tcpl_plugin.labelers.proposal import propose
 from tcpl_plugin.utils.sampling import UNSET
 
 ABLATIONS = {

@@ -12,7 +12,7 @@ from torch import Tensor
 from tcpl_plugin.compare import shapes
 from tcpl_plugin.config import recipes
 from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.labelers import fit_probe
+from tcpl_plugin.labelers.probe import fit_probe
 from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone
 from tcpl_plugin.utils.sampling import generator_for
 

@@ -17,12 +17,12 @@ from torch.nn import functional as F
 
 import tcpl_plugin
 from tcpl_plugin.evaluation.faithfulness import share_nearer
+from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.nn.heads.evidence import SOURCE
 from tcpl_plugin.runs.audit import audit
 from tcpl_plugin.runs.prune import prune
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.passes import collect
-from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.utils.features import Features
 from tcpl_plugin.utils.files import csv_text
 

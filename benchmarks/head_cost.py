@@ -14,11 +14,11 @@ from torch import nn
 
 from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.data.images import jpeg_bytes, thumbnail
+from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.nn.heads import HEADS, ExampleHead
 from tcpl_plugin.nn.heads.base import Step
 from tcpl_plugin.nn.heads.evidence import Examples, evidence_images
 from tcpl_plugin.training.labelling import SOURCE_SAMPLE
-from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.utils.devices import autocast, choose_device, choose_dtype, prepare_device
 from tcpl_plugin.utils.sampling import sample_by_class
 

@@ -27,7 +27,7 @@ from tcpl_plugin.evaluation.confidence import empty_pictures, fit_confidence
 from tcpl_plugin.evaluation.rejection import threshold_for
 from tcpl_plugin.evaluation.shift import fit_reference, has_shifted
 from tcpl_plugin.evaluation.verdict import measure_gain
-from tcpl_plugin.labelers import Proposal, propose
+from tcpl_plugin.labelers.proposal import Proposal, propose
 from tcpl_plugin.nn.heads.linear import LinearHead
 from tcpl_plugin.nn.losses.mcc import Mcc
 from tcpl_plugin.utils.sampling import UNSET

@@ -1,7 +1,6 @@
 """Domain adaptation that shows why it answered. These names and `nn` are the public API; importing patches nothing."""
 
-from importlib import import_module
-from typing import Any
+from tcpl_plugin.utils.lazy import lazy_names
 
 __version__ = "0.3.0"
 
@@ -20,26 +19,18 @@ _MODULE_OF = {
     "pseudo_label": "labelers",
     "register_backbone": "config.extending",
     "register": "tllib.registration",
-    "PrototypeClassifier": "tllib.classifiers",
-    "PrototypeMDDClassifier": "tllib.classifiers",
-    "MemoryBankClassifier": "tllib.classifiers",
-    "MemoryBankMDDClassifier": "tllib.classifiers",
-    "DropInClassifier": "tllib.classifiers",
-    "DropInMDDClassifier": "tllib.classifiers",
-    "PseudoLabeler": "tllib.pseudo_labelers",
-    "ConsistencyPseudoLabeler": "tllib.pseudo_labelers",
+    "PrototypeClassifier": "nn.classifiers",
+    "PrototypeMDDClassifier": "nn.classifiers",
+    "MemoryBankClassifier": "nn.classifiers",
+    "MemoryBankMDDClassifier": "nn.classifiers",
+    "DropInClassifier": "nn.classifiers",
+    "DropInMDDClassifier": "nn.classifiers",
+    "PseudoLabeler": "nn.pseudo_labeler",
+    "ConsistencyPseudoLabeler": "nn.pseudo_labeler",
     "Preprocessing": "data.images",
 }
 __all__ = list(_MODULE_OF)  # without `nn`, which a star import would put in the place of torch's
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `tcpl --help` does not wait for torch.
-    if name == "nn":
-        return import_module(f"{__name__}.nn")
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+__getattr__ = lazy_names(__name__, _MODULE_OF | {"nn": "nn"})  # so that `tcpl --help` does not wait for torch
 
 
 def __dir__() -> list[str]:

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin.backbones.layout import WrappedNetwork
-from tcpl_plugin.utils.features import as_maps
 from tcpl_plugin.backbones.own import OwnNetwork
 from tcpl_plugin.backbones.preprocessing import from_config
 from tcpl_plugin.backbones.probing import in_eval_mode, noise_image
-from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.features import Features, as_maps
 
 
 class OwnClassifier(NamedTuple):

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from tcpl_plugin.backbones.layout import accept_rgb
 from tcpl_plugin.backbones.request import Built, Request
 from tcpl_plugin.backbones.weights import load_weights, widths
 
@@ -29,12 +30,25 @@ class _Dtn(nn.Sequential):
         self.extend([nn.Flatten(), nn.Linear(4096, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Dropout()])
 
 
-BUILT_IN: dict[str, type[nn.Module]] = {"small-cnn": _SmallCnn, "dtn": _Dtn}
+class _LeNet(nn.Sequential):
+    """LeCun et al.'s (1998), for one channel of 28 pixels, with each layer where tllib has it."""
+
+    num_features, forward_features = 500, nn.Sequential.forward
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.extend([nn.Conv2d(1, 20, 5), nn.MaxPool2d(2), nn.ReLU()])
+        self.extend([nn.Conv2d(20, 50, 5), nn.Dropout2d(), nn.MaxPool2d(2), nn.ReLU()])
+        self.extend([nn.Flatten(), nn.Linear(800, self.num_features), nn.ReLU(), nn.Dropout()])
+        accept_rgb(self)
+
+
+BUILT_IN: dict[str, type[nn.Module]] = {"small-cnn": _SmallCnn, "dtn": _Dtn, "lenet": _LeNet}
 _INPUT = {"input_size": (3, 32, 32), "crop_mode": "squash", "interpolation": "bilinear", "mean": 0.5, "std": 0.5}
 
 
 def build_built_in(request: Request) -> Built:
     network = BUILT_IN[request.name]()
-    vars(network)["pretrained_cfg"] = _INPUT
+    vars(network)["pretrained_cfg"] = _INPUT | ({"input_size": (3, 28, 28)} if request.name == "lenet" else {})
     rest = {} if request.checkpoint is None else load_weights(request.checkpoint, request.name, network).rest
     return Built(network, last_layers=widths(rest))

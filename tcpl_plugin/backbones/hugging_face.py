@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from tcpl_plugin.backbones.checkpoint import Tensors
 from tcpl_plugin.backbones.hub import NO_FOREIGN_CODE, pretrained_model, published_config, using_transformers
 from tcpl_plugin.backbones.layout import WrappedNetwork
-from tcpl_plugin.utils.features import as_maps
 from tcpl_plugin.backbones.preprocessing import as_config, from_config, from_processor
 from tcpl_plugin.backbones.probing import map_shape
 from tcpl_plugin.backbones.request import Built, Request
 from tcpl_plugin.backbones.weights import Loaded, load_weights, widths
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.features import as_maps
 
 
 def build_hugging_face(request: Request) -> Built:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.backbones.layout import WrappedNetwork
-from tcpl_plugin.utils.features import as_maps
+from tcpl_plugin.backbones.layout import WrappedNetwork, accept_rgb
 from tcpl_plugin.backbones.preprocessing import TORCHVISION, from_config
 from tcpl_plugin.backbones.probing import map_shape
 from tcpl_plugin.backbones.request import Built, Request
@@ -16,6 +15,7 @@ from tcpl_plugin.backbones.taps import Logits, Tapped, Taps, find_classifier
 from tcpl_plugin.backbones.timm_models import timm_network
 from tcpl_plugin.backbones.weights import load_weights, widths
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.features import as_maps
 from tcpl_plugin.utils.registry import Registry
 
 Builder = Callable[[bool], nn.Module]
@@ -49,6 +49,7 @@ def build_own(request: Request, given: nn.Module | None) -> Built:
     if given is None and blueprint.get("timm"):
         return Built(timm_network(blueprint["timm"], request.image_size, {}), blueprint)
     module: Any = copy.deepcopy(_module_named(request.name, request.pretrained, given)).to("cpu", torch.float32)
+    accept_rgb(module)
     if request.checkpoint is not None:
         loaded = load_weights(request.checkpoint, request.name, module)
         can_pool, last_layers = loaded.can_pool, widths(loaded.rest)

@@ -47,8 +47,8 @@ def trial(network: nn.Module, name: str, images: Tensor) -> Tensor:
     except Exception as error:
         channels = next((layer.in_channels for layer in network.modules() if isinstance(layer, nn.Conv2d)), 3)
         fix = f"Change --image-size, or choose another {flag('--backbone')}."
-        if channels != 3:
-            fix = f"Images come as RGB, and its first layer takes {channels} channel{'s' * (channels > 1)}."
+        if channels not in (1, 3):
+            fix = f"Images come as RGB, and its first layer takes {channels} channels."
         raise TcplError(
             f"'{name}' gives no features for a {images.shape[-1]}-pixel image. {fix} "
             f"({type(error).__name__}: {in_brief(error)})"

@@ -8,6 +8,7 @@ import torch
 
 from tcpl_plugin.backbones.checkpoint import Tensors
 from tcpl_plugin.backbones.hub import naming_missing_weights
+from tcpl_plugin.backbones.layout import UnpooledTimm
 from tcpl_plugin.backbones.request import Built, Request
 from tcpl_plugin.backbones.weights import load_weights, widths
 from tcpl_plugin.utils.errors import TcplError, suggestion
@@ -22,6 +23,8 @@ def build_timm(request: Request) -> Built:
     arguments = {key: value for key, value in arguments.items() if key not in _OURS}
     blueprint = {"arguments": arguments} if arguments else None
     create = partial(timm_network, request.name, request.image_size, arguments)
+    if (request.blueprint or {}).get("unpooled"):
+        return Built(UnpooledTimm(create()), request.blueprint)
     if checkpoint is None:
         return Built(create(pretrained=request.pretrained), blueprint)
     loaded = load_weights(checkpoint, request.name, create(), rebuild=lambda tensors: create(tensors=tensors))

@@ -40,7 +40,7 @@ def add_settings(
     """A flag for each recipe key. Values stay text, and the configuration's own types check them."""
     groups: dict[str, Any] = {}
     for key, field in setting_fields():
-        if not wanted(key):
+        if not wanted(key) or key.startswith("trained_by."):
             continue
         section, names = key.rpartition(".")[0] or "settings", ["from", key] if key == "from_run" else [key]
         form: dict[str, Any] = {"metavar": "VALUE"}

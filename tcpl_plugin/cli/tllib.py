@@ -10,12 +10,19 @@ from tcpl_plugin.utils.errors import TcplError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = (
-        "tcpl tllib [--recipe NAME|FILE] [--head HEAD] [--labeler NAME] [settings] -- SCRIPT.py ITS_ARGUMENTS"
-    )
-    parser.epilog = "With no options the script runs as it is: its own classifier, no pseudo-labels, and fp32."
+    parser.usage = "tcpl tllib [--recipe NAME|FILE] [--fast on|off] [--resume] [settings] -- SCRIPT.py ITS_ARGUMENTS"
+    parser.epilog = "With no options the script runs as it is: its own classifier and loaders, in fp32."
     parser.add_argument("--recipe", metavar="NAME|FILE", help="take its head, labeler and losses, and not its schedule")
-    add_settings(parser, is_launcher_setting, {"head": None, "pseudo_labels": False, "precision": "fp32"})
+    parser.add_argument(
+        "--fast",
+        choices=["on", "off"],
+        nargs="?",
+        const="on",
+        help="cached images, batched augmentation, mixed precision and a fused optimizer [on with any setting]",
+    )
+    parser.add_argument("--resume", action="store_true", help="go on from the last epoch, or only write the run")
+    parser.add_argument("--overwrite", action="store_true", help="replace what --log holds, once training has ended")
+    add_settings(parser, is_launcher_setting, {"head": None, "pseudo_labels": False})
     parser.add_argument("command", nargs=REMAINDER, metavar="-- SCRIPT.py ...", help="the command you already use")
 
 
@@ -24,5 +31,15 @@ def run(arguments: Namespace) -> None:
     if command and Path(command[0]).name.startswith("python") and not command[0].endswith(".py"):
         command = command[1:]
     if not command:
-        raise TcplError("Name the script after `--`, as in: tcpl tllib --head examples -- dann.py data/office31 ...")
-    run_script(Path(command[0]), command[1:], given_settings(arguments), arguments.recipe)
+        raise TcplError("Name the script after `--`, as in: tcpl tllib --recipe cdan-prototype -- cdan.py ...")
+    fast = None if arguments.fast is None else arguments.fast == "on"
+    script, settings = Path(command[0]), given_settings(arguments)
+    run_script(
+        script,
+        command[1:],
+        settings,
+        arguments.recipe,
+        fast=fast,
+        resume=arguments.resume,
+        overwrite=arguments.overwrite,
+    )

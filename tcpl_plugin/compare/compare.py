@@ -17,7 +17,7 @@ from tcpl_plugin.compare.methods import BASELINE
 from tcpl_plugin.compare.shapes import cut
 from tcpl_plugin.compare.zero_shot import zero_shot
 from tcpl_plugin.config.settings import DATA_KEYS, several
-from tcpl_plugin.labelers import LABELERS
+from tcpl_plugin.labelers.proposal import LABELERS
 from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.nn.losses import LOSSES
 from tcpl_plugin.report.comparison import FILES, write_comparison

@@ -14,7 +14,7 @@ from tcpl_plugin.compare.zero_shot import has_zero_shot
 from tcpl_plugin.config.public_datasets import PublicDataset
 from tcpl_plugin.config.recipes import DEFAULT_RECIPE
 from tcpl_plugin.config.settings import DATA_KEYS, Config
-from tcpl_plugin.labelers import AUTO
+from tcpl_plugin.labelers.proposal import AUTO
 from tcpl_plugin.runs.settings import resolve
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.files import digest_of

@@ -9,7 +9,7 @@ from tcpl_plugin.backbones import BUILT_IN
 from tcpl_plugin.backbones.own import BACKBONES, Builder
 from tcpl_plugin.config.recipes import recipe_names
 from tcpl_plugin.config.settings import Config
-from tcpl_plugin.labelers import AUTO, LABELERS, Labeler
+from tcpl_plugin.labelers.proposal import AUTO, LABELERS, Labeler
 from tcpl_plugin.nn.heads import HEADS, Head
 from tcpl_plugin.nn.losses import LOSSES, Loss
 from tcpl_plugin.utils.errors import TcplError

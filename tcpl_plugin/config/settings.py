@@ -11,11 +11,11 @@ from pydantic.fields import FieldInfo
 
 from tcpl_plugin.backbones.lora import LoraOptions
 from tcpl_plugin.config.training import TrainingOptions
-from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.data.scaling import Range
 from tcpl_plugin.data.views import MEMORY_GIB
-from tcpl_plugin.labelers import AUTO, LABELERS
-from tcpl_plugin.labelers.committee import CommitteeOptions
+from tcpl_plugin.labelers.criteria import CommitteeOptions
+from tcpl_plugin.labelers.proposal import AUTO, LABELERS
+from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.nn.losses import LOSSES
 from tcpl_plugin.nn.losses.tsallis import TsallisOptions
@@ -40,6 +40,17 @@ ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 def several(paths: Path | tuple[Path, ...] | None) -> tuple[Path, ...]:
     return (paths,) if isinstance(paths, Path) else paths or ()
+
+
+class TrainedBy(Options):
+    """The record of a loop that is not ours. A run that has one states only the settings that were used."""
+
+    script: str | None = None
+    arguments: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    """Those of `tcpl tllib`."""
+    tllib_commit: str | None = None
+    task: str | None = None
 
 
 class Config(TrainingOptions):
@@ -78,7 +89,7 @@ class Config(TrainingOptions):
     pseudo_labels: bool = True
     """Train on the labels that the labeler gives the target."""
     labeler: str = AUTO
-    """What gives the target its pseudo-labels. auto is our clustering, or the best on --labels. committee is TCPL's."""
+    """What proposes labels. auto is our clustering, or the best on --labels. committee also checks frozen ones."""
     class_shares: Literal["unknown", "even"] = "unknown"
     """even: you know that the target has every class in about equal numbers. Adapting can then be bolder."""
     pseudo_label_view: Literal["auto", "weak", "strong"] = "auto"
@@ -119,6 +130,7 @@ class Config(TrainingOptions):
     lora: LoraOptions = LoraOptions()
     committee: CommitteeOptions = CommitteeOptions()
     tsallis: TsallisOptions = TsallisOptions()
+    trained_by: TrainedBy = TrainedBy()
 
     @property
     def sources(self) -> tuple[Path, ...]:
@@ -146,6 +158,8 @@ class Config(TrainingOptions):
 
     @property
     def task_name(self) -> str:
+        if self.trained_by.script:
+            return " ".join(filter(None, [self.trained_by.script, self.trained_by.task, *self.trained_by.options]))
         sides = {"source": self.sources or several(self.from_run), "target": several(self.target)}
         return "→".join("+".join(path.stem for path in side) or role for role, side in sides.items())
 
@@ -234,6 +248,8 @@ def build_config(settings: dict[str, Any]) -> Config:
             faults.setdefault(key, []).append(fault["msg"].removeprefix("Input ").removeprefix("Value error, "))
         lines = [f"{key} is {settings[key]!r}, but {' or '.join(reasons)}" for key, reasons in faults.items()]
         raise TcplError(f"Some settings have values that cannot be used:{bulleted(lines)}") from error
+    if config.committee.proposer not in (proposers := ["model", *LABELERS]):
+        raise TcplError(f"committee.proposer is '{config.committee.proposer}', but should be {' or '.join(proposers)}.")
     if config.tune is not None and config.freeze_backbone != (config.tune == "none"):
         raise TcplError(
             f"tune is {config.tune}, and freeze_backbone is {'on' if config.freeze_backbone else 'off'}: they disagree "

@@ -60,14 +60,23 @@ def _room_for(pixels: int) -> Any:
 
 
 @contextmanager
-def stored_pixels(path: Path, draft: bool = False) -> Iterator[Image.Image | np.ndarray]:
-    """Upright. Other threads' large images wait until the block ends. A `draft` may be smaller, and comes sooner."""
+def stored_pixels(path: Path, draft: bool = False, plain: bool = False) -> Iterator[Image.Image | np.ndarray]:
+    """Upright. Other threads' large images wait until the block ends. A `draft` may be smaller, and comes sooner.
+
+    With `plain`, it is what torchvision's loader gives, which is not turned upright.
+    """
     if isinstance(path, Item):
         yield path.read()[0]
         return
     if path.suffix.lower() in UNREAD_SUFFIXES and path.exists():
         raise UnreadableImageError(path, "is in a format that is not read; convert it to JPEG, PNG or TIFF")
     try:
+        if plain:
+            with Image.open(path) as image, _room_for(image.width * image.height):
+                converted = image.convert("RGB")
+                converted.info.clear()  # of any transparent colour
+                yield converted
+            return
         with path.open("rb") as stream:
             is_tiff = stream.read(4) in _TIFF_STARTS
         with _tiff(path, draft) if is_tiff else _by_pillow(path, draft) as pixels:

@@ -18,7 +18,7 @@ from tcpl_plugin.data.lists import OTHER_FORMATS, read_list
 from tcpl_plugin.data.locating import locate
 from tcpl_plugin.data.metadata import METADATA_FILES, check_no_other_classes, has_class_column, metadata_rows
 from tcpl_plugin.data.pixel_ranges import domain_scale
-from tcpl_plugin.data.scaling import NO_SCALE, Levels, Range, Scale
+from tcpl_plugin.data.scaling import NO_SCALE, PLAIN, Levels, Range, Scale
 from tcpl_plugin.utils.errors import TcplError, bulleted
 
 CORRECTED = "corrected"
@@ -114,9 +114,12 @@ def read_domain(
         may_measure: deep images that no known scale suits get their own, in place of an error.
     """
     parts, levels = list[Domain](), dict[str, Levels]()
+    is_plain = pixel_range is None and PLAIN in known_scales[:1]  # a run of a script reads images as the script did
     for piece in pieces(data):
         if is_path(piece):
-            part, found = _from_disk(Path(os.path.abspath(Path(piece).expanduser())), root, columns, is_source)
+            part, found = _from_disk(
+                Path(os.path.abspath(Path(piece).expanduser())), root, columns, is_source, is_plain
+            )
         else:
             paths, names, numbers, found = read_dataset(piece, Path(f"<{name}>"), sum(map(len, parts)))
             part = Domain(Path(f"<{name}>"), paths, names, numbers)
@@ -131,10 +134,14 @@ def read_domain(
     for part in parts:
         deep = {path: levels[key] for path, key in zip(part.paths, part.digests, strict=True) if key in levels}
         groups[part.origin if len(part) > 1 else domain.origin] |= deep
+    if is_plain:
+        return replace(domain, scale=PLAIN)
     return replace(domain, scale=domain_scale(groups, pixel_range, known_scales, may_measure))
 
 
-def _from_disk(origin: Path, root: Path | None, columns: Columns, is_source: bool) -> tuple[Domain, Inspection]:
+def _from_disk(
+    origin: Path, root: Path | None, columns: Columns, is_source: bool, plain: bool
+) -> tuple[Domain, Inspection]:
     if not origin.exists():
         raise TcplError(f"{origin} does not exist. Give a folder of images, an image list or an image.")
     rows, faults = defaultdict[Path, list[Row]](list), dict[Path, str]()
@@ -152,7 +159,7 @@ def _from_disk(origin: Path, root: Path | None, columns: Columns, is_source: boo
         domain = _from_rows(origin, rows, why_unlabelled)
     if not domain.paths:
         raise TcplError(f"{origin} holds no images. Give a folder or list of {' '.join(sorted(IMAGE_SUFFIXES))} files.")
-    found = inspect_files(domain.paths)
+    found = inspect_files(domain.paths, plain)
     faults |= {path: f"{why} (line {rows[path][0].line})" if rows[path] else why for path, why in found.faults.items()}
     for path, own in rows.items():
         if len(lines := {label: row.line for row in own for label in row.classes}) > 1:

@@ -29,7 +29,7 @@ def open_image(
     path: Path, scale: Scale = NO_SCALE, shrink: Callable[[Image.Image], Image.Image] | None = None
 ) -> Image.Image:
     """The picture as a viewer shows it. With `shrink`, threads never hold many large pictures at their full size."""
-    with stored_pixels(path) as pixels:
+    with stored_pixels(path, plain=scale.plain) as pixels:
         image = as_rgb(to_picture(pixels, scale.of(path)) if isinstance(pixels, np.ndarray) else pixels)
         return image if shrink is None else shrink(image)
 

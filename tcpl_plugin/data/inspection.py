@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,14 +30,15 @@ class Inspection(NamedTuple):
     """By digest, for the images that are deeper than 8 bits."""
 
 
-def inspect_files(paths: Sequence[Path]) -> Inspection:
+def inspect_files(paths: Sequence[Path], plain: bool = False) -> Inspection:
     """An image that was found sound is remembered in the cache by its digest, and not decoded for a check again."""
-    digests, store = [_digest(path) for path in paths], RowStore(["sound images", CHECKS_VERSION], ["levels"])
+    title = "plainly read images" if plain else "sound images"
+    digests, store = [_digest(path) for path in paths], RowStore([title, CHECKS_VERSION], ["levels"])
     known = {digest: json.loads(value) for digest, value in store.read("levels", digests).items()}
     new = {path: digest for path, digest in zip(paths, digests, strict=True) if digest not in known}
     faults, sound = {}, {}
     with ThreadPoolExecutor(ranks.cores()) as pool, progress_bar("checking images", len(new)) as advance:
-        for path, found in zip(new, pool.map(_fault_or_levels, new), strict=True):
+        for path, found in zip(new, pool.map(partial(_fault_or_levels, plain=plain), new), strict=True):
             if isinstance(found, str):
                 faults[path] = found
             else:
@@ -56,9 +58,9 @@ def _digest(path: Path) -> str:
         return ""
 
 
-def _fault_or_levels(path: Path) -> str | Levels | None:
+def _fault_or_levels(path: Path, plain: bool) -> str | Levels | None:
     try:
-        with stored_pixels(path, draft=True) as pixels:
+        with stored_pixels(path, draft=True, plain=plain) as pixels:
             return levels_of(pixels) if isinstance(pixels, np.ndarray) else None
     except UnreadableImageError as error:
         return error.fault

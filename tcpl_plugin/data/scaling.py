@@ -47,6 +47,8 @@ class Scale:
     """Whether the user chose the ranges, which then hold whatever they do to an image."""
     others: tuple["Scale", ...] = ()
     """Where domains were joined, the scales that differ from the first one's."""
+    plain: bool = False
+    """Read files as torchvision's and tllib's datasets do: the first frame as RGB, whatever its EXIF orientation."""
 
     def __str__(self) -> str:
         ranges = [limits for scale in (self, *self.others) for limits in (scale.integers, scale.floats) if limits]
@@ -80,6 +82,7 @@ class JoinedScale(Scale):
 
 
 NO_SCALE = Scale()
+PLAIN = Scale(plain=True)
 
 
 def _kind(values: np.ndarray) -> Kind:

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Generator, Tensor
 
-from tcpl_plugin.nn.augment import AugmentOptions, strong_view, weak_view
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.pixels import open_pixels
-from tcpl_plugin.utils.features import Encoded, Features, concatenated
+from tcpl_plugin.nn.augment import AugmentOptions, strong_view, weak_view
+from tcpl_plugin.utils.features import Encoded, Features, as_grey, concatenated
 from tcpl_plugin.utils.progress import progress_bar
 from tcpl_plugin.utils.transfer import send
 
@@ -38,7 +38,12 @@ class Views(Protocol):
 
 
 class ImageViews:
-    """Views made from pixels, of which up to `memory_gib` are kept decoded."""
+    """Views made from pixels, of which up to `memory_gib` are kept decoded.
+
+    Args:
+        grey: Give one channel.
+        decoded: Lets several views of the same files, in any order, share one copy of their pixels.
+    """
 
     def __init__(
         self,
@@ -47,29 +52,44 @@ class ImageViews:
         augment: AugmentOptions,
         device: torch.device,
         memory_gib: float = MEMORY_GIB,
+        grey: bool = False,
+        decoded: dict[Any, Any] | None = None,
     ) -> None:
-        self.paths, self.preprocessing, self.augment = paths, preprocessing, augment
-        self.pixels = open_pixels(paths, preprocessing, device, memory_gib)
+        self.paths, self.preprocessing, self.augment, self.grey = paths, preprocessing, augment, grey
+        self._rows = torch.arange(len(paths))
+        if decoded is None:
+            self.pixels = open_pixels(paths, preprocessing, device, memory_gib)
+            return
+        key = frozenset(paths), repr(preprocessing), device
+        if key not in decoded:
+            row_of = {path: row for row, path in enumerate(paths)}
+            decoded[key] = open_pixels(paths, preprocessing, device, memory_gib), row_of
+        self.pixels, row_of = decoded[key]
+        self._rows = torch.tensor([row_of[path] for path in paths])
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def prefetch(self, indices: Tensor) -> None:
-        self.pixels.prefetch(indices)
+        self.pixels.prefetch(self._rows[indices])
 
     def pooled(self) -> "ImageViews":
         return self
 
     def clean(self, indices: Tensor) -> Tensor:
-        return self.preprocessing.normalise(self.preprocessing.centre(self.pixels[indices]))
+        return self._inputs(self.preprocessing.centre(self.pixels[self._rows[indices]]))
 
     def weak(self, indices: Tensor, generator: Generator) -> Tensor:
-        views = weak_view(self.pixels[indices], self.preprocessing.size, self.augment, generator)
-        return self.preprocessing.normalise(views)
+        views = weak_view(self.pixels[self._rows[indices]], self.preprocessing.size, self.augment, generator)
+        return self._inputs(views)
 
     def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Tensor:
-        views = strong_view(self.pixels[indices], self.preprocessing.size, self.augment, generator)
-        return self.preprocessing.normalise(views)
+        views = strong_view(self.pixels[self._rows[indices]], self.preprocessing.size, self.augment, generator)
+        return self._inputs(views)
+
+    def _inputs(self, pixels: Tensor) -> Tensor:
+        inputs = self.preprocessing.normalise(pixels)
+        return as_grey(inputs) if self.grey else inputs
 
 
 def gathered(owners: Tensor, view: Callable[[int, Tensor], Encoded]) -> Encoded:

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.evaluation.shift import fit_reference
-from tcpl_plugin.labelers import Proposal
 from tcpl_plugin.labelers.graph import Embedding
+from tcpl_plugin.labelers.proposal import Proposal
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.confidence import Confidence, distance_to
 from tcpl_plugin.training.passes import evaluating

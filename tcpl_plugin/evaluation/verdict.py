@@ -92,6 +92,8 @@ def in_words(metrics: dict[str, Any], run: Path | str | None = None) -> str:
         opening = {"helped": "It helped", "harmed": "It did harm", "unsure": "It is unsure whether it helped"}
         limits = f"between {low:+.1f} and {high:+.1f}" if low < high else "exact for this target"
         lines.append(f"{opening[metrics['verdict']]}: {metrics['gain']:+.1f} points over the baseline, {limits}.")
+    elif adapted and metrics.get("baseline", "") is None:
+        lines.append("It has no fair baseline, and so no verdict. Compare it with the same training without our parts.")
     elif adapted and changed != 0:
         lines.append("No labels show whether it helped, so the verdict is unsure.")
     lines += [

@@ -1,23 +1,14 @@
 """Labelers: features in, pseudo-labels out."""
 
-from tcpl_plugin.labelers.clustering import clustering
-from tcpl_plugin.labelers.committee import committee
-from tcpl_plugin.labelers.probe import fit_probe
-from tcpl_plugin.labelers.propagation import label_propagation, source_only
-from tcpl_plugin.labelers.proposal import AUTO, LABELERS, Labeler, Proposal, propose, pseudo_label
-from tcpl_plugin.labelers.spl import selective_pseudo_labeling
+from tcpl_plugin.utils.lazy import lazy_names
 
-__all__ = [
-    "AUTO",
-    "LABELERS",
-    "Labeler",
-    "Proposal",
-    "clustering",
-    "committee",
-    "fit_probe",
-    "label_propagation",
-    "propose",
-    "pseudo_label",
-    "selective_pseudo_labeling",
-    "source_only",
-]
+_MODULE_OF = {
+    "clustering": "clusters",
+    "committee": "committee_vote",
+    "label_propagation": "propagation",
+    "pseudo_label": "proposal",
+    "selective_pseudo_labeling": "spl",
+    "source_only": "propagation",
+}
+__all__ = list(_MODULE_OF)
+__getattr__ = lazy_names(__name__, _MODULE_OF)

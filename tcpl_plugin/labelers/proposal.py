@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.labelers.arrays import Array, as_probabilities, checked
-from tcpl_plugin.labelers.clustering import clustered, clustering
-from tcpl_plugin.labelers.committee import committee
+from tcpl_plugin.labelers.clusters import clustered, clustering
+from tcpl_plugin.labelers.committee_vote import committee
 from tcpl_plugin.labelers.graph import nearest
 from tcpl_plugin.labelers.probe import fit_probe, text_scale
 from tcpl_plugin.labelers.propagation import label_propagation, propagated, source_only

@@ -3,7 +3,6 @@
 import torch
 from torch import Generator, Tensor, nn
 
-from tcpl_plugin.labelers.committee import CRITERIA
 from tcpl_plugin.labelers.proposal import Proposal
 from tcpl_plugin.utils.sampling import UNSET
 
@@ -14,10 +13,9 @@ LONGEST_NAME = 64
 
 
 class LabelStore(nn.Module):
-    """It stays on the host, where batches are drawn. `criteria` are those that the labeler reports on."""
+    """It stays on the host, where batches are drawn."""
 
     answers: Tensor
-    passed: Tensor
     accepted: Tensor
     has_proposal: Tensor
     proposed: Tensor
@@ -26,12 +24,11 @@ class LabelStore(nn.Module):
     labeler: Tensor
     """The bytes of a name, since some loops store tensors only."""
 
-    def __init__(self, count: int, num_classes: int, balanced: bool = False, criteria: tuple[str, ...] = ()) -> None:
+    def __init__(self, count: int, num_classes: int) -> None:
         super().__init__()
-        self.balanced, self.criteria, self.num_classes = balanced, criteria, num_classes
+        self.num_classes = num_classes
         for name in ("answers", "proposed", "baseline"):
             self.register_buffer(name, torch.full((count,), UNSET))
-        self.register_buffer("passed", torch.zeros(count, len(CRITERIA), dtype=torch.bool))
         self.register_buffer("accepted", torch.zeros(count, dtype=torch.bool))
         self.register_buffer("has_proposal", torch.tensor(False))
         self.register_buffer("probabilities", torch.zeros(count, num_classes, dtype=torch.half))
@@ -55,24 +52,22 @@ class LabelStore(nn.Module):
         self.probabilities.copy_(proposal.probabilities)
         self.has_proposal.fill_(True)
 
-    def replace(self, labels: Tensor, passed: Tensor | None = None, accepted: Tensor | None = None) -> None:
+    def replace(self, labels: Tensor) -> None:
         """Train on these from now on, but never on an image without a label or of an unknown class."""
         has_class = (labels != UNSET) & (labels < self.num_classes)
         self.answers.copy_(labels.masked_fill(~has_class, UNSET))
-        self.passed.copy_(has_class[:, None] if passed is None else passed)
-        self.accepted.copy_(has_class & (self.proposed != self.num_classes) & (True if accepted is None else accepted))
+        self.accepted.copy_(has_class)
+
+    def update(self, images: Tensor, labels: Tensor) -> None:
+        """Some images' latest labels, or UNSET. NumPy writes them in order, should an image come twice."""
+        self.answers.numpy()[images.numpy()] = labels.numpy()
+        self.accepted.copy_(self.answers != UNSET)
 
     def draw(self, count: int, generator: Generator) -> tuple[Tensor, Tensor]:
         """Accepted images and their labels. While they are few, any images with UNSET fill the batch's shape."""
         pool, size = self.accepted.nonzero()[:, 0], len(self.answers)
         labels = self.answers[pool]
-        weights = 1 / labels.bincount()[labels] if self.balanced else torch.ones(len(pool))
-        odds = (weights / weights.sum()).clamp(max=MOST_OVERSAMPLING / size)
+        odds = (torch.ones(len(pool)) / len(pool)).clamp(max=MOST_OVERSAMPLING / size)
         filler = ((1 - odds.sum()).clamp(min=0) / size).expand(size)
         drawn = torch.multinomial(torch.cat([odds, filler]), count, replacement=True, generator=generator)
         return torch.cat([pool, torch.arange(size)])[drawn], torch.cat([labels, torch.full((size,), UNSET)])[drawn]
-
-    def shares(self) -> dict[str, float]:
-        """The share of the target that was accepted, and that passed each criterion."""
-        by_criterion = zip(self.criteria, self.passed.float().mean(0).tolist(), strict=False)
-        return {"accepted": self.accepted.float().mean().item(), **{f"passed_{c}": share for c, share in by_criterion}}

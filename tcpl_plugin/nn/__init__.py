@@ -1,32 +1,30 @@
-"""The heads and the losses as plain torch modules, which need no trainer and no configuration."""
+"""The parts as plain torch modules: tensors in and out, with no trainer and no configuration."""
 
-from tcpl_plugin.nn.heads.base import HeadOutput, Step
-from tcpl_plugin.nn.heads.evidence import Examples
-from tcpl_plugin.nn.heads.examples import ExampleHead
-from tcpl_plugin.nn.heads.linear import LinearHead
-from tcpl_plugin.nn.heads.memory import MemoryHead
-from tcpl_plugin.nn.heads.prototype import PrototypeHead
-from tcpl_plugin.nn.losses.cdan import Cdan
-from tcpl_plugin.nn.losses.dann import Dann
-from tcpl_plugin.nn.losses.mcc import Mcc
-from tcpl_plugin.nn.losses.mdd import Mdd
-from tcpl_plugin.nn.losses.shot import Shot
-from tcpl_plugin.nn.losses.tsallis import Tsallis
-from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.lazy import lazy_names
 
-__all__ = [
-    "Cdan",
-    "Dann",
-    "ExampleHead",
-    "Examples",
-    "Features",
-    "HeadOutput",
-    "LinearHead",
-    "Mcc",
-    "Mdd",
-    "MemoryHead",
-    "PrototypeHead",
-    "Shot",
-    "Step",
-    "Tsallis",
-]
+_MODULE_OF = {
+    "PrototypeClassifier": "classifiers",
+    "PrototypeMDDClassifier": "classifiers",
+    "MemoryBankClassifier": "classifiers",
+    "MemoryBankMDDClassifier": "classifiers",
+    "DropInClassifier": "classifiers",
+    "DropInMDDClassifier": "classifiers",
+    "ConsistencyPseudoLabeler": "pseudo_labeler",
+    "PseudoLabeler": "pseudo_labeler",
+    "PrototypeHead": "heads.prototype",
+    "MemoryHead": "heads.memory",
+    "ExampleHead": "heads.examples",
+    "LinearHead": "heads.linear",
+    "Examples": "heads.evidence",
+    "Features": "heads.base",
+    "HeadOutput": "heads.base",
+    "Step": "heads.base",
+    "Cdan": "losses.cdan",
+    "Dann": "losses.dann",
+    "Mcc": "losses.mcc",
+    "Mdd": "losses.mdd",
+    "Shot": "losses.shot",
+    "Tsallis": "losses.tsallis",
+}
+__all__ = list(_MODULE_OF)
+__getattr__ = lazy_names(__name__, _MODULE_OF)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Generator, Tensor
 from torch.nn import functional as F
 
@@ -33,7 +33,7 @@ RAND_AUGMENT: list[tuple[Callable[[Tensor, Tensor], Tensor], float, float]] = [
     (ops.translate_x, -0.3, 0.3),
     (ops.translate_y, -0.3, 0.3),
 ]
-WIDEST_ASPECT = 4 / 3
+CROP_TRIES = 10
 # The ranges of `distorted_view`. The zoom goes both ways, since a target may be seen from nearer or from farther.
 ZOOM, RADIANS, SHEAR, SHIFT = (0.5, 1.8), 0.35, 0.25, 0.2
 SATURATION, CONTRAST, BRIGHTNESS = (0, 1.6), (0.5, 1.5), 0.15
@@ -44,6 +44,10 @@ class AugmentOptions(Options):
     """Training crop: of random area and shape, of fixed size at a random place, or the central one."""
     min_area: float = Field(default=0.5, gt=0, le=1)
     """Smallest share of the image that a resized crop keeps."""
+    max_area: float = Field(default=1, gt=0)
+    """Largest share."""
+    aspect: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    """The range of a resized crop's width over its height."""
     flip: bool = True
     """Mirror half of the views. Turn it off for text and digits."""
     operations: int = Field(default=2, ge=0)
@@ -53,21 +57,42 @@ class AugmentOptions(Options):
 
 
 def weak_view(pixels: Tensor, size: int, options: AugmentOptions, generator: Generator) -> Tensor:
-    """A random crop and flip of each image: from uint8 (B, 3, H, W) to floats of 0 to 255 (B, 3, size, size)."""
-    area, aspect, across, down, mirror = torch.rand(5, len(pixels), generator=generator)
+    """A random crop and flip of each image: from uint8 (B, C, S, S) to uint8 (B, C, size, size)."""
+    across, down, mirror = torch.rand(3, len(pixels), generator=generator)
+    mirrored, side = (mirror < 0.5) & options.flip, pixels.shape[-1]
+    if options.crop == "centre" and (side - size) % 2 == 0:  # whole pixels, which need no resampling
+        margin = (side - size) // 2
+        views = pixels[..., margin : margin + size, margin : margin + size]
+        if not options.flip:
+            return views
+        return torch.where(send(mirrored, views.device)[:, None, None, None], views.flip(3), views)
     if options.crop == "resized":
-        area = options.min_area + area * (1 - options.min_area)
-        aspect = ((2 * aspect - 1) * math.log(WIDEST_ASPECT)).exp()
-        width, height = (area * aspect).sqrt().clamp(max=1), (area / aspect).sqrt().clamp(max=1)
+        width, height = _crop_sides(len(pixels), options, generator)
     else:
-        width = height = torch.full_like(area, size / pixels.shape[-1])
+        width = height = torch.full_like(across, size / side)
+    if options.crop == "random" and side > size:  # at whole pixels, or every view would be blurred
+        across, down = (((side - size + 1) * place).floor() / (side - size) for place in (across, down))
     matrices = torch.zeros(len(pixels), 2, 3)
-    matrices[:, 0, 0] = torch.where((mirror < 0.5) & options.flip, -width, width)
+    matrices[:, 0, 0] = torch.where(mirrored, -width, width)
     matrices[:, 1, 1] = height
     if options.crop != "centre":
         matrices[:, 0, 2] = (2 * across - 1) * (1 - width)
         matrices[:, 1, 2] = (2 * down - 1) * (1 - height)
     return ops.warp(pixels, send(matrices, pixels.device), size, padding="border")
+
+
+def _crop_sides(count: int, options: AugmentOptions, generator: Generator) -> tuple[Tensor, Tensor]:
+    """Widths and heights as torchvision's RandomResizedCrop draws them: the first of ten tries that fits."""
+    area, aspect = torch.rand(2, count, CROP_TRIES, generator=generator)
+    area = options.min_area + area * (options.max_area - options.min_area)
+    narrowest, widest = options.aspect
+    aspect = narrowest * (widest / narrowest) ** aspect
+    width, height = (area * aspect).sqrt(), (area / aspect).sqrt()
+    fits = (width <= 1) & (height <= 1)
+    first = fits.int().argmax(1, keepdim=True)
+    width = torch.where(fits.any(1), width.gather(1, first)[:, 0], min(1, widest))
+    height = torch.where(fits.any(1), height.gather(1, first)[:, 0], min(1, 1 / narrowest))
+    return width, height
 
 
 def strong_view(pixels: Tensor, size: int, options: AugmentOptions, generator: Generator) -> Tensor:

@@ -235,7 +235,7 @@ class DropInClassifier(nn.Module):
         target: Any = None,
         **settings: Any,
     ) -> Any:
-        """For a loop that cannot make the calls: `forward` then calls the labeler and `extra_loss`, and `eval` projects.
+        """For a loop that cannot make the calls: `forward` calls the labeler and `extra_loss`, and `eval` projects.
 
         It returns an endless iterator of source batches, with which each of the classifier's inputs must begin.
         `state_dict` then also holds the step and the labeler's state, so that the loop can resume.
@@ -315,7 +315,9 @@ class DropInClassifier(nn.Module):
 
     def _replicate_for_data_parallel(self) -> Any:
         if self.training and self.attachment is not None and self.attachment.batches is not None:
-            raise TcplError("DataParallel would split the source batch among GPUs. Use one, or DistributedDataParallel.")
+            raise TcplError(
+                "DataParallel would split the source batch among GPUs. Use one, or DistributedDataParallel."
+            )
         return super()._replicate_for_data_parallel()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -88,7 +88,9 @@ class ConsistencyPseudoLabeler(nn.Module):
         self.tsallis = checked_options(TsallisOptions, tsallis, "tsallis")
         self.augment = checked_options(AugmentOptions, options.pop("augment", {}), "augment")
         proposer = {} if labeler in ("auto", "committee") else {"proposer": labeler}
-        self.options = checked_options(CommitteeOptions, (TCPL_PAPER if recipe else {}) | proposer | options, "committee")
+        self.options = checked_options(
+            CommitteeOptions, (TCPL_PAPER if recipe else {}) | proposer | options, "committee"
+        )
         self.target_dataset, self.class_shares, self.unknown = target_dataset, class_shares, unknown
         self.interval, self.queue = INTERVAL, FeatureQueue()
         self._counters = [torch.initial_seed() % 2**63 if seed is None else seed, 0, 0]
@@ -116,7 +118,9 @@ class ConsistencyPseudoLabeler(nn.Module):
             strong_views: Strong views of `x_t`, if you make your own.
         """
         if f_t.shape[1:] == y_t.shape[1:] and hasattr(getattr(classifier, "module", classifier), "step"):
-            raise TcplError("MDD's second output is no feature. Use classifier(x, return_features=True), or bottleneck.")
+            raise TcplError(
+                "MDD's second output is no feature. Use classifier(x, return_features=True), or bottleneck."
+            )
         self.to(y_t.device)
         self.begin_step(y_t.shape[1])
         views = strong_views or self.strong_views(x_t)
@@ -242,3 +246,6 @@ def _predicting(classifier: Any) -> Callable[[Tensor], Predictions]:
         return Predictions(output[0] if isinstance(output, tuple | list) else output)
 
     return predict
+
+
+PseudoLabeler = ConsistencyPseudoLabeler

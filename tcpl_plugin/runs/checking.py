@@ -69,7 +69,8 @@ def check(
     known, fair = truth != UNSET, draw.random | draw.plain
     scores = score(predictions, np.where(fair, truth, UNSET), card.classes.true_names, card.calibration)
     before = np.array([record.baseline.get(key, UNSET) for key in keys])
-    baseline = after if record.answers and not record.baseline else before  # a source-only run is its own
+    is_its_own = record.answers and record.baseline_name and not record.baseline  # a source-only run
+    baseline = after if is_its_own else before
     judged, changed = _judged(record), changed_answers(record)
     verdict = (UNMEASURED if is_source else _gain(record, keys, before, after, truth, draw)) | {
         "baseline": record.baseline_name,
@@ -95,7 +96,7 @@ def check(
         ),
         "have no label. They may be the hard ones, so the intervals allow for any": (fair | draw.changed) & ~known,
         "are not of the run's target or --test, so the baseline's answers are unknown, and there is no verdict": (
-            fair & known & (baseline == UNSET)
+            fair & known & (baseline == UNSET) & bool(record.baseline_name)
         ),
     }
     notes = [f"{marks.sum()} of these images {reason}." for reason, marks in counts.items() if marks.any()]

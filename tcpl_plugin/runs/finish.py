@@ -23,7 +23,7 @@ from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.runs.writer import RunContents, write_run
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.labelling import labelling_of
-from tcpl_plugin.training.passes import find_suspects, pooled_features
+from tcpl_plugin.training.passes import find_suspects
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
@@ -65,7 +65,8 @@ def finish(trained: Trained, folder: RunFolder, metrics: dict[str, Any]) -> dict
         return metrics
     classifier, source = calibrated(trained.classifier, card.preprocessing, config, training)
     on_views, card = classifier.on(training.classifier.backbone), card.model_copy(update={"unknown": config.unknown})
-    predictions, baseline = predict(on_views, training.target), training.store.baseline.numpy()
+    predictions = predict(on_views, training.target)
+    baseline = training.store.baseline.numpy() if labelling_of(training).has_baseline else None
     adapted = trained.adapts or bool(training.method.needs - {"source"}) or bool(task.labels_given)
     record = _record(trained, predictions, adapted)
     checked = [check(record, card, task.target, task.target_labels.numpy(), predictions)]
@@ -93,17 +94,17 @@ def calibrated(
 ) -> tuple[Classifier, tuple[Tensor, Tensor] | None]:
     """The classifier with its confidence; and the source's features and labels, where they match its backbone."""
     labelling = labelling_of(training)
-    if not training.store.has_proposal:
-        labelling.label(training)
     has_features = labelling.inputs.has_source or (labelling.inputs.stored_source and config.freeze_backbone)
     source = labelling.source_features(training) if has_features else None
-    target = pooled_features(training.classifier, training.views("target"))
+    target, proposal = labelling.conclude(training, source)
     choices = {"unknown": config.unknown, "by_neighbours": config.calibrate}
-    return with_confidence(classifier, preprocessing, source, target, training.store.proposal, **choices), source
+    return with_confidence(classifier, preprocessing, source, target, proposal, **choices), source
 
 
-def _baseline(config: Config, training: Training) -> tuple[str, str]:
-    """The name of the model that the gain is measured against, and what it is in words."""
+def _baseline(config: Config, training: Training) -> tuple[str | None, str | None]:
+    """The name of the model that the gain is measured against, and what it is in words. There may be no fair one."""
+    if not labelling_of(training).has_baseline:
+        return None, None
     if labelling_of(training).inputs.own_logits is not None:
         return (
             "own-model",
@@ -111,9 +112,7 @@ def _baseline(config: Config, training: Training) -> tuple[str, str]:
         )
     if config.freeze_backbone:
         return "source-only", "a classifier trained on the source alone, on the same frozen backbone"
-    if config.starts_trained:
-        return "source-only", "a classifier trained on the source alone, on the backbone before fine-tuning"
-    return "source-only", "this model halfway through training, before it had any pseudo-label"
+    return "source-only", "a classifier trained on the source alone, on the backbone before fine-tuning"
 
 
 def _record(trained: Trained, predictions: Predictions, adapted: bool) -> TargetRecord:
@@ -123,7 +122,7 @@ def _record(trained: Trained, predictions: Predictions, adapted: bool) -> Target
         return {key[:DIGEST_LENGTH]: answer for key, answer in zip(domain.digests, answers.tolist(), strict=True)}
 
     before: dict[str, int] = {}
-    if adapted or name != "source-only":  # a source-only run is its own baseline
+    if name and (adapted or name != "source-only"):  # a source-only run is its own baseline
         before = by_digest(task.target, trained.training.store.baseline)
         if task.test is not None and trained.test is not None and trained.test[1] is not None:
             before = by_digest(task.test[0], trained.test[1]) | before
@@ -144,16 +143,19 @@ def _described(trained: Trained, predictions: Predictions, adapted: bool) -> dic
     config, task, training = trained.config, trained.task, trained.training
     names = task.classes.predicted_names if config.unknown else task.classes.names
     shares = np.bincount(predictions.classes, minlength=len(names)) / len(predictions.classes)
-    labeler = "committee" if config.uses_committee else training.store.proposal.labeler or config.labeler
-    if labeler == "source-only":  # which stands for the baseline's answers, whichever that is
-        labeler = _baseline(config, training)[0]
+    labeler: str | None = training.store.proposal.labeler or config.labeler
+    if training.method.labeler is not None:
+        proposer = training.method.labeler.options.proposer
+        labeler = "committee" if config.uses_committee else proposer
+    elif labeler == "source-only":  # which stands for the baseline's answers, whichever that is
+        labeler = _baseline(config, training)[0] or labeler
     paths = [(task.originals or {}).get(path, path) for part in task.taught for path in part.paths]
     labelled = {(SOURCE, image) for image in range(len(task.source), len(paths))}
     return {
         "adapted": adapted,
         "labeler": labeler if training.self_trains else None,
         "labels": len(task.labels_given),
-        "pseudo_labels_accepted": training.store.shares()["accepted"] if training.self_trains else None,
+        "pseudo_labels_accepted": training.acceptance().get("accepted"),
         "class_shares": dict(zip(names, shares.tolist(), strict=True)),
         "unknown_share": float((predictions.classes == len(task.classes.names)).mean()),
         "suspect_labels": sorted(map(str, compress(paths, find_suspects(training).tolist()))),
@@ -161,8 +163,9 @@ def _described(trained: Trained, predictions: Predictions, adapted: bool) -> dic
     }
 
 
-def _warnings(trained: Trained, predictions: Predictions, baseline: np.ndarray) -> list[str]:
+def _warnings(trained: Trained, predictions: Predictions, baseline: np.ndarray | None) -> list[str]:
     names, training, warnings = trained.card.classes.names, trained.training, []
+    baseline = predictions.classes if baseline is None else baseline
     before, after = (np.bincount(a[a != UNSET], minlength=len(names)) for a in (baseline, predictions.classes))
     fewest = max(FEWEST_OF_AN_EMPTIED_CLASS, len(baseline) / len(names) / 2)
     if emptied := [f"{name} ({before[c]})" for c, name in enumerate(names) if before[c] >= fewest and not after[c]]:
@@ -170,7 +173,7 @@ def _warnings(trained: Trained, predictions: Predictions, baseline: np.ndarray) 
             f"No target image is answered with these classes, though the baseline gave them many: {', '.join(emptied)}."
             " That is right only if the target lacks them."
         )
-    if trained.config.uses_committee and not any(record.get("accepted") for record in training.records):
+    if training.method.labeler is not None and not any(record.get("accepted") for record in training.records):
         warnings.append(
             f"No pseudo-label was ever accepted. Try more {flag('--steps')}, or a lower --committee.threshold."
         )

@@ -1,6 +1,7 @@
 """The files of a run, and the rules for writing them."""
 
 import json
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import filterfalse
@@ -12,7 +13,8 @@ from filelock import FileLock, Timeout
 from tcpl_plugin.runs.migrate import migrate
 from tcpl_plugin.utils.errors import TcplError, damaged, flag
 from tcpl_plugin.utils.files import naming_a_full_disk
-from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
+from tcpl_plugin.utils.outputs import PAGE_PICTURES, RECORD, Output
+from tcpl_plugin.utils.signals import uninterrupted
 
 LOCK_NAME = ".tcpl-lock"
 CONFIG_HEADING = "# The settings of a tcpl run. This file is also a recipe."
@@ -39,6 +41,7 @@ class RunFolder:
         self.evidence = path / "evidence"
         self.source_features = self.evidence / "source-features.safetensors"
         self.target_record = self.evidence / "target.json"
+        self._aside = path / ".tcpl-replaced"
         self._folders = path, self.evidence, self.labels.parent, self.report.parent, self.report.parent / PAGE_PICTURES
 
     @property
@@ -70,6 +73,48 @@ class RunFolder:
         RUN_OUTPUT.clear(*self._folders, keep=keep)
 
     @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Within `writing`: set the run aside while the block writes another, and put it back if that fails."""
+        if not self.model.exists():
+            self.clear()
+            yield
+            return
+        try:
+            with uninterrupted(), naming_a_full_disk(self.path):
+                files = RUN_OUTPUT.files_in(*self._folders)
+                RUN_OUTPUT.check(*files)
+                for manifest in (folder / RECORD for folder in self._folders if (folder / RECORD).exists()):
+                    shutil.copy(manifest, self._place_aside(manifest))
+                for file in dict.fromkeys([self.model, *files]):
+                    file.replace(self._place_aside(file))
+            yield
+        except BaseException:
+            self._put_back()
+            raise
+        with uninterrupted():
+            (self._aside / self.model.name).unlink()
+            shutil.rmtree(self._aside)
+
+    def _place_aside(self, file: Path) -> Path:
+        place = self._aside / file.relative_to(self.path)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        return place
+
+    def _put_back(self) -> None:
+        """Undo a replacement that failed or was killed. The model goes aside first, and comes back last."""
+        model = self._aside / self.model.name
+        with uninterrupted():
+            if model.exists():
+                new = RUN_OUTPUT.files_in(*self._folders)
+                for file in [*(file for file in self._aside.rglob("*") if file.is_file() and file != model), model]:
+                    place = self.path / file.relative_to(self._aside)
+                    place.parent.mkdir(parents=True, exist_ok=True)
+                    file.replace(place)
+                for file in set(new) - set(RUN_OUTPUT.files_in(*self._folders)):
+                    file.unlink()
+            shutil.rmtree(self._aside, ignore_errors=True)
+
+    @contextmanager
     def writing(
         self, replace: bool = False, inputs: Collection[Path | None] = (), keep: Collection[Path] = (), advice: str = ""
     ) -> Iterator[None]:
@@ -86,6 +131,7 @@ class RunFolder:
                 held.enter_context(FileLock(self.path / LOCK_NAME, timeout=0))
             except Timeout:
                 raise TcplError(f"Another process is writing {self.path}. {elsewhere}, or wait for it.") from None
+            self._put_back()
             unedited = [self.model, self.checkpoint, self.metrics, self.log]
             files = [*unedited, self.config, self.report, self.labels, self.source_features, self.target_record]
             files.append(self.evidence / "paths.json")

@@ -14,7 +14,7 @@ from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.errors import TcplError, bulleted
 
 # A run may be resumed on another machine, where these differ. Data, weights and class names are compared by content.
-FREE_TO_CHANGE = {*DATA_KEYS, "weights", "class_names", "device", "compile", "image_cache_gib", "report"}
+FREE_TO_CHANGE = {*DATA_KEYS, "weights", "class_names", "device", "compile", "image_cache_gib", "report", "trained_by"}
 
 
 def identity(config: Config, task: Task) -> dict[str, Any]:

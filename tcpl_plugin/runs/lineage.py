@@ -34,8 +34,9 @@ def read_source_features(file: Path) -> tuple[Tensor, Tensor] | None:
 class TargetRecord:
     """What a run knows of particular images, by the start of their digests."""
 
-    baseline_name: str = "source-only"
-    baseline_description: str = "a classifier trained on the source alone"
+    baseline_name: str | None = "source-only"
+    baseline_description: str | None = "a classifier trained on the source alone"
+    """Both are None if the run has no fair baseline."""
     baseline: dict[str, int] = field(default_factory=dict)
     """The baseline's class for each target and test image. Empty if the run is its own baseline."""
     answers: dict[str, int] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """Bringing a stored file of any earlier format up to today's. No other module knows that there were others.
 
-Format 1 is release 0.1's, and format 2 is release 0.2's.
+Formats 1, 2 and 3 are those of releases 0.1, 0.2 and 0.3.
 """
 
 import json
@@ -28,9 +28,19 @@ _HEAD_DEFAULTS_OF_1 = {
     "prototype.guessed_evidence": True,
     "memory.neighbours": 4,
 }
+_HEAD_DEFAULTS_OF_3 = {"prototype.channels": 128, "prototype.scale": 7, "memory.values": "learned"}
+_COMMITTEE_OF_3 = {
+    "committee.proposer": "model",
+    "committee.augmentation": "fixmatch",
+    "committee.views": 3,
+    "committee.threshold": 0.97,
+    "committee.prototype": True,
+    "committee.surest_share": 1,
+    "committee.consistency_weight": 0,
+}
+_OF_THE_TEACHER = ("prototype.teacher", "prototype.guide", "prototype.width", "prototype.hidden", "prototype.dropout")
 _DEFAULTS_OF_1 = _HEAD_DEFAULTS_OF_1 | {"labeler": "committee", "pooled_output": False, "text": False}
 _SCALE_OF_1 = {"integers": [0, 65535], "floats": [0, 1], "others": [{"floats": [0, 255]}]}
-_RENAMED_SETTINGS = {"prototype.guide": "prototype.teacher"}
 _REMOVED_SETTINGS = {
     "prototype.distillation_weight": 2,
     "optimizer.clip_norm": 0,
@@ -40,7 +50,6 @@ _REMOVED_SETTINGS = {
 }
 """Each with the value that today's code behaves as."""
 _RENAMED_MODULES = {
-    "head.guide.": "head.teacher.",
     "alignment.rival.": "alignment.classifier.",
     "adversary.rival.": "adversary.classifier.",
     "calibration.chances": "confidence.probabilities",
@@ -66,7 +75,7 @@ def migrate(kind: str, stored: Any, file: Path | str, quietly: bool = False) -> 
         quietly: Do not say that a method has been replaced, since nothing is going to be trained.
     """
     found = stored.get("format", 1 if kind == "drop-in" else None) if isinstance(stored, dict) else None
-    found = int(found) if isinstance(found, torch.Tensor) else found
+    found = round(float(found)) if isinstance(found, torch.Tensor) else found  # an EMA may have averaged it
     if not isinstance(found, int) or found < 1:
         raise TcplError(f"{file} is damaged, or was not written by tcpl: it has no format version.")
     if found > FORMAT:
@@ -75,7 +84,12 @@ def migrate(kind: str, stored: Any, file: Path | str, quietly: bool = False) -> 
         return stored
     if kind == "recipe" and not quietly:
         _announce_changes(stored, found, file)
-    return _MIGRATIONS[kind](dict(stored), found) | {"format": FORMAT}
+    stored = dict(stored)
+    if found < 3:
+        stored = _TO_FORMAT_3[kind](stored, found)
+    if kind in _TO_FORMAT_4:
+        stored = _TO_FORMAT_4[kind](stored, found)
+    return stored | {"format": FORMAT}
 
 
 def _announce_changes(recipe: Stored, found: int, file: Path | str) -> None:
@@ -91,17 +105,21 @@ def _extended(recipe: Stored) -> Stored:
     return shipped(name) if name in recipe_names() else {}
 
 
+def _is_of_a_run(recipe: Stored) -> bool:
+    return "mcc.temperature" in recipe and "source" in recipe
+
+
 def _settings(settings: Stored) -> Stored:
-    settings = {_RENAMED_SETTINGS.get(k, k): value for k, value in settings.items() if k not in _REMOVED_SETTINGS}
+    settings = {key: value for key, value in settings.items() if key not in _REMOVED_SETTINGS}
     return settings | ({"labeler": "auto"} if settings.get("labeler") == "consensus" else {})
 
 
 def _recipe(recipe: Stored, found: int) -> Stored:
-    base, recipe, is_of_a_run = _extended(recipe), _settings(recipe), "mcc.temperature" in recipe and "source" in recipe
+    base, recipe = _extended(recipe), _settings(recipe)
     silent: Stored = {"extends": "tcpl"}
     if found == 1:
         silent |= _DEFAULTS_OF_1
-    if is_of_a_run:  # which may be resumed, and must then go on as it began
+    if _is_of_a_run(recipe):  # which may be resumed, and must then go on as it began
         silent |= {"preprocessing": "tllib", "class_level": 1, "optimizer.warmup": 0, "freeze_batch_norm": False}
     else:
         silent = {key: value for key, value in silent.items() if key not in base}
@@ -188,7 +206,65 @@ def _record(record: Stored, found: int) -> Stored:
     return {"baseline": record["source_only"], "labelled": record["labelled"]}
 
 
-_MIGRATIONS: dict[str, Callable[[Stored, int], Stored]] = {
+def _without_teacher_options(settings: Stored) -> Stored:
+    """Stored values were learned, whatever their loss. The published squared one is the only loss that is left."""
+    kept = {key: value for key, value in settings.items() if key not in (*_OF_THE_TEACHER, "memory.loss")}
+    return kept | ({"memory.values": "learned"} if "memory.loss" in settings else {})
+
+
+def _without_teacher(state: Stored) -> Stored:
+    """It had no part in an answer. An adversary read its features, and so starts anew."""
+    teachers = [key for key in state if "head.teacher." in key or "head.guide." in key]
+    adversaries = [key for key in state if teachers and key.removeprefix("progress.").startswith("terms.")]
+    return {key: value for key, value in state.items() if key not in teachers and key not in adversaries}
+
+
+def _recipe_4(recipe: Stored, found: int) -> Stored:
+    recipe = _without_teacher_options(recipe)
+    if (_extended(recipe) | with_implied(recipe)).get("labeler") == "committee":
+        return _COMMITTEE_OF_3 | recipe
+    # A run lists the committee's settings even if it had none, and today's labeler would take them for its own.
+    idle = [*_COMMITTEE_OF_3, "committee.weight"] if recipe.get("committee.weight") == 1 else _COMMITTEE_OF_3
+    return {key: value for key, value in recipe.items() if key not in idle}
+
+
+def _model_4(model: Stored, found: int) -> Stored:
+    prefix = f"{model['head']}."
+    options = _without_teacher_options({prefix + name: value for name, value in model["head_options"].items()})
+    options |= {"memory.values": "learned"} if model["head"] == "memory" else {}
+    head_options = {key.removeprefix(prefix): value for key, value in options.items()}
+    return model | {"head_options": head_options, "tensors": _without_teacher(model["tensors"])}
+
+
+def _checkpoint_4(checkpoint: Stored, found: int) -> Stored:
+    trainer, history = dict(checkpoint["trainer"]), checkpoint["history"]
+    method = _without_teacher(trainer["method"])
+    if len(method) < len(trainer["method"]):  # its state is by the parameters' positions
+        trainer["optimizer"] = {}
+    trainer["method"] = method
+    trainer["store"] = {key: value for key, value in trainer["store"].items() if key != "passed"}
+    identity = _recipe_4(history["identity"], found)
+    return checkpoint | {"trainer": trainer, "history": history | {"identity": identity}}
+
+
+def _drop_in_4(state: Stored, found: int) -> Stored:
+    """The pseudo-labels go, since today's labeler makes its own within a few steps."""
+    state = {key: value for key, value in _without_teacher(state).items() if not key.startswith("progress.store.")}
+    defaults = _HEAD_DEFAULTS_OF_3 | json.loads(bytes(state.get("head_defaults", torch.tensor([*b"{}"])).tolist()))
+    by_head: dict[str, Stored] = {}
+    for key, value in defaults.items():
+        head, name = key.split(".")
+        by_head.setdefault(head, {})[name] = value
+    return state | {"head_defaults": torch.tensor(list(json.dumps(by_head).encode()), dtype=torch.uint8)}
+
+
+_TO_FORMAT_4: dict[str, Callable[[Stored, int], Stored]] = {
+    "recipe": _recipe_4,
+    "model": _model_4,
+    "checkpoint": _checkpoint_4,
+    "drop-in": _drop_in_4,
+}
+_TO_FORMAT_3: dict[str, Callable[[Stored, int], Stored]] = {
     "recipe": _recipe,
     "model": _model,
     "checkpoint": _checkpoint,

@@ -11,7 +11,7 @@ from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import DATA_KEYS, Config, flattened, several
 from tcpl_plugin.data.datasets import pieces
 from tcpl_plugin.data.domains import Domain, read_domain
-from tcpl_plugin.labelers import AUTO
+from tcpl_plugin.labelers.proposal import AUTO
 from tcpl_plugin.nn.heads.evidence import SOURCE, EvidenceHead
 from tcpl_plugin.runs.lineage import read_source_features
 from tcpl_plugin.runs.reader import StoredRun
@@ -41,7 +41,7 @@ class Parent:
             raise TcplError(
                 f"--from goes on with its run's own {earlier.backbone}. Leave out --backbone and --weights."
             )
-        kept = flattened(earlier.model_dump(include=OF_THE_TASK if recipe else None))
+        kept = flattened(earlier.model_dump(include=OF_THE_TASK if recipe else None, exclude={"trained_by"}))
         changes: dict[str, Any] = {"test": None, "class_shares": "unknown"} if "target" in asked else {}
         missing = [path for path in earlier.sources if not path.exists()]
         if "source" not in asked and (missing or not earlier.sources):

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from tcpl_plugin.config.settings import LAYOUT_KEYS, Config, build_config, several
-from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import Data, Domain, Images, read_domain
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
 from tcpl_plugin.data.views import ImageViews, Views
+from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.nn.heads.evidence import EvidenceHead, with_evidence
 from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.evidence_store import EvidenceStore

@@ -7,7 +7,7 @@ import yaml
 
 from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import Config, build_config, check_keys
-from tcpl_plugin.labelers import AUTO, LABELERS
+from tcpl_plugin.labelers.proposal import AUTO, LABELERS
 from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.nn.losses import LOSSES
 from tcpl_plugin.runs.folder import CONFIG_HEADING, RUN_OUTPUT, RunFolder
@@ -23,7 +23,7 @@ def read_recipe(recipe: str | Path) -> tuple[str, dict[str, Any]]:
         return str(recipe), {}
     name, own = _read(file)
     check_keys(own, str(file))
-    return name, own
+    return name, {key: value for key, value in own.items() if not key.startswith("trained_by.")}
 
 
 def resolve(recipe: str | Path, overrides: dict[str, Any]) -> Config:
@@ -36,7 +36,8 @@ def stored(file: Path) -> Config:
     # A file that was cut short may still be a valid recipe, but of another run.
     if not file.is_file() or not file.read_bytes().endswith(b"\n"):
         raise damaged(file)
-    if not (own := _read(file, quietly=True)[1]).keys() >= {"alignment", "mcc.temperature"}:
+    own = _read(file, quietly=True)[1]
+    if "alignment" not in own or not own.keys() & {"mcc.temperature", "trained_by.task"}:  # which are written late
         raise damaged(file)
     named = own["alignment"] if isinstance(own["alignment"], list) else [own["alignment"]]
     if absent := [name for name in named if name not in ("none", *LOSSES)]:
@@ -51,9 +52,13 @@ def stored(file: Path) -> Config:
 def save(config: Config, folder: RunFolder) -> None:
     """A run needs no part of a user's that it does not use, and its labels are those that it holds."""
     unused = {*HEADS, *LOSSES} - {*HEADS.built_in, *LOSSES.built_in, config.head, *config.alignments}
-    settings = {"format": FORMAT, **config.model_dump(mode="json", exclude=unused)}
+    is_of_a_loop = config.trained_by.script is not None
+    settings = {"format": FORMAT, **config.model_dump(mode="json", exclude=unused, exclude_unset=is_of_a_loop)}
+    trained_by = settings.pop("trained_by")
     if folder.labels.exists():
         settings["labels"] = str(folder.path.absolute())
+    if is_of_a_loop:
+        settings["trained_by"] = trained_by
     text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     RUN_OUTPUT.write_text(folder.config, f"{CONFIG_HEADING}\n{text}")
 

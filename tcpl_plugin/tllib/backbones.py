@@ -1,4 +1,4 @@
-"""timm's models under a script's `-a`, with weights from a file and in mixed precision if those are asked for."""
+"""timm's models under a script's `-a`, with weights from a file if that is asked for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,16 +6,26 @@ from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 from timm.models import get_deprecated_models
 from torch import Tensor, nn
 
-from tcpl_plugin.backbones import Backbone, create_backbone
-from tcpl_plugin.utils.devices import Precision, autocast, choose_device, choose_dtype
+from tcpl_plugin.backbones import create_backbone
+from tcpl_plugin.nn.classifiers import TimmFeatures
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.features import as_maps
 
 # timm's families that return tokens or channels-last maps, on which tllib's own route to timm crashes.
 TRANSFORMERS = ["vision_transformer", "deit", "beit", "eva", "swin_transformer", "swin_transformer_v2"]
+
+
+class PooledTimm(TimmFeatures):
+    """For --no-pool: a transformer's own pooled output, such as its class token, as timm gave it to tllib's authors."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.network.forward_features(images)
+        if output.ndim == 3:
+            return self.network.forward_head(output, pre_logits=True)
+        return as_maps(output, self.network).mean((2, 3))
 
 
 @dataclass(frozen=True)
@@ -24,8 +34,8 @@ class TimmBackbone:
 
     name: str
 
-    def __call__(self, pretrained: bool = True, image_size: int = 224, weights: Path | None = None) -> Backbone:
-        return create_backbone(self.name, image_size, pretrained=pretrained, weights=weights)
+    def __call__(self, pretrained: bool = True, image_size: int = 224, weights: Path | None = None) -> nn.Module:
+        return TimmFeatures(create_backbone(self.name, image_size, pretrained=pretrained, weights=weights).network)
 
 
 def timm_backbones() -> dict[str, TimmBackbone]:
@@ -44,20 +54,4 @@ def script_backbone(stock: Callable[[], nn.Module], flags: dict[str, Any], weigh
         return stock()
     size = flags.get("resize_size", 224) if flags.get("val_resizing") == "res." else 224
     backbone = factory(not flags.get("scratch"), size, weights)
-    if pool:
-        backbone.register_forward_hook(lambda module, inputs, maps: maps.mean((2, 3)))
-    return backbone
-
-
-def speed_up(backbone: Any, precision: Precision) -> Any:
-    """Only training steps get mixed precision. Validation stays in fp32, and the checkpoints keep their keys."""
-    if precision == "fp16":
-        raise TcplError("fp16 needs loss scaling, which tllib's scripts lack. Use --precision bf16 or auto.")
-    is_mixed, plain = choose_dtype(precision, choose_device("auto")) == torch.bfloat16, backbone.forward
-
-    def forward(images: Tensor) -> Tensor:
-        with autocast(images.device, torch.bfloat16 if is_mixed and backbone.training else torch.float32):
-            return plain(images.contiguous(memory_format=torch.channels_last)).float()
-
-    backbone.forward = forward
-    return backbone.to(memory_format=torch.channels_last)
+    return PooledTimm(backbone.network) if pool else backbone

@@ -1,8 +1,8 @@
-"""An endless iterator that knows which images are in the batch it has just given out."""
+"""Endless iterators that know which images are in the batch that they have just given out."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +27,37 @@ def _collate(collate: Callable[[Any], Any], numbered: list[tuple[Any, int]]) -> 
     return collate([item for item, _ in numbered]), torch.tensor([index for _, index in numbered])
 
 
-class IndexedBatches:
-    """Stands in for tllib's `ForeverDataIterator`, and gives the same batches."""
+class Drawn(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    indices: Tensor
+    version: int
+    """Torch's count of the changes made to `images` in place."""
+
+
+class Batches:
+    """Stands in for tllib's `ForeverDataIterator`."""
+
+    dataset: Any
+    latest: Drawn | None = None
+    steps = 0
+    """How many batches it has given."""
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self
+
+    def __next__(self) -> list[Any]:
+        batch, indices = self._draw()
+        self.latest = Drawn(batch[0], batch[1], indices, batch[0]._version)
+        self.steps += 1
+        return batch
+
+    def _draw(self) -> tuple[list[Any], Tensor]:
+        raise NotImplementedError
+
+
+class IndexedBatches(Batches):
+    """The batches of a DataLoader."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
@@ -40,16 +69,11 @@ class IndexedBatches:
         settings = {name: getattr(loader, name) for name in copied}
         self._loader = DataLoader(_Numbered(self.dataset), collate_fn=partial(_collate, loader.collate_fn), **settings)
         self._batches = iter(self._loader)
-        self.latest: tuple[Tensor, Tensor, Tensor] | None = None
-        """The images, labels and indices that were last given out."""
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        return self
-
-    def __next__(self) -> list[Any]:
+    def _draw(self) -> tuple[list[Any], Tensor]:
         if (numbered := next(self._batches, None)) is None:
             self._batches = iter(self._loader)
             numbered = next(self._batches)
@@ -58,5 +82,4 @@ class IndexedBatches:
             raise TcplError("A source batch must be a list or a tuple that begins with the images and their labels.")
         if not isinstance(batch[0], Tensor):
             raise TcplError("The source loader gives several views of each image, which our classifiers do not take.")
-        self.latest = batch[0], batch[1], indices
-        return list(batch)
+        return list(batch), indices

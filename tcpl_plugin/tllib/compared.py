@@ -28,7 +28,13 @@ def run_script_cell(cell: Cell) -> dict[str, Any]:
     with Output("compare").growing(output), output.open("w", encoding="utf-8") as stream:
         try:
             with redirect_stdout(stream), redirect_stderr(stream):
-                run_script(cell.method.script, _arguments(cell), _settings(cell), device=choose_device(config.device))
+                run_script(
+                    cell.method.script,
+                    _arguments(cell),
+                    _settings(cell),
+                    device=choose_device(config.device),
+                    overwrite=True,
+                )
         except SystemExit as error:  # from its argument parser
             stream.flush()
             raise TcplError(f"{''.join(output.read_text('utf-8').splitlines()[-1:])} (see {output})") from error

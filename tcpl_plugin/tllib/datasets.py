@@ -12,13 +12,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision.datasets.folder import default_loader, pil_loader
+from torchvision.datasets.vision import StandardTransform
 
 from tcpl_plugin.data.datasets import class_names, file_of, innermost
 from tcpl_plugin.data.images import as_rgb, open_image
 from tcpl_plugin.data.items import image_and_label, is_image
-from tcpl_plugin.data.scaling import NO_SCALE
+from tcpl_plugin.data.scaling import NO_SCALE, PLAIN
 from tcpl_plugin.tllib.folders import Folders
-from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.sampling import UNSET
 
 ITEMS_TRIED = 8
@@ -30,9 +32,12 @@ class LoopDataset:
     def __init__(self, dataset: Any, role: str, val_transform: Any) -> None:
         if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
             raise TcplError(f"The {role} must be a Dataset that has a length and images (of a DataLoader, .dataset).")
-        self.role, self.own_transforms, self.val_transform = role, list[Any](), val_transform
+        self.dataset, self.role, self.val_transform = dataset, role, val_transform
+        self.own_transforms: list[Any] = []
         self.bare, self.first_part = _untransformed(dataset, self.own_transforms), innermost(dataset, 0)[0]
         self.scale = self.first_part.scale if isinstance(self.first_part, Folders) else NO_SCALE
+        if getattr(self.first_part, "loader", None) in (default_loader, pil_loader):
+            self.scale = PLAIN
         self.examples = {n: self.read(n)[0] for n in np.linspace(0, len(self) - 1, ITEMS_TRIED, dtype=int).tolist()}
         if not is_image(first := self.examples[0]):
             raise TcplError(
@@ -65,11 +70,44 @@ class LoopDataset:
     def files(self) -> list[Path]:
         """Empty unless its items are the files that it lists, as they are."""
         files = [file for index in range(len(self)) if (file := file_of(self.bare, index))]
-        same = len(files) == len(self) and all(
-            isinstance(image, Image.Image) and as_rgb(image).tobytes() == open_image(files[n], self.scale).tobytes()
-            for n, image in self.examples.items()
-        )
+        same = len(files) == len(self) and all(self._is_file(image, files[n]) for n, image in self.examples.items())
         return files if same else []
+
+    def _is_file(self, image: Any, file: Path) -> bool:
+        if not isinstance(image, Image.Image):
+            return False
+        stored = open_image(file, self.scale)
+        if image.mode == "L" and self.channels == 1:
+            return image.tobytes() == stored.convert("L").tobytes()
+        return (image if self.scale.plain else as_rgb(image)).tobytes() == stored.tobytes()
+
+    @cached_property
+    def channels(self) -> int:
+        """Of the model's inputs."""
+        return len(self.input(0))
+
+    @cached_property
+    def folder_names(self) -> dict[int, str]:
+        """Each label's folder, where the two go together one to one. It is what names the classes of an image list."""
+        pairs = {(label, file.parent.name) for file, label in zip(self.files, self.labels, strict=False)}
+        names = dict(pairs)
+        return names if len(pairs) == len(names) == len(set(names.values())) else {}
+
+    def check_numbered_as(self, source: "LoopDataset") -> None:
+        """Two image lists must give a folder's name one number, or the script would score with the wrong classes."""
+        if not hasattr(self.first_part, "data_list_file"):
+            return
+        number_of = {name: number for number, name in source.folder_names.items()}
+        faults = [
+            f"{name} is {number_of[name]} in the source and {number} in the {self.role}"
+            for number, name in sorted(self.folder_names.items())
+            if number_of.get(name, number) != number
+        ]
+        if faults:
+            raise TcplError(
+                "The image lists number the same folders differently. Make them agree, or give `-d Folders`, which "
+                f"matches classes by name:{bulleted(faults)}"
+            )
 
     @cached_property
     def digests(self) -> list[str]:
@@ -89,11 +127,12 @@ class LoopDataset:
     def class_names(self, count: int) -> list[str]:
         """Its `classes`, or else the images' folders, or else numbers."""
         listed = (class_names(self.first_part) or [])[:count]
-        pairs = sorted({(label, file.parent.name) for file, label in zip(self.files, self.labels, strict=False)})
-        # Some of tllib's lists of class names are not in the order of its labels.
-        doubtful = len(listed) < count or hasattr(self.first_part, "data_list_file")
-        if doubtful and len(pairs) == len(dict(pairs)) == len({name for _, name in pairs}) == count:
-            return [name for _, name in pairs]
+        by_folder, is_a_list = self.folder_names, hasattr(self.first_part, "data_list_file")
+        # A user's own image lists need not number the classes as tllib does, and some of tllib's do not either.
+        if len(by_folder) > 1 and (is_a_list or len(listed) < count):
+            if all(listed[label : label + 1] == [name] for label, name in by_folder.items()) and len(listed) == count:
+                return listed
+            return [by_folder.get(label, f"(class {label})") for label in range(count)]
         return listed if len(listed) == count else list(map(str, range(count)))
 
     def scoring_labels(self, source: "LoopDataset", count: int) -> list[int]:
@@ -101,7 +140,7 @@ class LoopDataset:
         if isinstance(self.first_part, Folders):
             return [part.true_labels[row] for part, row in (innermost(self.bare, n) for n in range(len(self)))]
         own, theirs = class_names(self.first_part), class_names(source.first_part)
-        if own is None or theirs is None:
+        if own is None or theirs is None or own == theirs:
             return [max(UNSET, min(label, count)) for label in self.labels]
         shared = {number: min(theirs.index(name), count) for number, name in enumerate(own) if name in theirs}
         return [shared.get(label, count) if shared and label >= 0 else UNSET for label in self.labels]
@@ -127,7 +166,8 @@ def _untransformed(dataset: Any, found: list[Any]) -> Any:
     bare = copy.copy(dataset)
     for name, value in getattr(dataset, "__dict__", {}).items():
         if name in ("transform", "transforms") and callable(value):
-            found.append(value)
+            if not isinstance(value, StandardTransform):  # in which torchvision keeps `transform` a second time
+                found.append(value)
             vars(bare)[name] = _untouched
         elif isinstance(value, Dataset):
             vars(bare)[name] = _untransformed(value, found)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,12 +19,14 @@ from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.explain import Explainer
 from tcpl_plugin.runs.finish import calibrated
-from tcpl_plugin.tllib.attachment import Attachment
 from tcpl_plugin.tllib.datasets import LoopDataset, is_float, model_input
 from tcpl_plugin.tllib.loop_data import InputViews, lazy_paths
 from tcpl_plugin.tllib.saving import card_of
 from tcpl_plugin.tllib.transforms import as_picture
 from tcpl_plugin.utils.errors import TcplError
+
+if TYPE_CHECKING:
+    from tcpl_plugin.tllib.attachment import Attachment
 
 
 class _LiveEvidence(EvidenceStore):
@@ -43,12 +45,12 @@ class _LiveEvidence(EvidenceStore):
 class LoopExplainer:
     """Where it is not known what the transform crops away, pictures and boxes are those of the model's inputs."""
 
-    def __init__(self, attachment: Attachment) -> None:
+    def __init__(self, attachment: "Attachment") -> None:
         with_evidence(attachment.method.classifier.head)
         data, self.augment, self.device = attachment.data, attachment.config.augment, attachment.device
         source, side = data.source_dataset, data.picturing.size
-        if data.preprocessing is None and (source.val_transform is None or source.input(0).shape != (3, side, side)):
-            raise TcplError("To explain, give `attach` a validation transform that makes a square of three channels.")
+        if data.preprocessing is None and (source.val_transform is None or source.input(0).shape[1:] != (side, side)):
+            raise TcplError("To explain, give `project` or `attach` a validation transform that makes a square.")
         training = attachment.concluded(data)
         self.data, self.classifier = data, training.classifier
         if training.target is not None:

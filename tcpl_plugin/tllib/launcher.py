@@ -11,11 +11,13 @@ from unittest.mock import patch
 
 import torch
 
-from tcpl_plugin.tllib.hooks import Hooks
+from tcpl_plugin.tllib.hooks import Hooks, Launch
+from tcpl_plugin.tllib.record import own_alignments
 from tcpl_plugin.tllib.registration import register
 from tcpl_plugin.tllib.scripts import refusal
 from tcpl_plugin.tllib.settings import launcher_settings
 from tcpl_plugin.utils.errors import TcplError, flags_spelt
+from tcpl_plugin.utils.progress import drawing_on
 
 EXAMPLES = Path("examples", "domain_adaptation", "image_classification")
 SCRIPT_FLAGS = {"--steps": "--epochs", "--optimizer.lr": "--lr", "--backbone": "-a", "--out": "--log"}
@@ -27,14 +29,29 @@ def run_script(
     settings: dict[str, Any],
     recipe: str | None = None,
     device: torch.device | None = None,
+    *,
+    fast: bool | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Run the script's definitions, swap some of its names for ours, then run its `__main__` block.
 
-    It runs in this process, so it has the heads, losses and labelers that are registered here.
+    It runs in this process, so it has the heads, losses and labelers that are registered here. By default it is
+    `fast` if there is any setting or recipe.
     """
     if not script.is_file():
         raise TcplError(f"The script {script} does not exist. Give its path in your tllib checkout.")
-    hooks, script = Hooks(script.name, launcher_settings(settings, recipe, script)), script.resolve()
+    if resume and overwrite:
+        raise TcplError("--resume goes on with a training and --overwrite replaces it. Give only one of them.")
+    script, fast = script.resolve(), bool(settings or recipe) if fast is None else fast
+    options = [
+        f"--{key.replace('_', '-')}={value}"
+        for key, value in ({"recipe": recipe} | settings).items()
+        if value is not None
+    ]
+    options.append(f"--fast={'on' if fast else 'off'}")
+    method = launcher_settings(settings, recipe, own_alignments(script))
+    hooks = Hooks(Launch(script, list(arguments), method, options, fast, resume, overwrite))
     try:
         statements = ast.parse(script.read_bytes(), str(script)).body
     except SyntaxError as error:
@@ -44,15 +61,15 @@ def run_script(
         raise refusal(script.name, "it has no `if __name__ == '__main__'` block")
     # Our own module stays sys.modules["__main__"], so that spawned workers do not import the script.
     names: dict[str, Any] = {"__name__": "__main__", "__file__": str(script)}
-    with _as_its_own_process(script, arguments):
+    with _as_its_own_process(script, arguments), drawing_on(sys.stderr):  # which the script sends to its log
         register()
         try:
             exec(compile(ast.Module(statements[:split], []), script, "exec"), names)
         except ModuleNotFoundError as error:
             raise TcplError(f"{script.name} imports '{error.name}', which is not installed.") from error
         if split is not None:
-            hooks.install(names)
             names |= {} if device is None else {"device": device}
+            hooks.install(names)
             with flags_spelt(SCRIPT_FLAGS):
                 exec(compile(ast.Module(statements[split:], []), script, "exec"), names)
 

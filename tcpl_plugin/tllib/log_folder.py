@@ -1,42 +1,58 @@
-"""Making a script's log folder a run, from its `latest` checkpoint: `best` was chosen by the target's labels."""
+"""A script's log folder. What it holds is replaced only on request, and only by a training that has ended."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.tllib.saving import save_run
+from tcpl_plugin.tllib.epochs import RESUME_FILE
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.signals import uninterrupted
 
 
-@contextmanager
-def becoming_a_run(
-    flags: dict[str, Any], head: str | None, weights: Path | None, trained: Callable[[], Any]
-) -> Iterator[None]:
-    """Around a script's `main`. `head` is None for a script that keeps its classifier, and `trained` gives ours."""
-    folder, trains = RunFolder(Path(flags.get("log", ".")).absolute()), flags.get("phase", "train") == "train"
-    latest = folder.path / "checkpoints" / "latest.pth"
-    if not (trains and head):
-        if folder.model.is_file() and (stored := settings.stored(folder.config).head) != head:
-            fix = "Give the baseline another --log." if trains else "Give the same options."
-            raise TcplError(f"The checkpoints in {folder.path} were trained with --head {stored}. {fix}")
-        yield
-        return
-    # A script writes over its own earlier logs, but a run of `tcpl train` is not the script's to replace.
-    with folder.writing(latest.is_file() and not folder.checkpoint.exists(), [weights]):
-        yield
-        if (classifier := trained()) is None or not (attachment := classifier._attachment).has_started:
-            raise TcplError("The script took no training step with our classifier, so there is no run to write.")
-        if attachment.data.preprocessing is None:
-            folder.clear()
-            return
-        classifier.eval().load_state_dict(torch.load(latest, weights_only=True))
-        metrics = save_run(attachment, attachment.data, folder, flags["arch"])
-    names = {"target_accuracy": "latest_acc1", "target_h_score": "latest_h_score"}
-    figures = [f"; {name} = {metrics[key]:.1f}" for key, name in names.items() if metrics.get(key) is not None]
-    print(f"tcpl: {folder.path} is now a run{''.join(figures)}\n{in_words(metrics, folder.path)}")
+class LogFolder:
+    """`head` is None for a script that keeps its own classifier, whose folder does not become a run."""
+
+    def __init__(self, path: Path, head: str | None) -> None:
+        self.run, self.head = RunFolder(path.absolute()), head
+        self._final, self._staged = self.run.path / "checkpoints", self.run.path / "checkpoints-new"
+        self.checkpoints = self._final
+        """Where the script writes. While it replaces an earlier training, that is a folder of its own."""
+
+    def check_head(self, advice: str) -> None:
+        if self.run.model.is_file() and (stored := settings.stored(self.run.config).head) != self.head:
+            raise TcplError(f"The checkpoints in {self.run.path} were trained with --head {stored}. {advice}")
+
+    @contextmanager
+    def training(self, resume: bool, overwrite: bool, weights: Path | None) -> Iterator[None]:
+        if self.head is None:
+            self.check_head("Give the baseline another --log.")
+        # A run of `tcpl train` is not a script's to replace.
+        holding = self.run.writing(not self.run.checkpoint.exists(), [weights]) if self.head else nullcontext()
+        with holding:
+            is_taken = self.run.model.exists() or (self._final / "latest.pth").exists()
+            if is_taken and not (resume or overwrite):
+                raise TcplError(
+                    f"{self.run.path} holds a training already. Choose another --log, or put --resume or --overwrite "
+                    "before the `--`."
+                )
+            if overwrite:
+                shutil.rmtree(self._staged, ignore_errors=True)
+            if is_taken and (overwrite or self._staged.exists()):
+                self.checkpoints = self._staged
+                self._staged.mkdir(exist_ok=True)
+            elif resume and self.run.model.exists() and not (self._final / RESUME_FILE).exists():
+                raise TcplError(
+                    f"{self.run.path} is finished, and has no checkpoint to resume. Use it, or --overwrite."
+                )
+            yield
+            if self.checkpoints == self._staged:
+                self._replace_checkpoints()
+
+    def _replace_checkpoints(self) -> None:
+        with uninterrupted():
+            for file in self._staged.iterdir():
+                file.replace(self._final / file.name)
+            self._staged.rmdir()

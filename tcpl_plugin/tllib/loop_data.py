@@ -1,7 +1,7 @@
 """The two domains of someone else's loop, as the views that our own passes read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,12 +11,12 @@ from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.config.settings import Config
-from tcpl_plugin.nn.augment import AugmentOptions, strong_view, weak_view
 from tcpl_plugin.data.datasets import file_of
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.views import ImageViews, Views
+from tcpl_plugin.nn.augment import AugmentOptions, strong_view, weak_view
 from tcpl_plugin.tllib.datasets import LoopDataset
 from tcpl_plugin.tllib.transforms import as_picture
 from tcpl_plugin.utils.errors import TcplError, bulleted
@@ -32,6 +32,8 @@ class LoopData:
     num_classes: int
     preprocessing: Preprocessing | None
     """What the validation transform does. Where that is not known, the pictures are the model's inputs themselves."""
+    decoded: dict[Any, Any] = field(default_factory=dict)
+    """As in `ImageViews`."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -51,6 +53,10 @@ class LoopData:
     def target(self) -> Domain | None:
         dataset = self.target_dataset
         return None if dataset is None else self._domain(dataset, dataset.digests).subset(self.target_order.tolist())
+
+    @property
+    def target_size(self) -> int:
+        return 0 if self.target_dataset is None else len(self.target_dataset)
 
     @cached_property
     def target_order(self) -> Tensor:
@@ -85,8 +91,8 @@ class LoopData:
         def of(domain: Domain, dataset: LoopDataset, order: Sequence[int]) -> Views:
             if self.preprocessing is None or dataset.gives_inputs:
                 return InputViews(dataset.input, order, self.picturing, config.augment, device)
-            preprocessing = self.preprocessing.scaled(domain.scale)
-            return ImageViews(domain.paths, preprocessing, config.augment, device, config.image_cache_gib)
+            how = self.preprocessing.scaled(domain.scale), config.augment, device, config.image_cache_gib
+            return ImageViews(domain.paths, *how, grey=dataset.channels == 1, decoded=self.decoded)
 
         source = of(self.source, self.source_dataset, range(len(self.source)))
         if self.target is None or self.target_dataset is None:

@@ -4,7 +4,7 @@ import functools
 from importlib import import_module
 from importlib.util import find_spec
 
-from tcpl_plugin.tllib import classifiers
+from tcpl_plugin.nn import classifiers
 from tcpl_plugin.tllib.backbones import timm_backbones
 from tcpl_plugin.tllib.compatibility import mend_tllib, restore_removed_names
 from tcpl_plugin.tllib.folders import Folders

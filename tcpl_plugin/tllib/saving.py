@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torchvision
@@ -17,12 +17,13 @@ from tcpl_plugin.backbones.probing import noise_image
 from tcpl_plugin.config.settings import build_config, flattened
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.lists import table_text
+from tcpl_plugin.nn.classifiers import TimmFeatures
 from tcpl_plugin.runs.finish import Trained, finish
 from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
 from tcpl_plugin.runs.model_file import ModelCard
-from tcpl_plugin.tllib.attachment import Attachment
 from tcpl_plugin.tllib.loop_data import LoopData
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.passes import evaluating
@@ -30,10 +31,13 @@ from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.sampling import UNSET
 
+if TYPE_CHECKING:
+    from tcpl_plugin.tllib.attachment import Attachment
+
 logger = logging.getLogger(__name__)
 
 
-def card_of(attachment: Attachment, data: LoopData) -> ModelCard:
+def card_of(attachment: "Attachment", data: LoopData) -> ModelCard:
     config, names = attachment.config, data.source_dataset.class_names(data.num_classes)
     return ModelCard(
         classes=Classes(names, {name: number for number, name in enumerate(names)}),
@@ -46,36 +50,69 @@ def card_of(attachment: Attachment, data: LoopData) -> ModelCard:
 
 
 @torch.random.fork_rng(devices=[])  # building a backbone must not change what the loop draws next
+def check_can_be_saved(attachment: "Attachment", backbone_name: str) -> None:
+    """Raise now whatever would keep the run from being written after all the training."""
+    _stored_backbone(attachment, backbone_name, _preprocessing(attachment.data).size)
+    for domain in filter(None, [attachment.data.source, attachment.data.target]):
+        table_text(domain.paths, domain.names)
+
+
+@torch.random.fork_rng(devices=[])
 def save_run(
-    attachment: Attachment, data: LoopData, folder: RunFolder, backbone_name: str | None = None
+    attachment: "Attachment",
+    data: LoopData,
+    folder: RunFolder,
+    backbone_name: str | None = None,
+    of_the_script: dict[str, Any] | None = None,
+    figures: dict[str, float] | None = None,
 ) -> dict[str, Any]:
-    """Nothing in the folder is replaced until it is clear that there is a run to write."""
-    if (preprocessing := data.preprocessing) is None:
-        raise TcplError(
-            "A run holds no code: it resizes an RGB image, crops its centre and normalises it. The steps of this "
-            "validation transform do not say that. Give `save` a preprocessing=tcpl_plugin.Preprocessing(...), or "
-            "keep the classifier's state_dict in place of a run."
-        )
-    training = attachment.concluded(data)
-    name, backbone = _stored_backbone(training.classifier, backbone_name, preprocessing.size)
-    card = card_of(attachment, data).model_copy(update={"backbone": name, "blueprint": backbone.blueprint})
+    """Within `folder.writing`. A script gives the settings that it used, and its own figures."""
+    preprocessing, training = _preprocessing(data), attachment.concluded(data)
+    name, backbone = _stored_backbone(attachment, backbone_name, preprocessing.size)
+    if backbone.is_own and not (backbone.blueprint or {}).get("timm"):
+        logger.warning("The run holds the backbone's weights and not its code. %s", how_to_bring(name))
+    of_the_backbone = {"backbone": name, "pooled_output": backbone.pooled_output}
+    card = card_of(attachment, data).model_copy(update=of_the_backbone | {"blueprint": backbone.blueprint})
     task = _task(data, card.classes, folder)
     domains = {"source": task.source, "target": task.target}
     listed = {role: domain for role, domain in domains.items() if domain and not isinstance(domain.paths[0], Item)}
-    config = build_config(
-        flattened(attachment.config.model_dump(mode="json") | {card.head: card.head_options})
-        | dict.fromkeys(["path_column", "label_column", "data_root"])  # the listings have their own, and whole paths
-        | {role: domain.origin for role, domain in listed.items()}
-        | {"backbone": name, "pooled_output": False, "steps": max(1, training.steps_done), "seed": training.seed}
-        | {"image_size": preprocessing.size, "crop_fraction": preprocessing.size / preprocessing.side}
-    )
-    folder.clear()
-    for domain in listed.values():
-        RUN_OUTPUT.write_text(domain.origin, table_text(domain.paths, domain.names))
+    used = _used_settings(attachment, card) | of_the_backbone | {role: one.origin for role, one in listed.items()}
+    used |= {"image_size": preprocessing.size, "crop_fraction": preprocessing.size / preprocessing.side}
+    config = build_config(used | (of_the_script or {}))
     classifier = Classifier(backbone.to(training.device), training.classifier.head)
-    metrics = {"steps": training.steps_done, "resumed_from_step": 0, "seconds": attachment.seconds}
+    metrics = {
+        "steps": training.steps_done,
+        "resumed_from_step": attachment.resumed_from,
+        "seconds": attachment.seconds,
+    }
     metrics["images_per_second"] = attachment.images_seen / (attachment.seconds or 1)
-    return finish(Trained(config, task, classifier, card, training, attachment.saw_target), folder, metrics)
+    with folder.replacing():
+        for domain in listed.values():
+            RUN_OUTPUT.write_text(domain.origin, table_text(domain.paths, domain.names))
+        trained = Trained(config, task, classifier, card, training, attachment.saw_target)
+        return finish(trained, folder, metrics | (figures or {}))
+
+
+def _preprocessing(data: LoopData) -> Preprocessing:
+    if data.preprocessing is None:
+        raise TcplError(
+            "A run holds no code: it resizes an image, crops its centre and normalises it. The steps of this "
+            "validation transform do not say that. Give `save` a preprocessing=tcpl_plugin.Preprocessing(...), or "
+            "keep the classifier's state_dict in place of a run."
+        )
+    return data.preprocessing
+
+
+def _used_settings(attachment: "Attachment", card: ModelCard) -> dict[str, Any]:
+    """Those of our parts. How the loop optimises and aligns is its own affair."""
+    in_listings = ("path_column", "label_column", "data_root")  # which have their own columns, and whole paths
+    used = {key: value for key, value in attachment.settings.items() if key not in (*in_listings, "steps")}
+    used |= flattened({card.head: card.head_options}) | {"alignment": attachment.config.alignment}
+    if attachment.training.steps_done:
+        used["steps"] = attachment.training.steps_done
+    if (labeler := attachment.method.labeler) is not None:
+        used |= flattened({"committee": labeler.options.model_dump()}) | {"labeler": attachment.config.labeler}
+    return used | {"trained_by.script": "your own loop", "trained_by.task": None}
 
 
 def _task(data: LoopData, classes: Classes, folder: RunFolder) -> Task:
@@ -92,30 +129,39 @@ def _task(data: LoopData, classes: Classes, folder: RunFolder) -> Task:
     return Task(classes, source, target, data.labels, target_labels)
 
 
-def _stored_backbone(classifier: Classifier, name: str | None, size: int) -> tuple[str, Backbone]:
+def _stored_backbone(attachment: "Attachment", name: str | None, size: int) -> tuple[str, Backbone]:
     """A twin that opens by its name and without tllib, or else the module as a user's own."""
-    backbone: Any = next(classifier.backbone.children())
-    network = backbone.network if isinstance(backbone, Backbone) else backbone
+    backbone, classifier = attachment.backbone, attachment.method.classifier
+    network = backbone.network if isinstance(backbone, Backbone | TimmFeatures) else backbone
     with evaluating(classifier):
-        expected = classifier.encode(noise_image(size).to(next(classifier.parameters()).device)).pooled.cpu()
-    with suppress(TcplError, RuntimeError, AssertionError):
-        if name := _library_name(network, name):
-            twin = create_backbone(name, size, pretrained=False, pooled_output=False)
-            twin.network.load_state_dict(network.state_dict(), strict=False)
-            if alike(twin.sample(size)[:1], expected):
+        expected = classifier.encode(noise_image(size).to(attachment.device)).pooled.cpu()
+    name = _library_name(network, name)
+    for blueprint in (None, {"unpooled": True}) if name else ():
+        with suppress(TcplError, RuntimeError, AssertionError, AttributeError):
+            twin = create_backbone(name, size, pretrained=False, blueprint=blueprint)
+            getattr(twin.network, "module", twin.network).load_state_dict(network.state_dict(), strict=False)
+            if _pools_alike(twin, expected, size):
                 return name, twin
-    own = create_backbone(name := name_of(network), size, pooled_output=False)
-    if not alike(own.sample(size)[:1], expected):
-        raise TcplError("A run pools the maps by their mean, and cannot hold this pool_layer. Keep the state_dict.")
-    if not (own.blueprint or {}).get("timm"):
-        logger.warning("The run holds the backbone's weights and not its code. %s", how_to_bring(name))
+    own = create_backbone(name := name_of(network), size)
+    if not _pools_alike(own, expected, size):
+        raise TcplError(
+            "A run pools by the mean or by the network's own class token, and cannot hold this pool_layer. "
+            "Keep the state_dict in place of a run."
+        )
     return name, own
 
 
-def _library_name(network: nn.Module, given: str | None) -> str | None:
+def _pools_alike(backbone: Backbone, expected: torch.Tensor, size: int) -> bool:
+    """Set the backbone to whichever of its two poolings gives the `expected` vector (1, D), if one does."""
+    mean, own = backbone.sample(size).split(1)
+    backbone.pooled_output = not alike(mean, expected)
+    return alike(own if backbone.pooled_output else mean, expected)
+
+
+def _library_name(network: nn.Module, given: str | None) -> str:
     if isinstance(network, torchvision.models.ResNet):  # as tllib's are; timm has them under the same keys
         blocks = [*network.layer1, *network.layer2, *network.layer3, *network.layer4]
         depth = 2 + len(blocks) * (3 if hasattr(blocks[0], "conv3") else 2)
         return f"{given or f'resnet{depth}'}.tv_in1k"
     published = getattr(network, "pretrained_cfg", {})
-    return ".".join(filter(None, map(published.get, ["architecture", "tag"]))) or given
+    return ".".join(filter(None, map(published.get, ["architecture", "tag"]))) or given or ""

@@ -1,6 +1,5 @@
 """The recipe keys that mean something in someone else's loop, which has its own ways to set the rest."""
 
-from pathlib import Path
 from typing import Any
 
 from tcpl_plugin.config.settings import READING_KEYS, Config, build_config, flattened
@@ -29,9 +28,9 @@ def swaps_classifier(settings: dict[str, Any]) -> bool:
     return "head" in settings or config.pseudo_labels or bool(config.alignments)
 
 
-def launcher_settings(flags: dict[str, Any], recipe: str | None, script: Path) -> dict[str, Any]:
+def launcher_settings(flags: dict[str, Any], recipe: str | None, own_alignments: list[str]) -> dict[str, Any]:
     """The flags, over the recipe's method. A flag that would have no effect is refused."""
-    settings = flags if recipe is None else _method_of(resolve(recipe, flags), script) | flags
+    settings = flags if recipe is None else _method_of(resolve(recipe, flags), own_alignments) | flags
     unused = _switches_that_are_off(settings)
     for key in flags:
         if switch := unused.get(_section(key)):
@@ -43,14 +42,23 @@ def _section(key: str) -> str:
     return key.partition(".")[0]
 
 
-def _method_of(recipe: Config, script: Path) -> dict[str, Any]:
+def _method_of(recipe: Config, own_alignments: list[str]) -> dict[str, Any]:
     """The script keeps its data, backbone, schedule and bottleneck, and dann.py is not given a second DANN."""
     if recipe.source_free_epochs:
         raise TcplError("That recipe ends its training without the source, which a script cannot do. Use `tcpl train`.")
     parts = (*WITH_A_HEAD, *SELF_TRAINING, *HEADS, *LOSSES)
     stated = flattened(recipe.model_dump(exclude_unset=True))
-    method = {key: value for key, value in stated.items() if _section(key) in parts and key != f"{recipe.head}.width"}
-    alignments = [name for name in recipe.alignments if name != script.stem] or "none"
+    of_the_script = {
+        f"{recipe.head}.width",
+        f"{recipe.head}.hidden",
+        "augment.crop",
+        "augment.min_area",
+        "augment.flip",
+    }
+    if "mdd" in recipe.alignments:  # its recipes repeat the script's wider bottleneck
+        of_the_script.add("prototype.channels")
+    method = {key: value for key, value in stated.items() if _section(key) in parts and key not in of_the_script}
+    alignments = [name for name in recipe.alignments if name not in own_alignments] or "none"
     return method | {"head": recipe.head, "pseudo_labels": recipe.pseudo_labels, "alignment": alignments}
 
 

@@ -16,7 +16,7 @@ from tcpl_plugin.data.joined import JoinedViews
 from tcpl_plugin.data.views import ImageViews, Views
 from tcpl_plugin.nn.heads import HEADS, Head
 from tcpl_plugin.nn.heads.evidence import EvidenceHead
-from tcpl_plugin.training.builder import build_method, build_training, pseudo_label_view
+from tcpl_plugin.training.builder import build_labeler, build_method, build_training, pseudo_label_view
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_domains, preprocessing_of, starting_backbone, text_scorer
 from tcpl_plugin.training.labelling import LabelerInputs, labelling_of
@@ -71,9 +71,16 @@ def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierM
     text = text_scorer(config, task.classes.names)  # before encoding, as it may refuse --class-names
     if _count_cells(backbone, config, preprocessing.size) == 1 and HEADS[config.head].needs_patches:
         logger.warning("'%s' gives one cell an image at this size, so every box is the whole image.", config.backbone)
-    head = HEADS[config.head](backbone.out_features, len(task.classes.names), config.section(config.head))
+    kind, num_classes = HEADS[config.head], len(task.classes.names)
+    options = kind.sized_for(config.section(config.head), task.labels.bincount(minlength=num_classes))
+    head = kind(backbone.out_features, num_classes, options)
     classifier = Classifier(nn.Identity() if config.freeze_backbone else backbone, head)
-    method = build_method(config, classifier, bool(task.taught)).to(device)
+    has_own_baseline = own is not None or (earlier is not None and earlier.is_baseline)
+    # The steps' features cannot tell a labeler of the user's labels, of the class names, or of another model.
+    by_whole_target = config.freeze_backbone or task.labels_given or text or has_own_baseline or not task.has_source
+    in_steps = config.uses_committee or (config.pseudo_labels and not by_whole_target)
+    labeler = build_labeler(config, config.seed) if in_steps else None
+    method = build_method(config, classifier, bool(task.taught), labeler, len(task.target)).to(device)
     if not task.taught and ("source" in method.needs or not method.needs or isinstance(head, EvidenceHead)):
         raise TcplError("That run keeps no labelled images, which these settings need. Give --source or --labels.")
     source, target, test = _views(config, task, backbone, preprocessing)

@@ -7,34 +7,50 @@ from torch import Tensor
 
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.labelers.committee import CRITERIA
 from tcpl_plugin.labelers.store import LabelStore
 from tcpl_plugin.nn.heads.linear import LinearHead
 from tcpl_plugin.nn.losses import LOSSES, Loss
 from tcpl_plugin.nn.losses.base import LossOptions
 from tcpl_plugin.nn.losses.cross_entropy import PseudoLabelCrossEntropy, SourceCrossEntropy
-from tcpl_plugin.nn.losses.tsallis import Tsallis
+from tcpl_plugin.nn.pseudo_labeler import ConsistencyPseudoLabeler
 from tcpl_plugin.training.callbacks import Projection
 from tcpl_plugin.training.centroid_labels import CentroidLabels
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.labelling import Committee, LabelerInputs, Labelling
+from tcpl_plugin.training.labelling import LabelerInputs, Labelling
 from tcpl_plugin.training.method import Method
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.options import count_of
 
 
-def build_method(config: Config, classifier: Classifier, has_labels: bool = True) -> Method:
-    """The classifier with its loss terms. In the log, a lone alignment is called `alignment`."""
+def build_method(
+    config: Config,
+    classifier: Classifier,
+    has_labels: bool = True,
+    labeler: ConsistencyPseudoLabeler | None = None,
+    target_size: int = 0,
+) -> Method:
+    """The classifier with its loss terms. With no `labeler`, pseudo-labels are given to the whole target at once."""
     shape = classifier.head.features_dim, classifier.head.num_classes
     terms: dict[str, Loss] = {"source": SourceCrossEntropy(*shape)} if has_labels else {}
-    for name in config.alignments:
+    for name in config.alignments:  # in the log, a lone alignment is called `alignment`
         terms["alignment" if len(config.alignments) == 1 else name] = LOSSES[name](*shape, config.section(name))
-    if config.pseudo_labels:
-        terms["pseudo_label"] = PseudoLabelCrossEntropy(*shape, LossOptions(trade_off=config.committee.weight))
-    if config.uses_committee and (config.class_shares == "even" or config.tsallis.weight):
-        terms["tsallis"] = Tsallis(*shape, config.tsallis)
-    return Method(classifier, terms)
+    if config.pseudo_labels and labeler is None:
+        weight = 1 if config.committee.weight is None else config.committee.weight
+        terms["pseudo_label"] = PseudoLabelCrossEntropy(*shape, LossOptions(trade_off=weight))
+    for term in terms.values() if target_size else ():
+        term.prepare(target_size)
+    return Method(classifier, terms, labeler)
+
+
+def build_labeler(config: Config, seed: int | None = None) -> ConsistencyPseudoLabeler:
+    options = config.committee.model_dump() | {
+        name: config.section(name).model_dump() for name in ("tsallis", "augment")
+    }
+    if config.labeler not in ("auto", "committee"):
+        options["proposer"] = config.labeler
+    return ConsistencyPseudoLabeler(class_shares=config.class_shares, unknown=config.unknown, seed=seed, **options)
 
 
 def build_training(
@@ -47,20 +63,18 @@ def build_training(
     **fields: Any,
 ) -> Training:
     """`method` is on the views' device. `fields` are those of `Training` that the settings do not decide."""
-    committee = config.uses_committee
-    balanced = committee and (config.class_shares == "even" or config.committee.balanced)
-    store = LabelStore(len(target or ()), method.classifier.head.num_classes, balanced, CRITERIA * committee)
-    callbacks = [Labelling(config, inputs or LabelerInputs()), *[Committee(config.committee)] * committee, Projection()]
+    store = LabelStore(len(target or ()), method.classifier.head.num_classes)
+    callbacks = [Labelling(config, inputs or LabelerInputs()), Projection()]
     callbacks += [CentroidLabels()] * ("shot" in config.alignments)
     settings: dict[str, Any] = {"steps": config.steps, "batch_size": config.batch_size, "seed": config.seed}
     settings |= {"source_view": config.source_view, "pseudo_label_view": pseudo_label_view(config)}
-    if target is not None:
-        for term in method.terms.values():
-            term.prepare(len(target))  # type: ignore[operator]
-        method.to(next(method.parameters()).device)
-        if config.source_free_epochs:
-            settings["source_free_from"] = _source_free_from(config, method, len(target))
-    return Training(method, source, labels, target, store, callbacks=callbacks, **settings | fields)
+    if target is not None and config.source_free_epochs:
+        settings["source_free_from"] = _source_free_from(config, method, len(target))
+    training = Training(method, source, labels, target, store, callbacks=callbacks, **settings | fields)
+    if method.labeler is not None:
+        refreshes = method.labeler.options.refreshes
+        method.labeler.fit_schedule(training.steps, refreshes and count_of(refreshes, training.epochs(source)))
+    return training
 
 
 def _source_free_from(config: Config, method: Method, target_size: int) -> int:

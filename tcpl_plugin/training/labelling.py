@@ -1,4 +1,4 @@
-"""The callbacks that label the target."""
+"""Labelling the whole target at once: for the baseline, for a frozen backbone, and for a finished run's confidence."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,18 +8,18 @@ from torch import Tensor
 
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.domains import CORRECTED
-from tcpl_plugin.labelers import LABELERS, Proposal, fit_probe, propose
-from tcpl_plugin.labelers.committee import CommitteeOptions
+from tcpl_plugin.labelers.probe import fit_probe
+from tcpl_plugin.labelers.proposal import LABELERS, Proposal, propose
 from tcpl_plugin.training.callbacks import evenly_spaced
-from tcpl_plugin.training.passes import collect, consult_committee, pooled_features
+from tcpl_plugin.training.passes import collect, pooled_features
 from tcpl_plugin.training.training import Callback, Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast
 from tcpl_plugin.utils.errors import diverged
 from tcpl_plugin.utils.options import Repeats, count_of
-from tcpl_plugin.utils.sampling import derive_seed, generator_for, sample_by_class
+from tcpl_plugin.utils.sampling import generator_for, sample_by_class
 
-COMMITTEE_REFRESHES, LABELER_REFRESHES = 11, 3
+LABELER_REFRESHES = 3
 SOURCE_SAMPLE = 4096
 """About how many source images a labeler sees. It bounds the cost of a pass, and the size of a run."""
 UNTRAINED_SHARE = 0.5
@@ -30,20 +30,6 @@ def refresh_steps(refreshes: Repeats, training: Training) -> set[int]:
     """An epoch is a pass over the source, and the labels are made anew between one and the next."""
     epochs = training.epochs(training.source or training.views("target"))
     return evenly_spaced(count_of(refreshes, max(1, epochs - 1)), training.steps)
-
-
-@dataclass
-class Committee(Callback):
-    """TCPL's pseudo-labels: the model's own answers, kept where strong views of the image bear them out."""
-
-    options: CommitteeOptions
-
-    def on_step(self, training: Training) -> None:
-        if training.steps_done in refresh_steps(self.options.refreshes or COMMITTEE_REFRESHES, training):
-            ranks.share_buffers(training.classifier)
-            seed, target = derive_seed(training.seed, "committee", training.steps_done), training.views("target")
-            with autocast(training.device, training.dtype):
-                training.store.replace(*consult_committee(training.classifier, target, self.options, seed))
 
 
 @dataclass
@@ -63,28 +49,37 @@ class LabelerInputs:
     own_logits: Tensor | None = None
     """(T, C). Those of a model that the user brought, which is then the baseline."""
     has_source: bool = True
+    takes_baseline: bool = True
+    """Off in someone else's loop, whose user compares with that loop alone."""
 
 
 @dataclass
 class Labelling(Callback):
-    """Takes the baseline's answers before adapting, and trains on the labeler's proposal unless the committee does."""
+    """Takes the baseline's answers before adapting. Without a pseudo-labeler in the steps, it gives their labels."""
 
     config: Config
     inputs: LabelerInputs = field(default_factory=LabelerInputs)
 
     @property
-    def teaches(self) -> bool:
-        return self.config.pseudo_labels and not self.config.uses_committee
-
-    @property
     def starts_untrained(self) -> bool:
         return not (self.config.starts_trained or self.config.freeze_backbone or self.inputs.own_logits is not None)
 
+    @property
+    def has_baseline(self) -> bool:
+        """A backbone that starts from random weights has no fair one, short of training it a second time."""
+        return self.inputs.takes_baseline and not self.starts_untrained
+
+    def teaches(self, training: Training) -> bool:
+        return self.config.pseudo_labels and training.method.labeler is None
+
     def on_step(self, training: Training) -> None:
-        if training.target is None or training.steps_done < self.starts_untrained * UNTRAINED_SHARE * training.steps:
+        teaches = self.teaches(training)
+        if training.target is None or not (teaches or self.has_baseline):
+            return
+        if training.steps_done < self.starts_untrained * UNTRAINED_SHARE * training.steps:
             return
         # Frozen features never change, and stored ones would no longer match those of the target.
-        refreshes = self.teaches and not self.config.freeze_backbone and self.inputs.has_source
+        refreshes = teaches and not self.config.freeze_backbone and self.inputs.has_source
         due = refresh_steps(self.config.committee.refreshes or LABELER_REFRESHES, training) if refreshes else ()
         if training.steps_done in due or not training.store.has_proposal:
             self.label(training)
@@ -92,11 +87,25 @@ class Labelling(Callback):
     def label(self, training: Training) -> None:
         ranks.share_buffers(training.classifier)
         store = training.store
-        store.keep(self._propose(training))
-        if self.teaches:
+        with autocast(training.device, training.dtype):
+            target = pooled_features(training.classifier, training.views("target"))
+            source, baseline = self.source_features(training), self.inputs.own_logits
+            # A model from random weights has seen augmented views, which a probe of its features has not. And a model
+            # that has learned from a user's own knows more than the source teaches.
+            if self.starts_untrained if baseline is None else store.has_proposal:
+                baseline = self._present(training)[1]
+        store.keep(self._propose(training, source, target, baseline))
+        if self.teaches(training):
             store.replace(store.proposed)
         for buffer in store.buffers():  # another machine may have rounded otherwise
             buffer.copy_(ranks.from_first(buffer))
+
+    def conclude(self, training: Training, source: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Proposal]:
+        """A finished model's pooled features of the target, and the labels that its confidence rests on."""
+        if training.store.has_proposal and training.method.labeler is None:
+            return pooled_features(training.classifier, training.views("target")), training.store.proposal
+        target, logits = self._present(training)
+        return target, self._propose(training, source or self.source_features(training), target, logits)
 
     def source_features(self, training: Training) -> tuple[Tensor, Tensor]:
         """The pooled features and the labels of a random sample of the source, with enough of each class."""
@@ -113,18 +122,13 @@ class Labelling(Callback):
             source = self.source_features(training)
         return fit_probe(*source, training.store.num_classes, training.seed)
 
-    def _propose(self, training: Training) -> Proposal:
-        inputs, classifier, store = self.inputs, training.classifier, training.store
+    def _propose(
+        self, training: Training, of_source: tuple[Tensor, Tensor], target: Tensor, baseline: Tensor | None
+    ) -> Proposal:
+        inputs, store, (source, labels), teaches = self.inputs, training.store, of_source, self.teaches(training)
         rows = torch.arange(len(training.labels))[len(training.labels[: inputs.source_size]) :]
         with autocast(training.device, training.dtype):
-            target = pooled_features(classifier, training.views("target"))
-            source, labels = self.source_features(training)
-            labelled = pooled_features(classifier, training.source, rows)
-            baseline = inputs.own_logits
-            # A model from random weights has seen augmented views, which a probe of its features has not. And one that
-            # has learned from a user's model knows what that knew, which the source alone may not teach.
-            if self.starts_untrained if baseline is None else store.has_proposal:
-                baseline = self._present_logits(training)
+            labelled = pooled_features(training.classifier, training.source, rows)
         if not all(features.norm(dim=-1).isfinite().all() for features in (source, target, labelled)):
             raise diverged("The features stopped being finite")
         # A model that has trained on the user's labels cannot be judged by them, so their first choice stands.
@@ -134,10 +138,10 @@ class Labelling(Callback):
             labels,
             target,
             store.num_classes,
-            labeler=labeler if self.teaches else "source-only",
+            labeler=labeler if teaches else "source-only",
             even=self.config.class_shares == "even",
             baseline=baseline,
-            text=inputs.text if self.teaches else None,
+            text=inputs.text if teaches else None,
             given=inputs.given,
             suggested=[row for row, how in enumerate(inputs.drawn) if how not in ("", CORRECTED)],
             corrected=[row for row, how in enumerate(inputs.drawn) if how == CORRECTED],
@@ -147,9 +151,12 @@ class Labelling(Callback):
         )
 
     @staticmethod
-    def _present_logits(training: Training) -> Tensor:
+    def _present(training: Training) -> list[Tensor]:
+        """The target's pooled features, and the model's logits."""
         classifier, target = training.classifier, training.views("target")
-        return collect("labelling", classifier, target, lambda seen: [classifier.head(seen).logits.float()])[0]
+        return collect(
+            "labelling", classifier, target, lambda seen: [seen.pooled, classifier.head(seen).logits.float()]
+        )
 
 
 def labelling_of(training: Training) -> Labelling:

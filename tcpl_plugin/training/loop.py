@@ -1,17 +1,15 @@
 """Running a trainer to its end, with a progress bar, a log and checkpoints."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.progress import progress_bar
+from tcpl_plugin.utils.signals import deferred_stop
 
 CHECKPOINTS_A_RUN = 10
 SECONDS_BETWEEN_CHECKPOINTS = 300
@@ -68,26 +66,3 @@ def describe(record: dict[str, Any]) -> str:
     """A record of the log in one line."""
     accepted = [f"accepted {record['accepted']:.0%}"] if "accepted" in record else []
     return "  ".join(accepted + [f"{name} {value:.2f}" for name, value in record["losses"].items()])
-
-
-@contextmanager
-def deferred_stop() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in the yielded list instead of dying mid-step. A second signal acts at once."""
-    received: list[int] = []
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-
-    for number in previous:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore()

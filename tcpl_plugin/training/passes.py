@@ -9,15 +9,14 @@ from torch.nn import functional as F
 
 from tcpl_plugin.backbones.probing import in_eval_mode
 from tcpl_plugin.data.views import Views, batches
-from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, Verdict, vote
+from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, EvidenceHead, Examples
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast, without_tf32
-from tcpl_plugin.utils.features import Encoded, Features
-from tcpl_plugin.utils.sampling import UNSET, generator_for
+from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.sampling import UNSET, spread_by_class
 
 
 @contextmanager
@@ -55,27 +54,13 @@ def pooled_features(classifier: Classifier, views: Views, indices: Tensor | None
         return torch.cat([part.cpu() for _, (part,) in found] or [torch.empty(0)])
 
 
-def consult_committee(classifier: Classifier, target: Views, options: CommitteeOptions, seed: int) -> Verdict:
-    def opinion(inputs: Encoded) -> Opinion:
-        output = classifier.head(classifier.encode(inputs))
-        return Opinion(output.logits, classifier.head.nearest_class(output))
-
-    def verdict(indices: Tensor) -> Verdict:
-        generator = generator_for(seed, "batch", int(indices[0]))  # the same views whichever rank makes them
-        committee = [opinion(target.strong(indices, generator, member)) for member in range(options.views)]
-        return vote(classifier.head(classifier.encode(target.clean(indices))).logits, committee, options)
-
-    with evaluating(classifier):
-        return Verdict(*joined([found for _, found in ranks.shared_out(batches("labelling", target), verdict)]))
-
-
 def _of_target(training: Training) -> Tensor:
     marks = torch.zeros(len(training.labels), dtype=torch.bool)
     marks[list(training.labelled_target)] = True
     return marks
 
 
-def find_suspects(training: Training) -> Tensor:
+def find_suspects(training: Training, among: Tensor | None = None) -> Tensor:
     """Marks the labelled images whose label is probably wrong: `training.suspects`, or else by the present backbone.
 
     Labelled images of the target are never marked. They lie far from their class because of the shift.
@@ -83,6 +68,7 @@ def find_suspects(training: Training) -> Tensor:
     if training.suspects is not None:
         return training.suspects
     marks, rows = torch.zeros(len(training.labels), dtype=torch.bool), (~_of_target(training)).nonzero()[:, 0]
+    rows = rows if among is None else rows[torch.isin(rows, among)]
     if len(rows):
         with autocast(training.device, torch.float32):
             features = pooled_features(training.classifier, training.source, rows)
@@ -91,18 +77,25 @@ def find_suspects(training: Training) -> Tensor:
 
 
 def project_head(training: Training) -> None:
-    """Offer the head every labelled or pseudo-labelled image to tie its evidence to, in fp32, as in prediction."""
+    """Offer the head labelled and pseudo-labelled images to tie its evidence to, in fp32, as in prediction."""
     training.check_weights()
     if not isinstance((classifier := training.classifier).head, EvidenceHead):
         return
     ranks.share_buffers(classifier)
+    training.store_pseudo_labels()
     source, labels, target, pseudo_labels = training.source, training.labels, training.target, training.store.labels
     citable = torch.ones(len(labels) + len(pseudo_labels)).bool() if training.citable is None else training.citable
     labelled = citable[: len(labels)].nonzero()[:, 0]
+    if most := classifier.head.candidates_per_class:
+        spread = torch.isin(labelled, labelled[spread_by_class(labels[labelled], most)])
+        labelled = labelled[spread | _of_target(training)[labelled]]
     accepted = (citable[len(labels) :] & (pseudo_labels != UNSET)).nonzero()[:, 0]
     images = torch.cat([labelled, accepted])
     domains = torch.cat([torch.full_like(labelled, SOURCE), torch.full_like(accepted, TARGET)])
-    marks = [F.pad(marks[labelled], (0, len(accepted))) for marks in (find_suspects(training), _of_target(training))]
+    marks = [
+        F.pad(marks[labelled], (0, len(accepted)))
+        for marks in (find_suspects(training, labelled), _of_target(training))
+    ]
 
     def encode_domain(views: Views, rows: Tensor) -> Iterator[tuple[Tensor, Features]]:
         done, to_encode = 0, batches("projecting", views, images[rows])

@@ -81,7 +81,9 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.training.steps_done = state["step"]
-        state = state | {"store": self.training.store.state_dict() | state["store"]}  # the rest is then made again
+        parts = self._stateful_parts()
+        # A checkpoint of an earlier format may lack some state, which then starts anew.
+        state = state | {name: parts[name].state_dict() | state[name] for name in ("method", "store")}
         for name, part in self._stateful_parts().items():
             if state[name]:  # empty for a scaler that the device did not need, and a finished optimizer
                 part.load_state_dict(state[name])

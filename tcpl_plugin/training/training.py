@@ -10,7 +10,7 @@ from torch import Tensor
 from tcpl_plugin.data.views import Views
 from tcpl_plugin.labelers.store import LabelStore
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.method import Batch, Method
+from tcpl_plugin.training.method import PSEUDO_LABELS, Batch, Method
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import diverged
 from tcpl_plugin.utils.features import Encoded, concatenated
@@ -71,6 +71,8 @@ class Training:
     steps_done: int = 0
     records: list[dict[str, Any]] = field(default_factory=list)
     _unlogged: list[dict[str, Tensor]] = field(default_factory=list)
+    _target_images: Tensor | None = None
+    _unstored: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     @property
     def classifier(self) -> Classifier:
@@ -82,7 +84,7 @@ class Training:
 
     @property
     def self_trains(self) -> bool:
-        return "pseudo_labelled" in self.method.needs
+        return self.method.labeler is not None or "pseudo_labelled" in self.method.needs
 
     def views(self, part: str) -> Views:
         views = self.source if part == "source" else self.target
@@ -127,12 +129,17 @@ class Training:
                 parts[name] = getattr(views, self.source_view if name == "source" else "weak")(images, generator)
                 known |= {"target_images": images} if labels is None else {"labels": labels, "images": images}
         sizes = {name: len(part if isinstance(part, Tensor) else part.pooled) for name, part in parts.items()}
+        self._target_images = known.get("target_images")
+        strong_views = self._strong_views(parts["target"]) if {"source", "target"} <= parts.keys() else []
         known = {name: send(values, self.device) for name, values in known.items()}
-        return Batch(concatenated(list(parts.values())), sizes, known)
+        return Batch(concatenated(list(parts.values())), sizes, known, strong_views)
 
     def count_step(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
         # Copied, since a CUDA graph writes every step's outputs to the same memory.
         self._unlogged.append({name: value.detach().clone() for name, value in losses.items()})
+        labels = self._unlogged[-1].pop(PSEUDO_LABELS, None)
+        if labels is not None and self._target_images is not None:
+            self._unstored.append((self._target_images, labels))
         self.steps_done += 1
         return self._unlogged[-1]
 
@@ -143,15 +150,49 @@ class Training:
             callback.on_step(self)
         if losses is None:
             return None
-        shares = self.store.shares() if self.self_trains else {}
-        self.records.append({"step": self.steps_done, "losses": losses, **shares})
+        self.store_pseudo_labels()
+        self.records.append({"step": self.steps_done, "losses": losses, **self.acceptance()})
         for callback in self.callbacks:
             callback.on_log(self, self.records[-1])
         return self.records[-1]
 
+    def acceptance(self) -> dict[str, Any]:
+        """The share of the target whose pseudo-label is accepted, and each class's count of such labels."""
+        count, labeler = self.store.num_classes, self.method.labeler
+        if labeler is not None:
+            return {
+                "accepted": labeler.queue.accepted_share(count),
+                "accepted_by_class": labeler.accepted_counts(count),
+            }
+        if not self.self_trains:
+            return {}
+        labels = self.store.answers[self.store.accepted]
+        share = len(labels) / len(self.store.answers)
+        return {"accepted": share, "accepted_by_class": labels.bincount(minlength=count).tolist()}
+
+    def store_pseudo_labels(self) -> None:
+        """Note each image's latest label from the steps. It waits for the device, so it is not done at each of them."""
+        steps, self._unstored = self._unstored, []
+        for images, labels in steps:
+            self.store.update(ranks.gathered(images.cpu()), ranks.gathered(labels.cpu()))
+
     def check_weights(self) -> None:
         if not torch.stack([parameter.isfinite().all() for parameter in self.method.parameters()]).all():
             raise diverged(f"The weights stopped being finite by step {self.steps_done}")
+
+    def _strong_views(self, inputs: Encoded) -> list[Encoded]:
+        """Begin the pseudo-labeler's step. Cached features cannot be augmented, so their views are cached too."""
+        if (labeler := self.method.labeler) is None:
+            return []
+        labeler.begin_step(self.store.num_classes)
+        if self.pseudo_label_view == "weak":
+            return [inputs]
+        if isinstance(inputs, Tensor):
+            return [*labeler.strong_views(inputs)]
+        assert self._target_images is not None
+        count, generator = labeler.options.views, generator_for(self.seed, "strong", ranks.turn(self.steps_done))
+        members = [(self.steps_done + member) % count for member in range(count)]  # the first is trained on
+        return [self.views("target").strong(self._target_images, generator, member) for member in members]
 
     def _mean_losses(self) -> dict[str, float]:
         names = list(self._unlogged[-1])  # a new stage has other losses

@@ -55,3 +55,11 @@ def rows_of(encoded: Encoded, start: int, stop: int) -> Encoded:
     if isinstance(encoded, Features):
         return Features(encoded.maps[start:stop], encoded.pooled[start:stop])
     return encoded[start:stop]
+
+
+def as_grey(images: Tensor) -> Tensor:
+    """RGB images (B, 3, H, W) as one channel, by Pillow's weights. Those that have one stay as they are."""
+    if images.shape[1] != 3:
+        return images
+    red, green, blue = images.split(1, dim=1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue

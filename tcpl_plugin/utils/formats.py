@@ -1,3 +1,3 @@
 """The version of all that is stored. `runs.migrate` brings older files up to it."""
 
-FORMAT = 3
+FORMAT = 4

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import IO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -13,6 +14,16 @@ SECONDS_BETWEEN_LOG_LINES = 20
 
 # Shared, so that a bar opened inside another draws below it.
 _console = Console(stderr=True)
+
+
+@contextmanager
+def drawing_on(stream: IO[str]) -> Iterator[None]:
+    """Keep the bars on this stream, whatever becomes of sys.stderr."""
+    before, _console.file = _console._file, stream
+    try:
+        yield
+    finally:
+        _console._file = before
 
 
 def announce(line: str) -> None:

@@ -12,7 +12,7 @@ from synthetic import TINY, differing, flags, read_rows
 import tcpl_plugin
 from tcpl_plugin import TcplError, load, nn, register_head, register_loss
 from tcpl_plugin.config import recipes
-from tcpl_plugin.labelers import LABELERS
+from tcpl_plugin.labelers.proposal import LABELERS
 from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.nn.losses import LOSSES
 from tcpl_plugin.runs.folder import RunFolder

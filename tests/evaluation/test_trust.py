@@ -19,7 +19,7 @@ from tcpl_plugin.evaluation.health import examine
 from tcpl_plugin.evaluation.rejection import threshold_for
 from tcpl_plugin.evaluation.shift import fit_reference, has_shifted
 from tcpl_plugin.evaluation.verdict import in_words, measure_gain, measure_gain_on_sample
-from tcpl_plugin.labelers import Proposal
+from tcpl_plugin.labelers.proposal import Proposal
 from tcpl_plugin.nn.heads.base import Head, HeadOutput
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.features import Features

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tcpl_plugin.labelers.committee import CommitteeOptions, Opinion, vote
+from tcpl_plugin.labelers.criteria import CommitteeOptions, Opinion, vote
 from tcpl_plugin.labelers.store import LabelStore
 from tcpl_plugin.nn.heads.base import known_cross_entropy
 from tcpl_plugin.nn.heads.prototype_losses import discrimination_loss, disentangling_loss

@@ -15,7 +15,7 @@ from torchvision.datasets import ImageFolder
 
 import tcpl_plugin
 from tcpl_plugin.config.recipes import recipe_names
-from tcpl_plugin.labelers import LABELERS
+from tcpl_plugin.labelers.proposal import LABELERS
 from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.tllib.launcher import EXAMPLES
 

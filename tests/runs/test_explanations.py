@@ -12,13 +12,13 @@ from synthetic import contents, read_json
 from torch import nn
 
 from tcpl_plugin import TcplError, load
-from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.evaluation import faithfulness
+from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.nn.heads.evidence import EvidenceHead
 from tcpl_plugin.nn.heads.prototype import PrototypeHead, PrototypeOptions

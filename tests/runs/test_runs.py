@@ -14,7 +14,7 @@ from processes import run_apart
 from synthetic import CLASSES, COMMITTEE, TINY, contents, differing, flags, read_json
 
 from tcpl_plugin import TcplError, load
-from tcpl_plugin.labelers import LABELERS
+from tcpl_plugin.labelers.proposal import LABELERS
 from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.nn.losses import tsallis
 from tcpl_plugin.runs import writer

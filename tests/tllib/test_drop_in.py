@@ -19,7 +19,7 @@ import tcpl_plugin
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.images import open_image
 from tcpl_plugin.data.pixels import StreamedPixels
-from tcpl_plugin.labelers import LABELERS, propose
+from tcpl_plugin.labelers.proposal import LABELERS, propose
 from tcpl_plugin.nn.heads import HEADS as REGISTERED_HEADS
 from tcpl_plugin.training import labelling
 

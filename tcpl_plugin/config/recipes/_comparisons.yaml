@@ -24,7 +24,7 @@ groups:
     - idc-paper
     - idc-paper+memory.value_lr=1e-4
     - idc-paper+memory.value_lr=1e-4+memory.score=mean
-    - idc-paper+memory.value_lr=1e-4+memory.score=mean+memory.loss=logistic
+    - idc-paper+memory.value_lr=1e-4+memory.score=mean+memory.values=support
 titles:
   source-only: Source only
   zero-shot: Zero-shot
@@ -42,7 +42,13 @@ titles:
   demo: Demo recipe (ours)
   tcpl: Prototypes (ours)
   tcpl-balanced: Prototypes with a balanced committee (ours)
-  idc: Memory with a logistic loss (ours)
+  idc: Memory (ours)
+  dann-prototype: DANN with prototypes (ours)
+  cdan-prototype: CDAN with prototypes (ours)
+  mdd-prototype: MDD with prototypes (ours)
+  dann-memory: DANN with a memory (ours)
+  cdan-memory: CDAN with a memory (ours)
+  mdd-memory: MDD with a memory (ours)
   pl: our labeler
   none: no alignment
   class_shares=even: even class shares
@@ -56,4 +62,4 @@ titles:
   committee.prototype=off: no prototype criterion
   memory.value_lr=0: fixed values (SIM)
   memory.score=mean: mean score
-  memory.loss=logistic: logistic loss
+  memory.values=support: values by support

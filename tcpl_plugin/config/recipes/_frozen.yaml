@@ -9,4 +9,3 @@ augment: {crop: resized, min_area: 0.5}
 dann: {ramp_steps: 100}
 cdan: {ramp_steps: 100, hidden: 256}
 mdd: {ramp_steps: 100}
-committee: {refreshes: null}  # one an epoch would be hundreds, where the source is small

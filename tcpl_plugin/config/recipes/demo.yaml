@@ -8,4 +8,3 @@ steps: 900
 source_view: strong  # on weak views alone, the baseline gives nearly every target digit the same answer
 optimizer: {lr: 3.0e-3}
 augment: {flip: off, min_area: 0.4, cutout: 0.3}
-committee: {refreshes: 7}

@@ -3,7 +3,7 @@ head: memory
 alignment: dann
 pseudo_labels: off
 dann: {entropy_weights: on}
-memory: {slots: 512, neighbours: 4, score: sum, loss: squared, value_lr: 1.0e-5}
+memory: {slots: 512, neighbours: 4, score: sum, values: learned, value_lr: 1.0e-5}
 calibrate: off  # the paper rejects by the winning score
 steps: 4000
 batch_size: 36

@@ -1,4 +1,4 @@
-# Our variant of `idc-paper`: a mean for the sum, and a logistic loss on the values, at ten times the rate.
+# Our variant of `idc-paper`: a mean for the sum, and values that say how far the other images support a label.
 head: memory
 alignment: dann
 pseudo_labels: off

@@ -6,15 +6,14 @@ labeler: committee
 calibrate: off
 prototype:
   per_class: 10
+  channels: 128
   pool_sizes: [1, 2, 3]
   pooling: max
   grid: 64
-  batch_norm: off
   similarity: dot
-  scale: 1
+  scale: 0.1  # 1 / per_class
   max_overlap: 1
   learn_weights: on
-  teacher: off
   discrimination_weight: 0.88
   disentangling_weight: 1.0e-4
   projection: nearest
@@ -22,7 +21,14 @@ prototype:
   projection_start: 0.48  # epoch 120
   projections: epoch
   box: percentile
-committee: {threshold: 0.97, refreshes: epoch, balanced: off}
+committee:
+  proposer: model
+  augmentation: fixmatch
+  views: 3
+  threshold: 0.97
+  prototype: on
+  surest_share: 1
+  consistency_weight: 0
 tsallis: {weight: 1}
 epochs: 250
 optimizer: {name: sgd, lr: 0.002, weight_decay: 1.0e-3, schedule: staged}  # a tenth every 50 epochs

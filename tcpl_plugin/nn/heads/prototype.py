@@ -31,6 +31,7 @@ from tcpl_plugin.utils.sampling import UNSET
 OTHER_CLASS_WEIGHT = -0.5
 CANDIDATES_PER_CLASS = 256
 """Images of a class among which `distinct` projection looks. It bounds the cost on a large source."""
+PUBLISHED_EPOCHS = 250
 TCPL_PAPER = {
     "per_class": 10,
     "channels": 128,
@@ -85,7 +86,7 @@ class PrototypeOptions(Options):
     projection_start: float = Field(default=0.8, ge=0, le=1)
     """Share of the run before the first projection."""
     projections: Repeats = 1
-    """How many projections come before the one that ends the run, or 'epoch' for one a pass over the source."""
+    """How many projections come before the one that ends the run, or 'epoch' for one in each of up to 250."""
     box: Literal["window", "percentile"] = "window"
     """The box around a match: the best patch, or as published the top 5% of the upsampled similarity map."""
 
@@ -176,6 +177,7 @@ class PrototypeHead(EvidenceHead):
     def projection_points(self, epochs: float) -> list[float]:
         start = self.options.projection_start
         if (count := self.options.projections) == "epoch":
+            epochs = min(epochs, PUBLISHED_EPOCHS)  # or a small source would be passed over thousands of times
             return [epoch / epochs for epoch in range(max(1, round(start * epochs)), round(epochs))]
         return [start + (1 - start) * number / count for number in range(count)]
 

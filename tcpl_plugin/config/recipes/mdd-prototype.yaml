@@ -1,0 +1,10 @@
+# MDD with TCPL's prototype head and the consistency pseudo-labeler, on the schedule of tllib's mdd.py.
+head: prototype
+alignment: mdd
+pseudo_labels: on
+steps: 20000
+batch_size: 32
+optimizer: {name: sgd, lr: 0.004, weight_decay: 5.0e-4, schedule: inverse, gamma: 2.0e-4}
+preprocessing: tllib
+augment: {min_area: 0.08}
+prototype: {channels: 1024}
