@@ -81,10 +81,10 @@ def bare_backbone(setup: Namespace) -> None:
     images = torch.randn(2 * setup.batch_size, setup.image_size, setup.image_size, 3, device=device)
     while True:
         optimizer.zero_grad()
-        torch.compiler.cudagraph_mark_step_begin()
-        with devices.autocast(device, devices.choose_dtype("auto", device)):
-            loss = forward(images.permute(0, 3, 1, 2)).float().mean()
-        loss.backward()
+        with devices.compiling(), devices.cudnn_benchmark(True):
+            with devices.autocast(device, devices.choose_dtype("auto", device)):
+                loss = forward(images.permute(0, 3, 1, 2)).float().mean()
+            loss.backward()
         optimizer.step()
 
 

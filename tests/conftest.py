@@ -1,5 +1,6 @@
 import functools
 import os
+import platform
 from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,11 @@ from tcpl_plugin.cli import main
 from tcpl_plugin.config import recipes
 from tcpl_plugin.training.assembly import assemble
 from tcpl_plugin.training.task import read_task
+from tcpl_plugin.utils import devices
+
+# The same results with and without bf16 instructions, in child processes too. torch reads this at its first kernel.
+if platform.machine() in ("x86_64", "AMD64"):
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -47,6 +53,12 @@ def isolated(tmp_path_factory):
         patch.setenv("TCPL_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture
+def bf16_cpu(monkeypatch):
+    """The CPU claims to have bf16. Without the instructions, torch emulates them."""
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: True)
 
 
 @pytest.fixture(scope="session")

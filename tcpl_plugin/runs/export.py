@@ -16,6 +16,7 @@ from tcpl_plugin.backbones.hub import in_brief
 from tcpl_plugin.nn.heads.evidence import EvidenceHead, evidence_images
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.utils.devices import without_tf32
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.outputs import Output
 
@@ -82,6 +83,7 @@ def image_contents(run: StoredRun) -> str:
     )
 
 
+@without_tf32()  # torch.export fails on flags that disagree, and changes those that it reads
 def _traced(run: StoredRun) -> Any:
     run.classifier.backbone.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     model, size = _WithEvidence(run.classifier).eval(), run.card.preprocessing.size

@@ -1,5 +1,6 @@
 """Taking training steps, and all the state that the next step depends on."""
 
+import logging
 from typing import Any
 
 import torch
@@ -8,13 +9,27 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from tcpl_plugin.config.training import TrainingOptions
 from tcpl_plugin.nn.losses.adversary import GradientReversal
+from tcpl_plugin.training.method import Batch
 from tcpl_plugin.training.optimizers import create_optimizer, learning_rate
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils import ranks
-from tcpl_plugin.utils.devices import autocast, can_compile_for, choose_dtype, compiled, seed_device, without_tf32
+from tcpl_plugin.utils.devices import (
+    autocast,
+    can_compile_for,
+    choose_dtype,
+    compiled,
+    compiling,
+    cudnn_benchmark,
+    seed_device,
+    without_tf32,
+)
 from tcpl_plugin.utils.sampling import derive_seed
 
+logger = logging.getLogger(__name__)
+
 STEPS_THAT_REPAY_COMPILING = 1000
+STEPS_UNTIL_CAPTURED = 3
+"""A CUDA graph is warmed up in one step, recorded in the next, and first replayed in the third."""
 STEPS_FETCHED_AHEAD = 2
 
 
@@ -34,6 +49,11 @@ class Trainer:
         pays = bool(backbone) and options.steps >= STEPS_THAT_REPAY_COMPILING
         self.compiles = (pays and can_compile_for(self.device)) if options.compile is None else options.compile
         self._forward = ranks.replicated(compiled(method.train(), self.device) if self.compiles else method.train())
+        self._has_failed_to_compile = False
+        self._compiled_steps = 0
+        self._reversals = [part for part in method.modules() if isinstance(part, GradientReversal)]
+        for reversal in self._reversals:
+            reversal.auto_step = False
         for part in method.classifier.backbone.modules() if pretrained and options.freeze_batch_norm else ():
             if isinstance(part, _BatchNorm):
                 part.eval()
@@ -43,31 +63,63 @@ class Trainer:
         return len(self.training.method.needs) * self.options.batch_size * ranks.count()
 
     @without_tf32()
+    @cudnn_benchmark(True)
     def step(self) -> dict[str, Tensor]:
         """Take one step, and return its losses still on the device. The caller runs the callbacks after it."""
         training, step = self.training, self.training.steps_done
-        seed_device(self.device, derive_seed(self.options.seed, "dropout", ranks.turn(step)))
         stage = training.stage(step)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(self.options.optimizer, step - stage.start, len(stage)) * group["factor"]
         batch = training.batch()
         for name, (images, _) in training.drawn(step + STEPS_FETCHED_AHEAD).items():
             training.views(name).prefetch(images)
-        self.optimizer.zero_grad()
-        if self.compiles:
-            torch.compiler.cudagraph_mark_step_begin()
-        with autocast(self.device, training.dtype):
-            losses, figures = self._forward(batch)[1:]
-        recorded = training.count_step(losses | figures)
-        self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
+        if step == stage.start:  # a new stage has other losses, and so another graph
+            self._compiled_steps = 0
+        losses = self._compiled_gradients(batch) if self.compiles else self._gradients(batch)
+        recorded = training.count_step(losses)
         if stage.start:  # without a gradient, the optimizer leaves a weight alone
             training.classifier.head.get_submodule("classifier").zero_grad()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        for part in training.method.modules() if self.compiles else ():
-            if isinstance(part, GradientReversal):
-                part.step()
+        for reversal in self._reversals:
+            reversal.step()
         return recorded
+
+    def _gradients(self, batch: Batch) -> dict[str, Tensor]:
+        """The forward and the backward pass. Returns the losses, and the other figures for the log."""
+        seed_device(self.device, derive_seed(self.options.seed, "dropout", ranks.turn(self.training.steps_done)))
+        self.optimizer.zero_grad()
+        with autocast(self.device, self.training.dtype):
+            losses, figures = self._forward(batch)[1:]
+        self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
+        return losses | figures
+
+    def _compiled_gradients(self, batch: Batch) -> dict[str, Tensor]:
+        """If the step cannot be compiled or captured, it is taken again eagerly, and so are all later ones."""
+        if self._has_failed_to_compile:
+            return self._eager_gradients(batch)
+        method = self.training.method
+        # A step that fails halfway has already moved batch norm's statistics, or written to a memory bank.
+        buffers = {}
+        if self._compiled_steps < STEPS_UNTIL_CAPTURED:
+            buffers = {name: buffer.clone() for name, buffer in method.named_buffers()}
+        self._compiled_steps += 1
+        try:
+            with compiling():
+                return self._gradients(batch)
+        except Exception as error:  # each stage of the compiler has its own
+            fault = str(error).strip().partition("\n")[0] or type(error).__name__
+        self._has_failed_to_compile = True
+        torch.compiler.reset()  # frees the memory of any graphs
+        for name, buffer in buffers.items():
+            method.get_buffer(name).copy_(buffer)
+        losses = self._eager_gradients(batch)  # a fault that is not the compiler's is raised here
+        logger.warning("The step could not be compiled (%s). Training goes on without that, more slowly.", fault)
+        return losses
+
+    def _eager_gradients(self, batch: Batch) -> dict[str, Tensor]:
+        with torch.compiler.set_stance("force_eager"):
+            return self._gradients(batch)
 
     def _stateful_parts(self) -> dict[str, Any]:
         training = self.training

@@ -53,13 +53,23 @@ def on_device(value):
     return isinstance(value, DeviceTensor)
 
 
+def is_pinned(tensor):
+    return hasattr(tensor.untyped_storage(), "pretends_pinned")
+
+
 class DeviceRules(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits = Counter()
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        options = {name: value for name, value in (options or {}).items() if name != "pin_memory"}
+        options = dict(options or {})
+        if operation.overloadpacket is aten.is_pinned:
+            return is_pinned(arguments[0])
+        if options.pop("pin_memory", False):
+            pinned = operation(*arguments, **options)
+            pinned.untyped_storage().pretends_pinned = True
+            return pinned
         tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
         wrapper_of = {id(tensor.host): tensor for tensor in tensors if on_device(tensor)}
         ends_on_device = options["device"] == INSIDE if options.get("device") else bool(wrapper_of)
@@ -86,6 +96,8 @@ class DeviceRules(TorchDispatchMode):
                 self.wait("a blocking copy")
             elif to_host or (on_host and is_mps):
                 raise RuntimeError("this copy could be read before it has landed")
+            elif not all(map(is_pinned, on_host)):
+                self.wait("a copy from pageable memory")
             return
         if is_mps and kind in ADAPTIVE_POOLING and any(map(operator.mod, arguments[0].shape[-2:], arguments[1])):
             raise RuntimeError("Adaptive pool MPS: input sizes must be divisible by output sizes")
@@ -126,11 +138,12 @@ class DeviceNames(TorchFunctionMode):
 
 
 @contextmanager
-def pretend_gpu(kind="cuda"):
+def pretend_gpu(kind="cuda", free_bytes=2**34):
     """Yields a Counter of the places that waited for the device."""
     answers = {"is_available": kind == "cuda", "get_device_capability": (9, 0), "current_device": 0}
     answers |= dict.fromkeys(["_lazy_init", "set_device", "synchronize", "manual_seed_all"])
     answers["is_current_stream_capturing"] = False
+    answers["mem_get_info"] = free_bytes, free_bytes
     start_autocast = torch.autocast.__init__
 
     def autocast_on_the_host(self, device_type, *others, **named):
@@ -141,6 +154,7 @@ def pretend_gpu(kind="cuda"):
         patch.multiple(DeviceTensor, device=torch.device(kind, 0), is_cuda=kind == "cuda"),
         patch.object(torch.cuda, "default_generators", (torch.default_generator,)),
         patch.object(torch.mps, "manual_seed", torch.default_generator.manual_seed),
+        patch.multiple(torch.mps, recommended_max_memory=lambda: free_bytes, driver_allocated_memory=lambda: 0),
         patch.object(torch.autocast, "__init__", autocast_on_the_host),
         patch.object(torch.accelerator, "is_available", lambda: False),
         patch.object(torch.__future__, "_swap_module_params_on_conversion", True),  # `.data` cannot take a subclass

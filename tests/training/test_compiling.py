@@ -1,9 +1,13 @@
 """A training step is one graph, whatever the recipe, and stays that graph."""
 
 import functools
+import itertools
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from synthetic import differing
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tcpl_plugin import TcplError
@@ -49,6 +53,71 @@ def test_the_compiled_backward_pass_keeps_the_head_in_fp32(assembled, monkeypatc
         trainer.step()
         gradients.append(trainer.training.method.classifier.head.classifier.weight.grad)
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-5)
+
+
+def as_it_is(graph, _):
+    return make_boxed_func(graph.forward)
+
+
+def refusing(graph, _):
+    raise RuntimeError("no kernel for this")
+
+
+def failing_in_the_second_step(graph, _):
+    """As the capture of a CUDA graph may."""
+    calls = itertools.count(1)
+
+    def run(*inputs):
+        outputs = graph.forward(*inputs)
+        if next(calls) == 2:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return outputs
+
+    return make_boxed_func(run)
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward"), [(refusing, as_it_is), (as_it_is, refusing), (as_it_is, failing_in_the_second_step)]
+)
+def test_a_step_that_fails_to_compile_is_taken_eagerly_on_the_same_schedule(
+    assembled, monkeypatch, caplog, forward, backward
+):
+    backend = aot_autograd(fw_compiler=forward, bw_compiler=backward)
+    monkeypatch.setattr(training, "compiled", lambda module, _: torch.compile(module, backend=backend))
+    states = []
+    for switch in (True, False):
+        trainer = assembled("dann", steps=4, compile=switch).trainer
+        losses_of(trainer)
+        states.append(trainer.training.method.state_dict())
+    torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
+    assert caplog.text.count("could not be compiled") == 1
+
+
+def test_a_fault_of_the_method_is_not_blamed_on_the_compiler(assembled, monkeypatch, caplog):
+    monkeypatch.setattr(training, "compiled", lambda module, _: module)
+    trainer = assembled("dann", compile=True).trainer
+    monkeypatch.setattr(trainer.training.method, "forward", lambda batch: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trainer.step()
+    assert "could not be compiled" not in caplog.text
+
+
+def test_every_recipe_of_a_process_is_compiled(assembled, monkeypatch):
+    counter = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(training, "compiled", lambda module, _: torch.compile(module, backend=counter, dynamic=False))
+    for size in range(2, 12):
+        trainer = assembled("dann", freeze_backbone=True, batch_size=size, steps=2, compile=True).trainer
+        losses_of(trainer)
+        assert trainer.training.method.terms["alignment"].adversary.reversal.steps == 2
+    assert counter.frame_count == 10
+
+
+def test_the_reversal_keeps_its_schedule_where_torch_leaves_a_step_uncompiled(assembled, monkeypatch):
+    monkeypatch.setattr(training, "compiled", lambda module, _: module)
+    trainers = [assembled("dann", steps=3, compile=switch).trainer for switch in (True, False)]
+    for trainer in trainers:
+        losses_of(trainer)
+    assert differing(*(trainer.training.method.state_dict() for trainer in trainers)) == []
 
 
 @pytest.mark.cuda

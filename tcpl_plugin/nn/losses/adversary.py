@@ -24,7 +24,8 @@ class GradientReversal(nn.Module):
     """The identity, whose gradient is multiplied by -ceiling · tanh(steps / (2 · ramp_steps)).
 
     The step count is a buffer: it is checkpointed, and a compiled step is not recompiled as it grows. A compiled graph
-    may keep that buffer for its backward pass, so there it does not advance: call `step` after the backward pass.
+    may keep that buffer for its backward pass, so there it does not advance. A loop that compiles therefore turns
+    `auto_step` off, and calls `step` after each backward pass, whether that was compiled or not.
     """
 
     steps: Tensor
@@ -32,11 +33,12 @@ class GradientReversal(nn.Module):
     def __init__(self, ramp_steps: int, ceiling: float = 1) -> None:
         super().__init__()
         self.ramp_steps, self.ceiling = ramp_steps, ceiling
+        self.auto_step = True
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
 
     def forward(self, inputs: Tensor, advance: bool = False) -> Tensor:
         strength = self.ceiling * torch.tanh(self.steps / (2 * self.ramp_steps))
-        if advance and not torch.compiler.is_compiling():
+        if advance and self.auto_step and not torch.compiler.is_compiling():
             self.step()
         return inputs.detach() + strength * (inputs.detach() - inputs)
 
