@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,8 @@ from tcpl_plugin.utils.progress import progress_bar
 
 # Part of the key of what is remembered: raise it when a check or the measuring of levels changes.
 CHECKS_VERSION = 2
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
+_RENAME = "has a line break or another control character in its path, so no list could name it; rename it"
 
 
 class Inspection(NamedTuple):
@@ -31,7 +34,7 @@ class Inspection(NamedTuple):
 
 def inspect_files(paths: Sequence[Path]) -> Inspection:
     """An image that was found sound is remembered in the cache by its digest, and not decoded for a check again."""
-    digests, store = [_digest(path) for path in paths], RowStore(["sound images", CHECKS_VERSION], ["levels"])
+    digests, store = [file_digest(path) for path in paths], RowStore(["sound images", CHECKS_VERSION], ["levels"])
     known = {digest: json.loads(value) for digest, value in store.read("levels", digests).items()}
     new = {path: digest for path, digest in zip(paths, digests, strict=True) if digest not in known}
     faults, sound = {}, {}
@@ -42,13 +45,15 @@ def inspect_files(paths: Sequence[Path]) -> Inspection:
             else:
                 sound[new[path]] = found
             advance(1)
+    faults |= {path: _RENAME for path in paths if _CONTROL_CHARACTER.search(str(path))}
     if sound:
         with suppress(TcplError):  # predicting must not need a writable home folder
             store.write(list(sound), {"levels": [json.dumps(found).encode() for found in sound.values()]})
     return Inspection(digests, faults, {digest: Levels(*found) for digest, found in (known | sound).items() if found})
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
+    """Empty if the file cannot be read."""
     try:
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()

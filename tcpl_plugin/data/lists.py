@@ -1,5 +1,6 @@
 """Reading and writing the rows of tllib's image lists (`path number` on each line) and of tables."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -37,7 +38,7 @@ def read_list(file: Path, choice: Columns = NO_CHOICE) -> tuple[list[Row], str]:
         cells = table.labels(choice, column)
     except NoLabelsError as error:
         cells, why_unlabelled = blank, str(error)
-    paths = [PurePosixPath(cell.replace("\\", "/")) for cell in table.cells(column)]
+    paths = [_path(file, cell) for cell in table.cells(column)]
     meaning = classes_in(file, set(cells), {name for path in paths for name in path.parent.parts})
     drawn = next(map(table.cells, table.titled("drawn")), blank)
     rows = list(map(Row, table.rows, paths, cells, map(meaning.__getitem__, cells), drawn))
@@ -46,6 +47,12 @@ def read_list(file: Path, choice: Columns = NO_CHOICE) -> tuple[list[Row], str]:
             f"In {file} each row needs an image's path, and no line break or tab in a cell:{bulleted(broken)}"
         )
     return rows, why_unlabelled
+
+
+def _path(file: Path, cell: str) -> PurePosixPath:
+    """A backslash is Windows' separator, unless a file does have it in its name."""
+    is_in_the_name = "\\" in cell and os.sep == "/" and os.path.exists(file.parent / cell)
+    return PurePosixPath(cell if is_in_the_name else cell.replace("\\", "/"))
 
 
 def _table(file: Path, choice: Columns) -> tuple[Table, Columns]:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES
 from tcpl_plugin.data.folders import list_folder
+from tcpl_plugin.data.tables import NOT_UTF8
 from tcpl_plugin.utils.errors import TcplError
 
 # Label Studio exports the address that it serves a file at. It renames an upload, and keeps none of its folders.
@@ -71,6 +72,11 @@ class _Finder:
                 with suppress(OSError):
                     for entry in folder.iterdir():
                         for name in {entry.name, entry.stem if entry.suffix.lower() in IMAGE_SUFFIXES else entry.name}:
-                            listing[unicodedata.normalize("NFC", name)].append(entry)
+                            listing[_spelling(name)].append(entry)
             self._listings[path.parent] = listing
-        return self._listings[path.parent].get(unicodedata.normalize("NFC", path.name), [])
+        return self._listings[path.parent].get(_spelling(path.name), [])
+
+
+def _spelling(name: str) -> str:
+    """A browser or a spreadsheet saves a byte that is not UTF-8 as the replacement character."""
+    return NOT_UTF8.sub("\ufffd", unicodedata.normalize("NFC", name))

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,18 +11,29 @@ from pathlib import Path
 from tcpl_plugin.data.columns import Columns, Table, is_a_title
 from tcpl_plugin.data.decoding import names_an_image
 from tcpl_plugin.utils.errors import TcplError, bulleted
-from tcpl_plugin.utils.files import FORMULA_STARTS
+from tcpl_plugin.utils.files import BYTE_ORDER_MARK, FORMULA_STARTS
 
 SEPARATORS = ",;\t"
 LINES_SAMPLED = 50
+NOT_UTF8 = re.compile(r"[\udc80-\udcff]")
+"""How Python holds a byte that it could not decode."""
 _LIKE_A_PATH = re.compile(r"\S*\w[/\\.]\w\S*")
 
 
 def read_text(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise TcplError(f'{file} is not UTF-8 text. If it is a list, save it so (in Excel, "CSV UTF-8").') from error
+    """UTF-8, in which the name of a file may keep bytes that are not."""
+    text = file.read_text(encoding="utf-8", errors="surrogateescape")
+    if text.startswith(BYTE_ORDER_MARK):  # which says that the rest is meant as UTF-8
+        return text.removeprefix(BYTE_ORDER_MARK)
+    if not all(_names_a_file(line, file.parent) for line in text.split("\n") if NOT_UTF8.search(line)):
+        raise TcplError(f'{file} is not UTF-8 text. If it is a list, save it so (in Excel, "CSV UTF-8").')
+    return text
+
+
+def _names_a_file(line: str, folder: Path) -> bool:
+    """Whether the line is a path that exists, alone or before a class."""
+    paths = line, line.rpartition(" ")[0], line.partition(",")[0]
+    return any(NOT_UTF8.search(path) and os.path.isfile(folder / path) for path in paths)
 
 
 def read_json_lines(file: Path, text: str) -> Table:

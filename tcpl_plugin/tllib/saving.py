@@ -71,7 +71,7 @@ def save_run(
     )
     folder.clear()
     for domain in listed.values():
-        RUN_OUTPUT.write_text(domain.origin, table_text(domain.paths, domain.names))
+        RUN_OUTPUT.write_list(domain.origin, table_text(domain.paths, domain.names))
     classifier = Classifier(backbone.to(training.device), training.classifier.head)
     metrics = {"steps": training.steps_done, "resumed_from_step": 0, "seconds": attachment.seconds}
     metrics["images_per_second"] = attachment.images_seen / (attachment.seconds or 1)

@@ -7,6 +7,7 @@ digests that the file may have. A line is added before the file appears, so a ki
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -134,8 +135,12 @@ class Output:
     def write_text(self, file: Path, text: str) -> None:
         self.write_bytes(file, text.encode(errors="backslashreplace"), durable=True)
 
+    def write_list(self, file: Path, text: str) -> None:
+        """A file's name that is not UTF-8 keeps its own bytes, so that it still names the file."""
+        self.write_bytes(file, text.encode(errors=sys.getfilesystemencodeerrors()), durable=True)
+
     def write_csv(self, file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        self.write_text(file, csv_text(header, rows))
+        self.write_list(file, csv_text(header, rows))
 
     @cached_property
     def _input_identities(self) -> set[tuple[int, int]]:
