@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tcpl_plugin.data.domains import Domain
+from tcpl_plugin.data.inspection import file_digest
 from tcpl_plugin.evaluation.predictions import predict, target_metrics
 from tcpl_plugin.nn.heads.evidence import evidence_images
 from tcpl_plugin.runs.checking import check, keys_of
@@ -48,7 +49,8 @@ def prune(
     head, in_use, metrics = run.head, run.units_in_use(), run.folder.read_metrics()
     run.store.check(head)
     originals = {key: run.store.original(*key) for key in evidence_images(head)}
-    paths = _paths_named(images, [*originals.values(), *map(Path, metrics.get("suspect_labels") or ())], run)
+    suspects = metrics.get("suspect_labels") or []
+    paths = _paths_named(images, [*originals.values(), *map(Path, suspects)], run)
     names, doomed = run.unit_names(in_use), torch.zeros_like(in_use)
     if unknown := [f"'{name}'.{suggestion(name, names)}" for name in units if name not in names]:
         raise TcplError(f"The run has no such evidence. Name each piece as CLASS:NUMBER:{bulleted(unknown)}")
@@ -80,6 +82,11 @@ def prune(
         metrics["images_held"] = len({originals[key] for key in originals.keys() - gone} | labelled)
         pruned = {*record.pruned, *map(str, paths | {originals[key] for key in gone})}
         pruned |= {digest[:DIGEST_LENGTH] for key in gone if (digest := run.store.digest(*key))}
+        # The run has no digest of a suspect that it does not cite. With one, it stays out though the source moves.
+        uncited = paths - set(originals.values())
+        pruned |= {digest[:DIGEST_LENGTH] for digest in map(file_digest, uncited) if digest}
+        if suspects:
+            metrics["suspect_labels"] = [path for path in suspects if path not in pruned]
         contents = RunContents(
             run.config(),
             run.classifier,

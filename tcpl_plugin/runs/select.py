@@ -14,6 +14,7 @@ from tcpl_plugin.nn.heads import MemoryHead
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.encoding import starting_backbone
 from tcpl_plugin.training.passes import collect, pooled_features
+from tcpl_plugin.training.task import is_pruned
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.outputs import Output
 from tcpl_plugin.utils.sampling import generator_for
@@ -43,6 +44,8 @@ def select(
     if scores is not None and scores.resolve() == out.resolve():
         raise TcplError("--out and --scores name the same file. Give each its own.")
     domain, other = run.training_domain("source", source), run.training_domain("target", target)
+    kept = ~is_pruned(domain, run.target_record.pruned)
+    domain = domain.subset(kept.nonzero()[:, 0].tolist())
     output = Output("select", [*(source or []), target, *domain.paths, *other.paths, *run.inputs()])
     output.check_place(out)  # whose it is can wait: a list that comes out the same is not written again
     output.check(*filter(None, [scores]))
@@ -56,7 +59,7 @@ def select(
     if lost := sorted(set(names) - set(chosen)):
         logger.warning("No image of these classes was chosen:%s", bulleted(lost))
     is_table = out.suffix.lower() == ".csv"
-    output.write_text(out, table_text(paths, chosen) if is_table else list_text(paths, map(classes.number, chosen)))
+    output.write_list(out, table_text(paths, chosen) if is_table else list_text(paths, map(classes.number, chosen)))
     if not is_table and read_domain(out).names != chosen:
         logger.warning("%s has only numbers, and its folders do not name the classes. Use a .csv --out for that.", out)
     if scores is not None:

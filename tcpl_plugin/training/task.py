@@ -54,6 +54,8 @@ class Task:
     """Short digests of the source images of the runs that this one goes on from."""
     pruned: Sequence[str] = ()
     """Short digests or paths of images that must not become evidence."""
+    pruned_from_source: int = 0
+    """How many of the source's images were left out for that reason."""
 
     @property
     def labelled(self) -> Domain | None:
@@ -63,9 +65,7 @@ class Task:
     @property
     def citable(self) -> Tensor:
         """Marks the images that were not pruned: the labelled ones, and after them the target's."""
-        parts, pruned = [*self.taught, self.target], set(self.pruned)
-        images = [image for part in parts for image in zip(part.digests, part.paths, strict=True)]
-        return torch.tensor([pruned.isdisjoint((key[:DIGEST_LENGTH], str(path))) for key, path in images])
+        return torch.cat([~is_pruned(part, self.pruned) for part in [*self.taught, self.target]])
 
     @property
     def has_source(self) -> bool:
@@ -109,6 +109,13 @@ class Task:
         return [row for row in counts if any(row[1:])]
 
 
+def is_pruned(domain: Domain, pruned: Sequence[str]) -> Tensor:
+    """Marks the images that `pruned` names, by short digest or by path."""
+    names = set(pruned)
+    images = zip(domain.digests, domain.paths, strict=True)
+    return torch.tensor([key[:DIGEST_LENGTH] in names or str(path) in names for key, path in images], dtype=torch.bool)
+
+
 def read_role(
     config: Config, role: str, data: Images = None, known_scales: Sequence[Scale] = (), may_measure: bool = False
 ) -> Domain:
@@ -146,9 +153,8 @@ def read_task(config: Config, parent: Task | None = None, earlier: Labels | None
         classes = parent.classes.with_new(classes.names, source.origin) if parent else classes
         task = Task(classes, source, source, classes.labels(source), torch.empty(0))
         if parent is not None:
-            task = replace(
-                task, trained_on=parent.trained_on, earlier_source=parent.earlier_source, pruned=parent.pruned
-            )
+            task = replace(task, trained_on=parent.trained_on, earlier_source=parent.earlier_source)
+            task = _without_pruned(task, parent.pruned)
     task = replace(task, target=(target := _apart_from(task.source, read("target"), config.skip_bad)))
     new = [] if data["labels"] is None else pieces(data["labels"])
     task = _with_labels(task, earlier or {}, [read_role(config, "labels", piece, [target.scale]) for piece in new])
@@ -157,6 +163,16 @@ def read_task(config: Config, parent: Task | None = None, earlier: Labels | None
         test = read_role(config, "test", data["test"], [target.scale], may_measure=target.scale == NO_SCALE)
         task = replace(task, test=(test, _unseen(task, test, task.classes.required_labels(test))))
     return replace(task, target_labels=_unseen(task, target, task.classes.labels(target)))
+
+
+def _without_pruned(task: Task, pruned: Sequence[str]) -> Task:
+    """A pruned image is no part of the source, so neither training nor the labeler nor the report meets it."""
+    kept = (~is_pruned(task.source, pruned)).nonzero()[:, 0]
+    if not len(kept):
+        raise TcplError(f"Every image of {task.source.origin} was pruned from the earlier run. Give another --source.")
+    count = len(task.source) - len(kept)
+    source = task.source.subset(kept.tolist())
+    return replace(task, source=source, labels=task.labels[kept], pruned=pruned, pruned_from_source=count)
 
 
 def _positions(names: Sequence[str | None], classes: Classes) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from synthetic import contents, read_json
+from synthetic import contents, differing, read_json
 from torch import nn
 
 from tcpl_plugin import TcplError, load
@@ -16,6 +16,7 @@ from tcpl_plugin.data.augment import AugmentOptions
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.inspection import file_digest
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.evaluation import faithfulness
@@ -252,7 +253,24 @@ def test_a_wrong_label_is_listed_never_cited_and_can_be_pruned(tcpl, trained, tr
     assert read_json(run / "metrics.json")["suspect_labels"] == [str(stray)]
     assert set(read_json(run / "evidence" / "paths.json").values()) == set(map(str, mixed.glob("*/*"))) - {str(stray)}
     assert tcpl("prune", run, "--images", stray, "--out", tmp_path / "pruned").status == 0
-    assert StoredRun(tmp_path / "pruned").target_record.pruned == [str(stray)]
+    assert StoredRun(tmp_path / "pruned").target_record.pruned == [str(stray), file_digest(stray)[:16]]
+    assert read_json(tmp_path / "pruned" / "metrics.json")["suspect_labels"] == []
+
+
+def test_a_pruned_label_reaches_no_later_labeler_or_list(tcpl, trained, train, source, tmp_path):
+    mixed = shutil.copytree(source, tmp_path / "mixed")
+    stray = (mixed / "mug" / "2-0.png").rename(mixed / "back_pack" / "stray.png")
+    run = train(source=mixed, weights=trained("examples"), freeze_backbone=True)
+    assert tcpl("prune", run, "--images", stray, "--out", tmp_path / "pruned").status == 0
+    moved = mixed.rename(tmp_path / "moved")
+    later = train(from_run=tmp_path / "pruned", source=moved, report=True)
+    metrics = read_json(later / "metrics.json")
+    assert (metrics["suspect_labels"], metrics["pruned_from_source"]) == ([], 1)
+    assert "pruned images left out" in (later / "report" / "index.html").read_text(encoding="utf-8")
+    assert tcpl("select", later, "--fraction", 1, "--out", tmp_path / "chosen.csv").status == 0
+    assert "stray" not in (tmp_path / "chosen.csv").read_text(encoding="utf-8")
+    (moved / "back_pack" / "stray.png").unlink()
+    assert differing(train(from_run=tmp_path / "pruned", source=moved), later) == []
 
 
 def test_explaining_again_replaces_only_its_own_files(trained, target, tmp_path):
