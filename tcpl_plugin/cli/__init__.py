@@ -1,6 +1,8 @@
 """The `tcpl` command: it parses, calls one function, and prints."""
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import signal
@@ -12,6 +14,8 @@ from importlib import import_module
 from tcpl_plugin import __version__
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.files import naming_a_full_disk
+
+ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 # Each has a module of its name here, with `add_arguments` and `run`. Only the chosen one is imported.
 COMMANDS = {
@@ -46,6 +50,12 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def _collect_garbage_seldom() -> None:
+    """Importing torch and timm makes objects that stay, which Python would walk again and again, and at exit."""
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the `tcpl` command in this process, with the parts that it has registered, and return the exit status.
 
@@ -55,7 +65,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     Example:
         tcpl_plugin.main(["predict", "run", "sketches", "--out", "answers.csv"])
     """
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _collect_garbage_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console's encoding may lack a class name's letters
     handler, logger = logging.StreamHandler(), logging.getLogger("tcpl_plugin")

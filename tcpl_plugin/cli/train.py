@@ -38,6 +38,8 @@ def run(arguments: Namespace) -> None:
             by_class = metrics[f"{role}_class_accuracy"]
             print(f"{role.title()} accuracy: {accuracy:.1f}% (mean of classes {by_class:.1f}%)")
     print(f"Run: {arguments.out}. It holds small copies of {metrics['images_held']:,} of your images.")
+    if pruned := metrics["pruned_from_source"]:
+        print(f"{pruned:,} pruned images were left out of the source.")
     if suspects := metrics["suspect_labels"]:
         print(f"{len(suspects):,} source images may be mislabelled: see suspect_labels in metrics.json.")
     print(in_words(metrics, arguments.out))

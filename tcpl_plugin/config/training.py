@@ -45,7 +45,7 @@ class TrainingOptions(Options):
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     precision: Precision = "auto"
-    """Of the backbone. auto is bf16 on recent GPUs, fp16 on older ones, and fp32 on a CPU or for a frozen one."""
+    """Of the backbone. auto is bf16 where the processor has it, and else fp16 on a GPU and fp32 on a CPU."""
     compile: bool | None = None
     """Compile the step. By default: on a GPU, when the backbone trains for 1,000 steps or more."""
     source_view: Literal["weak", "strong"] = "weak"

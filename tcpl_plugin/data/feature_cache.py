@@ -27,10 +27,12 @@ from tcpl_plugin.utils.transfer import send
 
 logger = logging.getLogger(__name__)
 
-# Part of every key: raise it when decoding or an augmentation changes what a view looks like.
-CACHE_FORMAT = 3
+# Part of every key: raise it when decoding or an augmentation changes a view, or a batch's size its rounding.
+CACHE_FORMAT = 4
 # Images that are written together, and so the most that an interruption loses.
 ENCODING_BATCH = 16
+# A CPU rearranges the weights for each batch, but it also pays in full for a batch's padding.
+CPU_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ class Encoder:
     @torch.no_grad()
     @repeatable()
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
-        """Kernels round differently at each batch size, so there is only one. A CPU gains little from a larger."""
-        size = 1 if self.device.type == "cpu" else ENCODING_BATCH
+        """Kernels round differently at each batch size, so a device has only one."""
+        size = CPU_BATCH if self.device.type == "cpu" else ENCODING_BATCH
         padded = torch.cat([images, *[images[:1]] * (-len(images) % size)])
         with autocast(self.device, self.dtype):
             parts = [self.encode(part.clone(memory_format=torch.channels_last)) for part in padded.split(size)]
@@ -69,7 +71,7 @@ class Encoder:
         return {"maps": maps, "pooled": pooled.cpu(), "mean": torch.stack([one.float().mean((0, 1)) for one in maps])}
 
 
-def _row_name(digest: str, scale: Scale) -> str:
+def row_name(digest: str, scale: Scale) -> str:
     """A deep image is another picture on another scale."""
     return f"{digest} {scale.integers} {scale.floats}" if scale.integers or scale.floats else digest
 
@@ -83,7 +85,7 @@ class EncodedView:
         how = images.preprocessing
         steps = {field.name: getattr(how, field.name) for field in fields(how) if field.name != "scale"}
         self.key = [CACHE_FORMAT, encoder.weights, encoder.shape, str(encoder.dtype), steps, view]
-        self.rows = [_row_name(digest, how.scale.of(path)) for digest, path in zip(digests, images.paths, strict=True)]
+        self.rows = [row_name(digest, how.scale.of(path)) for digest, path in zip(digests, images.paths, strict=True)]
         self.store = RowStore(self.key, encoder.columns)
         self._found_damage = False
 

@@ -3,13 +3,14 @@
 import io
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from tcpl_plugin.data.decoding import stored_pixels
@@ -32,6 +33,15 @@ def open_image(
     with stored_pixels(path) as pixels:
         image = as_rgb(to_picture(pixels, scale.of(path)) if isinstance(pixels, np.ndarray) else pixels)
         return image if shrink is None else shrink(image)
+
+
+def image_size(path: Path, scale: Scale = NO_SCALE) -> tuple[int, int]:
+    """That of `open_image`. Of a JPEG or a WebP, only the header is read."""
+    if not isinstance(path, Item):
+        with suppress(OSError), Image.open(path, formats=["JPEG", "WEBP"]) as image:
+            is_on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (image.height, image.width) if is_on_its_side else image.size
+    return open_image(path, scale).size
 
 
 def as_rgb(image: Image.Image) -> Image.Image:

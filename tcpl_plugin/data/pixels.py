@@ -11,24 +11,42 @@ from torch import Tensor
 
 from tcpl_plugin.data.images import Preprocessing, decode
 from tcpl_plugin.utils import ranks
+from tcpl_plugin.utils.devices import free_memory
+from tcpl_plugin.utils.progress import progress_bar
 from tcpl_plugin.utils.transfer import send
 
 # Whatever the budget, there is room for the batch in use and for those that are being fetched.
 BATCHES_IN_FLIGHT = 8
+DECODING_BATCH = 64
+SHARE_OF_FREE_MEMORY = 0.2
+"""The most of a GPU's free memory that one domain takes. The step's activations are not yet allocated by then."""
 
 
 class ResidentPixels:
+    """All images are decoded when the first is asked for. Their room is taken at once, so the next domain sees it."""
+
     def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> None:
-        self._pixels = torch.empty(len(paths), *[preprocessing.side] * 2, 3, dtype=torch.uint8, device=device)
-        with ThreadPoolExecutor(ranks.cores()) as pool:
-            for index, image in enumerate(pool.map(lambda path: decode(path, preprocessing), paths)):
-                self._pixels[index] = torch.from_numpy(image)
+        side = preprocessing.side
+        self._pixels = torch.empty(len(paths), side, side, 3, dtype=torch.uint8, device=device)
+        self._undecoded: StreamedPixels | None = StreamedPixels(paths, preprocessing, device, capacity=0)
 
     def prefetch(self, indices: Tensor) -> None:
-        """All are at hand."""
+        """All are decoded together."""
 
     def __getitem__(self, indices: Tensor) -> Tensor:
+        if self._undecoded is not None:
+            self._decode(self._undecoded)
+            self._undecoded = None
         return self._pixels[send(indices, self._pixels.device)].permute(0, 3, 1, 2)
+
+    def _decode(self, stream: "StreamedPixels") -> None:
+        indices = torch.arange(len(self._pixels))
+        with progress_bar("decoding", len(indices)) as advance:
+            for start in range(0, len(indices), DECODING_BATCH):
+                end = start + DECODING_BATCH
+                stream.prefetch(indices[start : end + DECODING_BATCH])
+                self._pixels[start:end] = stream[indices[start:end]].permute(0, 2, 3, 1)
+                advance(len(indices[start:end]))
 
 
 class StreamedPixels:
@@ -62,7 +80,11 @@ def open_pixels(
     paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device, memory_gib: float
 ) -> ResidentPixels | StreamedPixels:
     """Either gives uint8 (B, 3, side, side) on the device for indices on the CPU."""
-    capacity = int(memory_gib * 2**30 / (3 * preprocessing.side**2))
-    if len(paths) <= capacity:
+    image_bytes = 3 * preprocessing.side**2
+    capacity = int(memory_gib * 2**30 / image_bytes)
+    is_resident = len(paths) <= capacity
+    if is_resident and device.type != "cpu":
+        is_resident = len(paths) * image_bytes <= SHARE_OF_FREE_MEMORY * free_memory(device)
+    if is_resident:
         return ResidentPixels(paths, preprocessing, device)
     return StreamedPixels(paths, preprocessing, device, capacity)

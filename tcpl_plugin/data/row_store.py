@@ -2,7 +2,7 @@
 
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from tcpl_plugin.utils.errors import TcplError
@@ -38,6 +38,18 @@ class RowStore:
         rows = self._select(f"SELECT digest, value, checksum FROM {column} WHERE digest = ?", digests)
         # SQLite checks its own structure, but not the bytes of a value.
         return {key: value for key, value, stored in rows if type(value) is bytes and stored == _checksum(key, value)}
+
+    def read_or_compute(self, digests: Sequence[str], compute: Callable[[list[int]], Iterable[bytes]]) -> list[bytes]:
+        """The values of a store with one column. `compute` is given the positions of those that it lacks."""
+        (column,) = self._columns
+        values = self.read(column, digests)
+        missing = [position for position, digest in enumerate(digests) if digest not in values]
+        if missing:
+            new = dict(zip((digests[position] for position in missing), compute(missing), strict=True))
+            with suppress(TcplError):  # a cache that is full or read-only
+                self.write(list(new), {column: list(new.values())})
+            values |= new
+        return [values[digest] for digest in digests]
 
     def write(self, digests: Sequence[str], values: Mapping[str, Sequence[bytes]]) -> None:
         """Add or replace these images' rows in every column: all of them, or none."""

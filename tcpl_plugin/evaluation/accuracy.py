@@ -1,10 +1,12 @@
 """Accuracy overall, by class, and as the least certain predictions are rejected. All figures are percentages."""
 
-from statistics import harmonic_mean
+import math
+from statistics import NormalDist, harmonic_mean
 
 import numpy as np
 
 REJECTION_RATES = [step / 20 for step in range(20)]
+Z_95 = NormalDist().inv_cdf(0.975)
 
 
 def confusion_matrix(labels: np.ndarray, predictions: np.ndarray, num_classes: int) -> np.ndarray:
@@ -35,10 +37,16 @@ def wilson_interval(right: int, count: int, skipped: int = 0) -> list[float]:
 
     Those that were drawn but `skipped` by the person who labelled may be wrong or right.
     """
-    from scipy.stats import binomtest
+    drawn = count + skipped
+    return [100 * _wilson_limit(right, drawn, -Z_95), 100 * _wilson_limit(right + skipped, drawn, Z_95)]
 
-    worst, best = (binomtest(hits, count + skipped).proportion_ci(method="wilson") for hits in (right, right + skipped))
-    return [100 * float(worst.low), 100 * float(best.high)]
+
+def _wilson_limit(hits: int, count: int, z: float) -> float:
+    """As `scipy.stats.binomtest` gives it, whose import takes as long as a cached run's steps."""
+    if hits == (0 if z < 0 else count):
+        return hits / count
+    spread = math.sqrt(hits * (count - hits) / count + z**2 / 4)
+    return (hits + z**2 / 2 + z * spread) / (count + z**2)
 
 
 def rejection_curve(correct: np.ndarray, certainty: np.ndarray) -> dict[str, object]:

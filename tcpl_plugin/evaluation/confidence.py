@@ -12,6 +12,7 @@ from tcpl_plugin.labelers import Proposal
 from tcpl_plugin.labelers.graph import Embedding
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.confidence import Confidence, distance_to
+from tcpl_plugin.training.encoding import cached_encode
 from tcpl_plugin.training.passes import evaluating
 from tcpl_plugin.utils.sampling import UNSET, generator_for
 
@@ -32,6 +33,7 @@ def with_confidence(
     *,
     unknown: bool = False,
     by_neighbours: bool = True,
+    frozen: bool = False,
 ) -> Classifier:
     """The same backbone and head, with a confidence that is fitted to the target.
 
@@ -41,11 +43,13 @@ def with_confidence(
         target: Pooled features (T, D), on the CPU.
         unknown: Whether to answer that an image is of no known class, where the `proposal` says so of its neighbours.
         by_neighbours: Otherwise the head's own confidence is used, and only lowered for blank and noise images.
+        frozen: Whether later runs have the same backbone, so that its features of those images are worth caching.
     """
+    encode = cached_encode(classifier.backbone, preprocessing.size) if frozen else classifier.encode
     device = next(classifier.head.parameters()).device
     with evaluating(classifier):
         inputs = preprocessing.normalise(empty_pictures(preprocessing.size).to(device))
-        blanks = classifier.encode(inputs).pooled.cpu()
+        blanks = encode(inputs).pooled.cpu()
     confidence = fit_confidence(source, target, proposal, blanks, by_neighbours or unknown)
     return Classifier(classifier.backbone, classifier.head, confidence.to(device), unknown)
 

@@ -1,6 +1,6 @@
 """What is wrong with a target's images, whatever their classes: near-copies, blank or noisy frames, and outliers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from tcpl_plugin.data.feature_cache import row_name
 from tcpl_plugin.data.images import open_image
+from tcpl_plugin.data.inspection import file_digest
+from tcpl_plugin.data.items import Item
+from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.labelers.graph import nearest
 from tcpl_plugin.utils import ranks
@@ -28,6 +32,8 @@ BLANK_RANGE = 8
 NOISE_CORRELATION, NOISE_REACH = 0.15, 2
 """In noise, no pixel correlates this much, either way, with one that is so many pixels off."""
 OUTLIERS_SHOWN = 12
+LOOKS_VERSION = 1
+"""Part of the cache's key: raise it when `_look` changes."""
 
 
 class Health(NamedTuple):
@@ -43,8 +49,7 @@ class Health(NamedTuple):
 
 def examine(paths: Sequence[Path], scale: Scale, target: Tensor, source: Tensor | None) -> Health:
     """`target` (T, D) holds the pooled features of `paths`, and `source` (S, D) those of source images."""
-    with ThreadPoolExecutor(ranks.cores()) as pool:
-        faults, thumbnails = zip(*pool.map(lambda path: _look(open_image(path, scale, _small)), paths), strict=True)
+    faults, thumbnails = zip(*_looks(paths, scale), strict=True)
     blank, noisy, sound = (
         [row for row, fault in enumerate(faults) if fault == kind] for kind in ("blank", "noise", "")
     )
@@ -70,18 +75,47 @@ def copy_groups(pooled: Tensor, variance: float | None = None, thumbnails: Tenso
         variance: Of unit features of different images. By default, that of these.
         thumbnails: Centred unit vectors (N, P) of pixels, which must agree too.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     unit = F.normalize(pooled, dim=1)
     similarity, others = nearest(unit, unit, COPIES_LINKED)
     variance = float(unit.var(0, correction=0).sum()) if variance is None else variance
     linked = 1 - similarity < COPY_DISTANCE * variance + ROUNDING
     if thumbnails is not None:
         linked &= torch.stack([(thumbnails * thumbnails[column]).sum(1) for column in others.T], 1) > COPY_CORRELATION
-    rows = linked.nonzero()[:, 0].numpy()
-    links = coo_array((np.ones(len(rows)), (rows, others[linked].numpy())), shape=(len(unit),) * 2)
-    return connected_components(links, directed=False)[1]
+    return _connected_components(len(unit), linked.nonzero()[:, 0].tolist(), others[linked].tolist())
+
+
+def _connected_components(size: int, starts: list[int], ends: list[int]) -> np.ndarray:
+    """By union-find, numbered in the order of their first nodes. scipy takes longer to import than this to run."""
+    parents = list(range(size))
+
+    def root(node: int) -> int:
+        while parents[node] != node:
+            parents[node] = parents[parents[node]]
+            node = parents[node]
+        return node
+
+    for start, end in zip(starts, ends, strict=True):
+        low, high = sorted((root(start), root(end)))
+        parents[high] = low
+    return np.unique([root(node) for node in range(size)], return_inverse=True)[1]
+
+
+def _looks(paths: Sequence[Path], scale: Scale) -> list[tuple[str, np.ndarray]]:
+    """Each image's fault and thumbnail. Those of files are cached, or a cached run would decode its whole target."""
+
+    def look(rows: Iterable[int]) -> list[tuple[str, np.ndarray]]:
+        with ThreadPoolExecutor(ranks.cores()) as pool:
+            return list(pool.map(lambda row: _look(open_image(paths[row], scale, _small)), rows))
+
+    def packed(rows: list[int]) -> list[bytes]:
+        return [f"{fault}:".encode() + thumbnail.tobytes() for fault, thumbnail in look(rows)]
+
+    if any(isinstance(path, Item) for path in paths):
+        return look(range(len(paths)))
+    keys = [row_name(file_digest(path), scale.of(path)) for path in paths]
+    stored = RowStore(["health", LOOKS_VERSION], ["looks"]).read_or_compute(keys, packed)
+    pairs = (value.split(b":", 1) for value in stored)
+    return [(fault.decode(), np.frombuffer(thumbnail, np.float32)) for fault, thumbnail in pairs]
 
 
 def _small(image: Image.Image) -> Image.Image:

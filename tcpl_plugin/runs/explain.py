@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.images import Box, in_pixels, open_image
+from tcpl_plugin.data.images import Box, image_size, in_pixels
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import Views, batches
 from tcpl_plugin.nn.heads import ExampleHead, MemoryHead
@@ -17,6 +17,7 @@ from tcpl_plugin.report.explanation import Explanation, Picture, Rival, Term
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.training.encoding import cached_encode
 from tcpl_plugin.training.passes import collect, evaluating
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.features import Features
@@ -43,13 +44,14 @@ def citations(classifier: Classifier, views: Views) -> tuple[Tensor, Evidence]:
 class Explainer:
     """Explains the answers of a classifier that takes images. `store` has the pictures that its head cites."""
 
-    def __init__(self, classifier: Classifier, card: ModelCard, store: EvidenceStore) -> None:
+    def __init__(self, classifier: Classifier, card: ModelCard, store: EvidenceStore, frozen: bool = False) -> None:
         self.classifier, self.head, self.card, self.store = classifier, with_evidence(classifier.head), card, store
         self.names, self.preprocessing, self.origins = card.classes.names, card.preprocessing, self.head.origins()
-        self._size = cache(lambda file: open_image(file).size)
+        self._size = cache(image_size)
         # A run keeps no feature maps, so a cited picture's are made from its copy, which has 8 bits.
         prepare, device = self.preprocessing.scaled(NO_SCALE), self.origins.images.device
-        self._encoded = lru_cache(PICTURES_REMEMBERED)(lambda file: classifier.encode(prepare(file)[None].to(device)))
+        encode = cached_encode(classifier.backbone, self.preprocessing.size) if frozen else classifier.encode
+        self._encoded = lru_cache(PICTURES_REMEMBERED)(lambda file: encode(prepare(file)[None].to(device)))
 
     def explain(
         self,
@@ -100,7 +102,7 @@ class Explainer:
 
     def _one(self, images: Domain, row: int, own: Features, asked: list[int], others: list[int]) -> Explanation:
         head, decision = self.head, self.classifier.decide(own, self.head(own))
-        scores, size = decision.scores[0].cpu(), open_image(images.paths[row], images.scale).size
+        scores, size = decision.scores[0].cpu(), image_size(images.paths[row], images.scale)
         winner, runner_up = scores.argsort(descending=True, stable=True)[:2].tolist()
         classes, found = torch.arange(len(scores), device=own.pooled.device)[:, None], {}
         for label in dict.fromkeys([winner, *asked, *others, runner_up]):

@@ -98,7 +98,7 @@ def calibrated(
     has_features = labelling.inputs.has_source or (labelling.inputs.stored_source and config.freeze_backbone)
     source = labelling.source_features(training) if has_features else None
     target = pooled_features(training.classifier, training.views("target"))
-    choices = {"unknown": config.unknown, "by_neighbours": config.calibrate}
+    choices = {"unknown": config.unknown, "by_neighbours": config.calibrate, "frozen": config.freeze_backbone}
     return with_confidence(classifier, preprocessing, source, target, training.store.proposal, **choices), source
 
 
@@ -157,6 +157,7 @@ def _described(trained: Trained, predictions: Predictions, adapted: bool) -> dic
         "class_shares": dict(zip(names, shares.tolist(), strict=True)),
         "unknown_share": float((predictions.classes == len(task.classes.names)).mean()),
         "suspect_labels": sorted(map(str, compress(paths, find_suspects(training).tolist()))),
+        "pruned_from_source": task.pruned_from_source,
         "images_held": len(set(evidence_images(trained.classifier.head)) - labelled) + len(task.labels_given),
     }
 

@@ -23,6 +23,7 @@ from tcpl_plugin.runs.folder import RUN_OUTPUT
 from tcpl_plugin.runs.migrate import migrate
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.confidence import Confidence
+from tcpl_plugin.utils.devices import Precision
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.formats import FORMAT
 
@@ -48,6 +49,8 @@ class ModelCard(BaseModel):
     """Whether it predicts that an image is of none of its classes."""
     labelled_target: list[int] = []
     """The images among the evidence's "source" that are labelled images of the target."""
+    precision: Precision = "fp32"
+    """What the backbone computed in during training. A frozen one that had fp32 has it on every processor."""
     scales: dict[str, Scale]
     """Those of the "source" and the "target"."""
 

@@ -27,7 +27,7 @@ from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_views
 from tcpl_plugin.training.given_labels import Labels
 from tcpl_plugin.training.task import read_role
-from tcpl_plugin.utils.devices import choose_device
+from tcpl_plugin.utils.devices import choose_device, keep_freed_memory
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.sampling import UNSET
 
@@ -50,6 +50,8 @@ class StoredRun:
             mend = "Finish it with `tcpl train --resume`." if unfinished else "Give the --out folder of `tcpl train`."
             raise TcplError(f"{self.folder.path} is not a finished run: it has no {self.folder.model.name}. {mend}")
         self.device, self.data_root = choose_device(device), None if data_root is None else Path(data_root).absolute()
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self.classifier, self.card = load_model(self.folder.model, self.device, backbone)
         self.store = EvidenceStore(self.folder.evidence)
 
@@ -94,6 +96,10 @@ class StoredRun:
             return self.config()
         return build_config({})
 
+    @property
+    def is_frozen(self) -> bool:
+        return self._config_if_whole.freeze_backbone
+
     def inputs(self) -> list[Path | None]:
         return self._config_if_whole.inputs
 
@@ -113,6 +119,8 @@ class StoredRun:
     def encoded(self, domain: Domain, backbone: Any = None) -> tuple[Classifier, Views]:
         """A classifier and clean views that fit it: for a frozen run, the head alone and the cached feature maps."""
         backbone, config = backbone or self.classifier.backbone, self._config_if_whole
+        if config.precision == "auto" and self.card.precision == "fp32":  # whatever this processor could do
+            config = config.model_copy(update={"precision": "fp32"})
         if config.freeze_backbone and not isinstance(domain.paths[0], Item):  # images in memory seldom come again
             with suppress(TcplError):  # a cache that is full or read-only
                 return self.classifier.on(nn.Identity()), frozen_views(

@@ -21,6 +21,7 @@ from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.runs.parent import Parent
 from tcpl_plugin.runs.request import Request
 from tcpl_plugin.training.assembly import Assembly, assemble
+from tcpl_plugin.training.encoding import backbone_precision
 from tcpl_plugin.training.loop import History, run_to_end
 from tcpl_plugin.training.passes import collect
 from tcpl_plugin.training.task import Task
@@ -159,6 +160,7 @@ def _run(
         backbone=config.backbone,
         blueprint=backbone.blueprint,
         pooled_output=backbone.pooled_output,
+        precision=backbone_precision(config, device),
         head=config.head,
         head_options=assembly.classifier.head.options.model_dump(mode="json"),
         calibration=_linear_calibration(assembly),

@@ -1,11 +1,15 @@
 """The backbone that a run starts from, its cached features, and its reading of the classes' names."""
 
+import hashlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
+from safetensors.torch import load, save
+from torch import Tensor
 
 from tcpl_plugin.backbones import Backbone, create_backbone, fingerprint
 from tcpl_plugin.backbones.text import TextScorer, read_class_names
@@ -15,9 +19,11 @@ from tcpl_plugin.data.class_texts import class_texts
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.feature_cache import EncodedView, Encoder, fill
 from tcpl_plugin.data.images import Preprocessing
+from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.training.passes import evaluating
-from tcpl_plugin.utils.devices import choose_dtype, repeatable
+from tcpl_plugin.utils.devices import DTYPES, Precision, choose_precision, repeatable
+from tcpl_plugin.utils.features import Features
 from tcpl_plugin.utils.files import digest_of
 
 logger = logging.getLogger(__name__)
@@ -98,14 +104,52 @@ def frozen_domains(
     return list(map(CachedViews, views))
 
 
+def backbone_precision(config: Config, device: torch.device) -> Precision:
+    """What the backbone computes in while a run is trained. It is never "auto"."""
+    if config.freeze_backbone:
+        return _frozen_precision(config.precision, device)
+    return choose_precision(config.precision, device)
+
+
+def _frozen_precision(precision: Precision, device: torch.device) -> Precision:
+    """A GPU that only encodes waits for the decoder, so it has little to gain from fewer bits."""
+    if precision == "auto" and device.type != "cpu":
+        return "fp32"
+    return choose_precision(precision, device)
+
+
 def _encoder(config: Config, backbone: Backbone, size: int) -> Encoder:
-    """Evidence is tied to these maps, so they are made in fp32, as in prediction, unless told otherwise."""
     device = next(backbone.parameters()).device
-    dtype = torch.float32 if config.precision == "auto" else choose_dtype(config.precision, device)
+    dtype = DTYPES[_frozen_precision(config.precision, device)]
     with evaluating(backbone):
         shape = backbone(torch.zeros(1, 3, size, size, device=device)).shape[1:]
-    weights = fingerprint(backbone)
+    return Encoder(backbone.own_features, _digest(backbone, size), shape, device, dtype, backbone.pooled_output)
+
+
+def cached_encode(backbone: Any, size: int) -> Callable[[Tensor], Features]:
+    """A frozen backbone's `encode`, for the few inputs that come again in each command but are no domain's images.
+
+    The features are kept in fp32, so they are the same from the cache as without it.
+    """
+    store = RowStore(["inputs", _digest(backbone, size), backbone.pooled_output], ["features"])
+
+    def computed(images: Tensor) -> bytes:
+        with evaluating(backbone), repeatable():
+            features = backbone.encode(images)._asdict()
+        return save({name: part.to("cpu", copy=True).contiguous() for name, part in features.items()})
+
+    def encode(images: Tensor) -> Features:
+        digest = hashlib.sha256(images.cpu().contiguous().numpy()).hexdigest()
+        (stored,) = store.read_or_compute([f"{digest} {images.device.type}"], lambda _: [computed(images)])
+        return Features(**{name: part.to(images.device) for name, part in load(stored).items()})
+
+    return encode
+
+
+def _digest(backbone: Backbone, size: int) -> str:
+    """Of all that its features depend on."""
+    digest = fingerprint(backbone)
     if backbone.is_own:  # whose code may change while its weights stay
         with repeatable():
-            weights += digest_of(backbone.sample(size).tolist())
-    return Encoder(backbone.own_features, weights, shape, device, dtype, backbone.pooled_output)
+            digest += digest_of(backbone.sample(size).tolist())
+    return digest

@@ -7,11 +7,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from synthetic import COMMITTEE, TINY, contents, differing, write_domain
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from tcpl_plugin import TcplError
+from tcpl_plugin import TcplError, load
 from tcpl_plugin.config.settings import build_config
 from tcpl_plugin.data import feature_cache, inspection, pixels, row_store
 from tcpl_plugin.data.domains import read_domain
@@ -81,6 +83,15 @@ def test_features_do_not_depend_on_the_sets_that_came_before(domain, cache, devi
     for earlier in ([5], [20, 3, 3, 11]):
         cached(domain.subset(earlier), 2, device=device)
     assert differing(everything(cached(domain, 2, device=device), 2), cold) == []
+
+
+def test_a_transformers_features_do_not_depend_on_an_images_place_in_its_batch(domain, cache):
+    config = build_config(TINY | {"backbone": "test_vit", "image_size": 32})
+    settings = {"backbone": starting_backbone(config, torch.device("cpu")), "image_size": 32}
+    cold = everything(cached(domain, **settings))
+    shutil.rmtree(cache)
+    cached(domain.subset([20, 3, 11]), **settings)
+    assert differing(everything(cached(domain, **settings)), cold) == []
 
 
 def test_other_weights_or_views_are_encoded_anew(domain, encoded):
@@ -269,3 +280,32 @@ def test_the_stream_decodes_once_what_it_can_keep_and_keeps_no_more(source, monk
             stream[torch.tensor([index])][0, :, 0, 0], torch.tensor(decode(paths[index], stream._preprocessing)[0, 0])
         )
     assert decoded == [*paths[:12], paths[1]]
+
+
+def test_resident_images_are_decoded_at_their_first_use_and_once(source, monkeypatch):
+    decoded, decode = [], pixels.decode
+    monkeypatch.setattr(pixels, "decode", lambda path, how: decoded.append(path) or decode(path, how))
+    monkeypatch.setattr(pixels, "DECODING_BATCH", 5)
+    paths, how = sorted(source.glob("*/*")), Preprocessing(8, 8, [0] * 3, [1] * 3)
+    resident = pixels.open_pixels(paths, how, torch.device("cpu"), memory_gib=1)
+    assert decoded == []
+    for index, path in enumerate(paths):
+        assert torch.equal(resident[torch.tensor([index])][0].permute(1, 2, 0), torch.tensor(decode(path, how)))
+    assert sorted(decoded) == paths
+
+
+def test_a_frozen_run_explains_alike_from_the_cache_and_encodes_nothing_again(train, target, tmp_path):
+    run, sizes = train(freeze_backbone=True), []
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Conv2d) and inputs[0].shape[1] == 3:
+            sizes[-1] += len(inputs[0])
+
+    for name in ("cold", "warm"):
+        opened = load(run)
+        sizes.append(0)
+        with register_module_forward_pre_hook(note):
+            opened.explain(target, out=tmp_path / name)
+    assert sizes[0] > sizes[1] == 1  # which measures the grid
+    cold, warm = (np.load(tmp_path / name / "cited_maps.npz") for name in ("cold", "warm"))
+    assert all(np.array_equal(cold[row], warm[row]) for row in cold)

@@ -1,5 +1,6 @@
 """Folders and image files as they are found in the wild."""
 
+import os
 import shutil
 import struct
 import unicodedata
@@ -15,7 +16,7 @@ from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.data.images import open_image
+from tcpl_plugin.data.images import image_size, open_image
 from tcpl_plugin.nn.heads import HEADS
 
 RED, GREY = (200, 30, 30), (100, 100, 100)
@@ -163,6 +164,44 @@ def test_names_that_are_not_utf8(tcpl, train, tmp_path):
     assert tcpl("predict", run, source, "--out", tmp_path / "answers.csv").status == 0
     assert tcpl("explain", run, source, "--out", tmp_path / "why").status == 0
     assert len(read_json(tmp_path / "why" / "explanations.json")) == 4
+
+
+@pytest.mark.parametrize("name", ["caf\udce9.png", "back\\slash.png"])
+def test_our_lists_name_the_real_file(tcpl, train, tmp_path, name):
+    source, target = (write_domain(tmp_path / folder, seed=len(folder), counts=2) for folder in ("day", "dusk"))
+    for folder in (source, target):
+        (folder / "mug" / "2-0.png").rename(folder / "mug" / name)
+    run = train(source=source, target=target)
+    commands = {
+        "answers.csv": (target, "predict", run, target),
+        "sample.csv": (target, "suggest", run, "--random", "--count", 6),
+        "chosen.txt": (source, "select", run, "--fraction", 1),
+    }
+    for out, (folder, *command) in commands.items():
+        assert tcpl(*command, "--out", tmp_path / out).status == 0
+        assert sorted(read_domain(tmp_path / out).paths) == sorted(folder.glob("*/*"))
+    written = (tmp_path / "answers.csv").read_bytes()
+    assert os.fsencode(target / "mug" / name) in written
+    (tmp_path / "resaved.csv").write_text(written.decode(errors="replace"), encoding="utf-8")
+    assert target / "mug" / name in read_domain(tmp_path / "resaved.csv").paths
+
+
+@pytest.mark.parametrize("name", ["two\nlines.png", "two\rlines.png", "a\ttab.png"])
+def test_a_name_that_no_list_can_hold_is_refused_at_the_start(refused, source, tmp_path, name):
+    target = write_domain(tmp_path / "dusk", seed=1, counts=2)
+    (target / "mug" / "2-0.png").rename(target / "mug" / name)
+    assert "rename it" in refused("train", "--source", source, "--target", target, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    assert len(read_domain(target, skip_bad=True)) == 5
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".webp", ".png", ".tif"])
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_the_size_in_the_header_is_that_of_the_picture(tmp_path, suffix, orientation):
+    exif, file = Image.Exif(), tmp_path / f"photo{suffix}"
+    exif[0x0112] = orientation
+    Image.new("RGB", (12, 8)).save(file, exif=exif)
+    assert image_size(file) == open_image(file).size
 
 
 @pytest.mark.parametrize("tops", [["seg_train/seg_train", "seg_test"], ["train", "dev", "test"], ["images", "masks"]])

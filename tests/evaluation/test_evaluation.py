@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.stats import binomtest
 from sklearn.metrics import f1_score
 from synthetic import CLASSES
 from torch.nn import functional as F
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tcpl_plugin import load
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.evaluation import selection
-from tcpl_plugin.evaluation.accuracy import accuracies, fit_calibration, rejection_curve
+from tcpl_plugin.evaluation.accuracy import accuracies, fit_calibration, rejection_curve, wilson_interval
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.runs.select import MEASURES
 
@@ -139,3 +140,9 @@ def test_select_keeps_class_names_that_no_folder_gives(tcpl, trained, source, tm
     assert "warning" not in tcpl(*command, tmp_path / "chosen.csv").err
     chosen = read_domain(tmp_path / "chosen.csv")
     assert chosen.names == [path.parts[-3] for path in chosen.paths]
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 7), (1, 1), (3, 10), (98, 100), (500, 500)])
+def test_the_accuracys_interval_is_wilsons(right, count):
+    low, high = binomtest(right, count).proportion_ci(method="wilson")
+    assert wilson_interval(right, count) == pytest.approx([100 * low, 100 * high])

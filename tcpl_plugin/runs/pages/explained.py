@@ -19,7 +19,7 @@ MOST_PAIRS = 400
 
 def explainer_of(run: StoredRun) -> Explainer:
     run.store.check(run.head)
-    return Explainer(run.classifier, run.card, run.store)
+    return Explainer(run.classifier, run.card, run.store, run.is_frozen)
 
 
 def explain(

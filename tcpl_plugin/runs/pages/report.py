@@ -64,7 +64,8 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
     task, metrics, after = outcome.task, outcome.metrics, outcome.predictions.classes
     target, is_unknown = task.target, torch.from_numpy(after == len(task.classes.names))
     head, store, commands = outcome.model.head, EvidenceStore(folder.evidence), commands_for(folder.path)
-    explainer = Explainer(outcome.model, outcome.card, store) if isinstance(head, EvidenceHead) else None
+    frozen = outcome.config.freeze_backbone
+    explainer = Explainer(outcome.model, outcome.card, store, frozen) if isinstance(head, EvidenceHead) else None
     cited = None if explainer is None else {store.original(*key) for key in evidence_images(head)}
     features, source = torch.from_numpy(outcome.predictions.pooled), read_source_features(folder.source_features)
     health = examine(target.paths, target.scale, features, None if source is None else source[0])
@@ -155,6 +156,7 @@ def _figures(outcome: Outcome) -> dict[str, str]:
         "labeler": metrics["labeler"] or "none",
         "alignment": " + ".join(config.alignments) or "none",
         "source and target images": f"{len(task.source):,} and {len(task.target):,}",
+        **({"pruned images left out": f"{task.pruned_from_source:,}"} if task.pruned_from_source else {}),
         "labels of yours": f"{metrics['labels']:,}",
         "steps": f"{metrics['steps']:,} in {metrics['seconds']:,.0f} s",
     }
