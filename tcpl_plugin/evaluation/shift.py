@@ -1,7 +1,8 @@
 """Whether a batch of images differs from the target that a run adapted to.
 
 Each image is taken relative to the centre of the target's nearest group, so that another mix of the same classes is no
-change. If the batch is like the target, these residuals have a mean of zero.
+change. If the batch is like the target, these residuals have a mean of zero. The groups are only roughly the classes,
+so a batch of few classes is allowed a mean of its own.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,8 @@ MOST_IMAGES, FEWEST_IMAGES = 2048, 10
 LEVEL = 0.005
 LEAST_SHIFT = 0.005
 """The squared mean residual that is too small to mention however large the batch, as a share of their variance."""
+SHIFT_OF_ONE_CLASS = 0.2
+"""The most, in the same measure, by which a class lies off the centre of the group that it falls in."""
 LLOYD_ROUNDS, FOLDS = 3, 5
 
 
@@ -59,7 +62,15 @@ def has_shifted(pooled: Tensor, reference: Reference) -> bool:
     # Copies stay in the mean, since a run of blank frames is a change, but a burst is no more evidence than one frame.
     count = max(FEWEST_IMAGES, len(_different(unit, variance)))
     by_chance = chdtri(freedom, LEVEL) / freedom * (1 / count + 1 / images)
-    return bool(_residuals(unit, reference.centres).mean(0).square().sum() > (LEAST_SHIFT + by_chance) * variance)
+    by_classes = SHIFT_OF_ONE_CLASS * _concentration(unit, reference.centres)
+    shift = float(_residuals(unit, reference.centres).mean(0).square().sum())
+    return shift > (LEAST_SHIFT + by_chance + by_classes) * variance
+
+
+def _concentration(unit: Tensor, centres: Tensor) -> float:
+    """From 0, for a batch that is spread evenly over the groups, to nearly 1 for one in a single group."""
+    shares = torch.cdist(unit, centres).argmin(1).bincount() / len(unit)
+    return float(shares.square().sum()) - 1 / len(centres)
 
 
 def _centres(unit: Tensor, groups: Tensor) -> Tensor:

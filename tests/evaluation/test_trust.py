@@ -155,6 +155,17 @@ def test_only_a_changed_batch_is_warned_of():
     assert [has_shifted(pooled, reference) for pooled in changed] == [True] * 3
 
 
+def test_one_class_is_no_change_though_the_run_does_not_tell_it_from_another():
+    def six_classes(count, seed):
+        pooled, groups = clusters(count, seed)
+        labels = torch.arange(count) % 6
+        return pooled + 0.7 * torch.eye(32)[10 + labels], groups, labels
+
+    reference, (batch, _, labels) = fit_reference(*six_classes(600, 0)[:2]), six_classes(600, 1)
+    assert [has_shifted(batch[labels == label], reference) for label in range(6)] == [False] * 6
+    assert [has_shifted(batch[labels == label] + torch.eye(32)[9], reference) for label in range(6)] == [True] * 6
+
+
 class Fixed(Head):
     def forward(self, encoded):
         return HeadOutput(9 * encoded.pooled[:, :3], encoded.pooled)

@@ -192,6 +192,12 @@ def test_unknown_classes_are_found_only_where_they_are_and_whatever_is_copied():
     assert accuracy(called_unknown(mixed), truth >= 5) > 0.85
 
 
+def test_known_classes_that_have_shifted_further_than_the_others_are_not_unknown():
+    target, truth = blobs([40] * 5, seed=1, spread=0.3)
+    target += 3 * F.one_hot(20 + truth, WIDTH) * (truth >= 3)[:, None]
+    assert accuracy(propose(*SOURCE, target, 5, unknown=True).labels, truth) > 0.95
+
+
 def test_naming_one_unknown_group_leaves_the_other_unknown():
     target, truth = blobs([40] * 7, seed=1, spread=0.3)
     given = torch.full_like(truth, UNSET).index_fill(0, torch.arange(200, 210), 5)
