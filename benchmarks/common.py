@@ -3,13 +3,14 @@
 import json
 import multiprocessing
 import platform
-import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from tcpl_plugin.utils.devices import cpu_has_bf16
 
 
 def remembered(folder: Path, measure: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
@@ -18,20 +19,6 @@ def remembered(folder: Path, measure: Callable[..., dict[str, Any]], *arguments:
     if not file.exists():
         file.write_text(json.dumps(measure(folder, *arguments)))
     return json.loads(file.read_text())
-
-
-def clock() -> float:
-    """The time, once the device has finished its work."""
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
-    started = clock()
-    for _ in range(repeats):
-        work()
-    return (clock() - started) / repeats
 
 
 def peak_gib() -> float:
@@ -53,6 +40,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print()
 
 
+def cpu_name() -> str:
+    name = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
+    return f"{name or platform.machine()} {'with' if cpu_has_bf16() else 'without'} bf16"
+
+
 def print_hardware() -> None:
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine() + " CPU"
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else cpu_name()
     print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}")

@@ -194,7 +194,7 @@ def test_unknown_classes_are_found_only_where_they_are_and_whatever_is_copied():
 
 def test_known_classes_that_have_shifted_further_than_the_others_are_not_unknown():
     target, truth = blobs([40] * 5, seed=1, spread=0.3)
-    target += 3 * F.one_hot(20 + truth, WIDTH) * (truth >= 3)[:, None]
+    target += 6 * F.one_hot(20 + truth, WIDTH) * (truth >= 3)[:, None]
     assert accuracy(propose(*SOURCE, target, 5, unknown=True).labels, truth) > 0.95
 
 
