@@ -5,6 +5,7 @@ change. If the batch is like the target, these residuals have a mean of zero. Th
 so a batch of few classes is allowed a mean of its own.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.evaluation.health import copy_groups
+from tcpl_plugin.utils.sampling import generator_for
 
 MOST_IMAGES, FEWEST_IMAGES = 2048, 10
 LEVEL = 0.005
 LEAST_SHIFT = 0.005
 """The squared mean residual that is too small to mention however large the batch, as a share of their variance."""
-SHIFT_OF_ONE_CLASS = 0.2
+SHIFT_OF_ONE_CLASS = 0.3
 """The most, in the same measure, by which a class lies off the centre of the group that it falls in."""
+FEWEST_GROUPS = 16
+"""A few classes are split, since the run's classes may cut across the true ones."""
+IMAGES_A_GROUP = 8
 LLOYD_ROUNDS, FOLDS = 3, 5
 
 
@@ -38,7 +43,7 @@ class Reference(NamedTuple):
 
 def fit_reference(pooled: Tensor, labels: Tensor) -> Reference:
     """From the target's features (T, D) and classes (T,), in an order that has nothing to do with either."""
-    unit, labels = F.normalize(pooled[:MOST_IMAGES], dim=1), labels[:MOST_IMAGES]
+    unit, labels = F.normalize(pooled[:MOST_IMAGES], dim=1), _split(labels[:MOST_IMAGES])
     rows = _different(unit, float(_residuals(unit, _centres(unit, labels)).square().sum(1).mean()))
     unit, labels, folds = unit[rows], labels[rows], torch.arange(len(rows)) % FOLDS
     variance, freedom = torch.tensor(torch.inf), torch.tensor(1.0)
@@ -63,7 +68,9 @@ def has_shifted(pooled: Tensor, reference: Reference) -> bool:
     count = max(FEWEST_IMAGES, len(_different(unit, variance)))
     by_chance = chdtri(freedom, LEVEL) / freedom * (1 / count + 1 / images)
     by_classes = SHIFT_OF_ONE_CLASS * _concentration(unit, reference.centres)
-    shift = float(_residuals(unit, reference.centres).mean(0).square().sum())
+    residuals = _residuals(unit, reference.centres)
+    variance = max(variance, float(residuals.var(0).sum()))  # some classes vary more than others
+    shift = float(residuals.mean(0).square().sum())
     return shift > (LEAST_SHIFT + by_chance + by_classes) * variance
 
 
@@ -71,6 +78,13 @@ def _concentration(unit: Tensor, centres: Tensor) -> float:
     """From 0, for a batch that is spread evenly over the groups, to nearly 1 for one in a single group."""
     shares = torch.cdist(unit, centres).argmin(1).bincount() / len(unit)
     return float(shares.square().sum()) - 1 / len(centres)
+
+
+def _split(labels: Tensor) -> Tensor:
+    """Groups for the k-means to start from: each class, cut at random into as many parts as the others."""
+    groups = min(FEWEST_GROUPS, len(labels) // IMAGES_A_GROUP)
+    parts = max(1, math.ceil(groups / len(labels.unique())))
+    return labels * parts + torch.randint(parts, labels.shape, generator=generator_for(0, "groups"))
 
 
 def _centres(unit: Tensor, groups: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def own_model(config: Config, task: Task, backbone: Backbone, preprocessing: Pre
     last_layer = _last_layer(model, backbone, preprocessing.size) if shares_features else None
     if last_layer is None:
         backbone, last_layer = _as_encoder(model, preprocessing.size).to(device), nn.Identity()
-    in_fp32 = config.model_copy(update={"precision": "auto"})
+    in_fp32 = config.model_copy(update={"precision": "fp32"})
     own = OwnModel(in_fp32, backbone, last_layer, preprocessing, torch.arange(len(names)))
 
     answers, labels = own.logits(task.source).argmax(1), task.labels[: len(task.source)]

@@ -228,3 +228,12 @@ def test_a_checkpoint_for_one_channel(tmp_path):
         torch.save(timm.create_model("test_resnet", in_chans=channels).state_dict(), tmp_path / "bare.pth")
         with pytest.raises(TcplError, match=message):
             create_backbone("test_resnet", weights=tmp_path / "bare.pth")
+
+
+@pytest.mark.usefixtures("bf16_cpu")
+def test_its_answers_are_its_own_on_a_cpu_with_bf16(task, tmp_path):
+    model = timm.create_model("test_resnet", num_classes=3, pretrained_cfg_overlay=INPUT)
+    teach(model, model.get_classifier(), task, timm_transform(model))
+    save_for_hf(model, tmp_path, safe_serialization=True)
+    found = baseline(task, backbone=backbone_named_by(tmp_path), weights=tmp_path)
+    assert_same_answers(found, task, model, timm_transform(model))
