@@ -97,7 +97,7 @@ def calibrated(
     has_features = labelling.inputs.has_source or (labelling.inputs.stored_source and config.freeze_backbone)
     source = labelling.source_features(training) if has_features else None
     target, proposal = labelling.conclude(training, source)
-    choices = {"unknown": config.unknown, "by_neighbours": config.calibrate}
+    choices = {"unknown": config.unknown, "by_neighbours": config.calibrate, "frozen": config.freeze_backbone}
     return with_confidence(classifier, preprocessing, source, target, proposal, **choices), source
 
 
@@ -159,6 +159,7 @@ def _described(trained: Trained, predictions: Predictions, adapted: bool) -> dic
         "class_shares": dict(zip(names, shares.tolist(), strict=True)),
         "unknown_share": float((predictions.classes == len(task.classes.names)).mean()),
         "suspect_labels": sorted(map(str, compress(paths, find_suspects(training).tolist()))),
+        "pruned_from_source": task.pruned_from_source,
         "images_held": len(set(evidence_images(trained.classifier.head)) - labelled) + len(task.labels_given),
     }
 

@@ -88,7 +88,7 @@ def save_run(
     metrics["images_per_second"] = attachment.images_seen / (attachment.seconds or 1)
     with folder.replacing():
         for domain in listed.values():
-            RUN_OUTPUT.write_text(domain.origin, table_text(domain.paths, domain.names))
+            RUN_OUTPUT.write_list(domain.origin, table_text(domain.paths, domain.names))
         trained = Trained(config, task, classifier, card, training, attachment.saw_target)
         return finish(trained, folder, metrics | (figures or {}))
 
