@@ -73,6 +73,8 @@ class Encoder:
 
 def row_name(digest: str, scale: Scale) -> str:
     """A deep image is another picture on another scale."""
+    if scale.plain:
+        return f"{digest} plain"
     return f"{digest} {scale.integers} {scale.floats}" if scale.integers or scale.floats else digest
 
 

@@ -37,7 +37,7 @@ def open_image(
 
 def image_size(path: Path, scale: Scale = NO_SCALE) -> tuple[int, int]:
     """That of `open_image`. Of a JPEG or a WebP, only the header is read."""
-    if not isinstance(path, Item):
+    if not isinstance(path, Item) and not scale.plain:
         with suppress(OSError), Image.open(path, formats=["JPEG", "WEBP"]) as image:
             is_on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             return (image.height, image.width) if is_on_its_side else image.size
@@ -116,6 +116,8 @@ class Preprocessing:
             left, top = (max(0, length - longest) // 2 for length in image.size)
             image = image.crop((left, top, image.width - left, image.height - top))
         resized = self._resize(image, self._resized_size(*image.size))
+        if resized.size == (self.side, self.side):
+            return resized
         fill = tuple(round(255 * value) for value in self.mean) if self.crop_mode == "border" else 0
         square = Image.new("RGB", (self.side, self.side), fill)
         left, top = (self._crop_start(self.side) - self._crop_start(length) for length in resized.size)

@@ -17,7 +17,7 @@ from tcpl_plugin.utils.transfer import send
 
 # Whatever the budget, there is room for the batch in use and for those that are being fetched.
 BATCHES_IN_FLIGHT = 8
-DECODING_BATCH = 64
+DECODING_BATCH, SMALL_SIDE = 16, 32
 SHARE_OF_FREE_MEMORY = 0.2
 """The most of a GPU's free memory that one domain takes. The step's activations are not yet allocated by then."""
 
@@ -28,25 +28,31 @@ class ResidentPixels:
     def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> None:
         side = preprocessing.side
         self._pixels = torch.empty(len(paths), side, side, 3, dtype=torch.uint8, device=device)
-        self._undecoded: StreamedPixels | None = StreamedPixels(paths, preprocessing, device, capacity=0)
+        self._undecoded, self._preprocessing = paths, preprocessing
 
     def prefetch(self, indices: Tensor) -> None:
         """All are decoded together."""
 
     def __getitem__(self, indices: Tensor) -> Tensor:
-        if self._undecoded is not None:
+        if self._undecoded:
             self._decode(self._undecoded)
-            self._undecoded = None
+            self._undecoded = []
         return self._pixels[send(indices, self._pixels.device)].permute(0, 3, 1, 2)
 
-    def _decode(self, stream: "StreamedPixels") -> None:
-        indices = torch.arange(len(self._pixels))
-        with progress_bar("decoding", len(indices)) as advance:
-            for start in range(0, len(indices), DECODING_BATCH):
-                end = start + DECODING_BATCH
-                stream.prefetch(indices[start : end + DECODING_BATCH])
-                self._pixels[start:end] = stream[indices[start:end]].permute(0, 2, 3, 1)
-                advance(len(indices[start:end]))
+    def _decode(self, paths: Sequence[Path]) -> None:
+        def fill(start: int) -> int:
+            images = [decode(path, self._preprocessing) for path in paths[start : start + DECODING_BATCH]]
+            self._pixels[start : start + len(images)] = torch.from_numpy(np.stack(images))
+            return len(images)
+
+        # Small images are mostly Python's work, and threads would only fight over its lock.
+        pool = ThreadPoolExecutor(ranks.cores() if self._preprocessing.side > SMALL_SIDE else 1)
+        try:
+            with progress_bar("decoding", len(paths)) as advance:
+                for count in pool.map(fill, range(0, len(paths), DECODING_BATCH)):
+                    advance(count)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 class StreamedPixels:

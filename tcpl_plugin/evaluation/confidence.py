@@ -11,12 +11,11 @@ from tcpl_plugin.evaluation.shift import fit_reference
 from tcpl_plugin.labelers.graph import Embedding
 from tcpl_plugin.labelers.proposal import Proposal
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.confidence import Confidence, distance_to
+from tcpl_plugin.training.confidence import MOST_KEYS, Confidence, distance_to
 from tcpl_plugin.training.encoding import cached_encode
 from tcpl_plugin.training.passes import evaluating
 from tcpl_plugin.utils.sampling import UNSET, generator_for
 
-MOST_KEYS = 4096
 SHARPNESS = 5.0
 """Low, so that a target image does not mostly vouch for itself, and new images get confidences like the target's."""
 GREYS = (64, 128, 192)

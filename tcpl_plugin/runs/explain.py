@@ -29,7 +29,7 @@ WHOLE_INPUT = (0, 0, 1, 1)
 Size = tuple[int, int]
 
 
-def citations(classifier: Classifier, views: Views) -> tuple[Tensor, Evidence]:
+def citations(classifier: Classifier, views: Views, indices: Tensor | None = None) -> tuple[Tensor, Evidence]:
     """Each image's best class, and that class's evidence without the maps."""
     head = with_evidence(classifier.head)
 
@@ -37,7 +37,7 @@ def citations(classifier: Classifier, views: Views) -> tuple[Tensor, Evidence]:
         winners = head.scores(head(features)).argmax(1)
         return [winners, *(part for part in head.evidence(features, winners)[:4] if part is not None)]
 
-    winners, *parts = collect("citing", classifier, views, measure)
+    winners, *parts = collect("citing", classifier, views, measure, indices)
     return winners, Evidence(*parts)
 
 

@@ -53,8 +53,7 @@ def card_of(attachment: "Attachment", data: LoopData) -> ModelCard:
 def check_can_be_saved(attachment: "Attachment", backbone_name: str) -> None:
     """Raise now whatever would keep the run from being written after all the training."""
     _stored_backbone(attachment, backbone_name, _preprocessing(attachment.data).size)
-    for domain in filter(None, [attachment.data.source, attachment.data.target]):
-        table_text(domain.paths, domain.names)
+    attachment.data.identity  # noqa: B018  # which reads each of the target's files
 
 
 @torch.random.fork_rng(devices=[])
@@ -79,6 +78,7 @@ def save_run(
     used = _used_settings(attachment, card) | of_the_backbone | {role: one.origin for role, one in listed.items()}
     used |= {"image_size": preprocessing.size, "crop_fraction": preprocessing.size / preprocessing.side}
     config = build_config(used | (of_the_script or {}))
+    card = card.model_copy(update={"precision": "fp32" if config.precision == "auto" else config.precision})
     classifier = Classifier(backbone.to(training.device), training.classifier.head)
     metrics = {
         "steps": training.steps_done,

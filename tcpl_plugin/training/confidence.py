@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+MOST_KEYS = 4096
 NEIGHBOURS = 8
 BLANK_BELOW, CONTENT_ABOVE = 0.3, 0.6
 """Distances to the nearest blank or noise image, as shares of a typical image's: confidence is 0, and is whole."""

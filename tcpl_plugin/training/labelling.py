@@ -11,11 +11,13 @@ from tcpl_plugin.data.domains import CORRECTED
 from tcpl_plugin.labelers.probe import fit_probe
 from tcpl_plugin.labelers.proposal import LABELERS, Proposal, propose
 from tcpl_plugin.training.callbacks import evenly_spaced
+from tcpl_plugin.training.confidence import MOST_KEYS
 from tcpl_plugin.training.passes import collect, pooled_features
 from tcpl_plugin.training.training import Callback, Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast
 from tcpl_plugin.utils.errors import diverged
+from tcpl_plugin.utils.features import Features
 from tcpl_plugin.utils.options import Repeats, count_of
 from tcpl_plugin.utils.sampling import generator_for, sample_by_class
 
@@ -104,7 +106,8 @@ class Labelling(Callback):
         """A finished model's pooled features of the target, and the labels that its confidence rests on."""
         if training.store.has_proposal and training.method.labeler is None:
             return pooled_features(training.classifier, training.views("target")), training.store.proposal
-        target, logits = self._present(training)
+        is_sampled = not self.config.unknown and self.inputs.given is None
+        target, logits = self._present(training, MOST_KEYS if is_sampled else None)
         return target, self._propose(training, source or self.source_features(training), target, logits)
 
     def source_features(self, training: Training) -> tuple[Tensor, Tensor]:
@@ -151,12 +154,14 @@ class Labelling(Callback):
         )
 
     @staticmethod
-    def _present(training: Training) -> list[Tensor]:
-        """The target's pooled features, and the model's logits."""
+    def _present(training: Training, most: int | None = None) -> list[Tensor]:
+        """The pooled features and the model's logits, of the target or of its first `most` images."""
         classifier, target = training.classifier, training.views("target")
-        return collect(
-            "labelling", classifier, target, lambda seen: [seen.pooled, classifier.head(seen).logits.float()]
-        )
+
+        def measure(encoded: Features) -> list[Tensor]:
+            return [encoded.pooled, classifier.head(encoded).logits.float()]
+
+        return collect("labelling", classifier, target, measure, torch.arange(len(target))[:most])
 
 
 def labelling_of(training: Training) -> Labelling:

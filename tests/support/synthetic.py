@@ -25,7 +25,7 @@ TINY = {
     "committee.refreshes": 2,
     "prototype.channels": 16,
     "memory.slots": 16,
-    **{f"{head}.width": 16 for head in ("linear", "prototype", "memory")},
+    **{f"{head}.width": 16 for head in ("linear", "memory")},
     **{f"{alignment}.hidden": 16 for alignment in ("dann", "cdan", "mdd")},
 }
 

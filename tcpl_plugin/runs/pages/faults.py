@@ -21,16 +21,19 @@ def _strip(title: str, target: Domain, rows: Sequence[int], most: int = SHOWN_OF
     return Strip(title, [Tile(target.paths[row], target.paths[row].name) for row in rows[:most]])
 
 
-def health_in_words(health: Health, total: int) -> str:
+def health_in_words(health: Health, examined: int, total: int) -> str:
     counts = {
         "near-copies of another": sum(len(group) - 1 for group in health.near_copies),
         "blank": len(health.blank),
         "corrupt-looking": len(health.noisy),
     }
+    images = f"the {total:,} images"
+    if examined < total:
+        images = f"a random {examined:,} of {images}, on which the gallery rests too,"
     if not any(counts.values()):
-        return f"None of the {total:,} images is blank, corrupt-looking, or a near-copy of another."
+        return f"None of {images} is blank, corrupt-looking, or a near-copy of another."
     found = "; ".join(f"{kind}: {count:,}" for kind, count in counts.items() if count)
-    return f"Of the {total:,} images, {found}. Each counts as an image in the figures below."
+    return f"Of {images.rstrip(',')}, {found}. Each counts as an image in the figures below."
 
 
 def health_strips(health: Health, target: Domain) -> list[Strip]:

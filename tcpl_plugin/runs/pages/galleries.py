@@ -1,5 +1,7 @@
 """A run's evidence, class by class."""
 
+import torch
+
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import open_image
 from tcpl_plugin.data.views import Views
@@ -17,7 +19,7 @@ LEAST_VALUED_SHOWN = 4
 
 def build_gallery(explainer: Explainer, target: Domain, encoded: tuple[Classifier, Views]) -> Gallery:
     """For each class its most cited pictures, or each of its prototypes with its best matches in the target."""
-    head, (winners, cited) = explainer.head, citations(*encoded)
+    head, (winners, cited) = explainer.head, citations(*encoded, torch.arange(len(target)))
     # Every answer of a class cites all its prototypes, so counts would not rank them.
     has_prototypes = explainer.origins.boxes is not None
 

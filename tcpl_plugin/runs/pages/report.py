@@ -38,6 +38,7 @@ from tcpl_plugin.utils.outputs import PAGE_PICTURES
 from tcpl_plugin.utils.sampling import UNSET
 
 CASES_SHOWN = 4
+MOST_EXAMINED = 2048
 LABELS_TO_SUGGEST = 20
 
 
@@ -71,7 +72,9 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
     explainer = Explainer(outcome.model, outcome.card, store, frozen) if isinstance(head, EvidenceHead) else None
     cited = None if explainer is None else {store.original(*key) for key in evidence_images(head)}
     features, source = torch.from_numpy(outcome.predictions.pooled), read_source_features(folder.source_features)
-    health = examine(target.paths, target.scale, features, None if source is None else source[0])
+    # A script is timed against the same script without us. Content order makes the first images a random sample.
+    examined = target.subset(range(len(target))[: MOST_EXAMINED if outcome.config.trained_by.script else None])
+    health = examine(examined.paths, target.scale, features[: len(examined)], None if source is None else source[0])
     record, keys = TargetRecord.read(folder.target_record), keys_of(target)
     truth = np.where(trained_on(record, keys), UNSET, task.target_labels.numpy())
     answers = Answers(truth, outcome.baseline, after, np.isin(keys, list(changed_answers(record))))
@@ -83,10 +86,10 @@ def write_report(outcome: Outcome, folder: RunFolder) -> None:
         task.classes.names,
         commands,
         outcome.card.head,
-        None if explainer is None else build_gallery(explainer, target, (outcome.classifier, outcome.views)),
+        None if explainer is None else build_gallery(explainer, examined, (outcome.classifier, outcome.views)),
         cases,
         title=outcome.config.task_name,
-        health=faults.health_in_words(health, len(target)),
+        health=faults.health_in_words(health, len(examined), len(target)),
         faults=faults.health_strips(health, target),
         verdict=metrics["verdict"],
         summary=in_words(metrics).splitlines(),
