@@ -37,6 +37,8 @@ class CommitteeOptions(Options):
     """Weight of the cross-entropy on pseudo-labels. By default 0.3 beside the consistency loss, and otherwise 1."""
     consistency_weight: float = Field(default=1, ge=0)
     """Weight of the loss that makes an image and its strong view agree, class by class."""
+    contrastive_weight: float = Field(default=0.5, ge=0)
+    """Weight of the loss that draws an image's features nearer to its strong view's than to any other image's."""
 
 
 class Predictions(NamedTuple):
@@ -45,6 +47,7 @@ class Predictions(NamedTuple):
     logits: Tensor
     nearest_class: Callable[[], Tensor | None] = lambda: None
     """Gives the class (B,) of the most similar prototype or slot, if the head has any."""
+    features: Tensor | None = None
 
 
 def criteria_met(labels: Tensor, logits: Tensor, committee: Sequence[Predictions], options: CommitteeOptions) -> Tensor:

@@ -26,6 +26,7 @@ TCPL_PAPER = {
     "prototype": True,
     "surest_share": 1,
     "consistency_weight": 0,
+    "contrastive_weight": 0,
 }
 """The published settings, as in the recipe `tcpl-paper`. Tsallis entropy has the weight 1 there."""
 INTERVAL, SLOWING = 50, 20
@@ -34,6 +35,7 @@ LABEL_WEIGHT = 0.3
 """Beside the consistency loss. At full weight, the labels hold the model to the proposer's early mistakes."""
 TEMPERATURE = 2.5
 """MCC's. It softens the predictions of the consistency loss, so that a sure mistake can still be undone."""
+CONTRASTIVE_TEMPERATURE = 0.2
 
 
 class ConsistencyPseudoLabeler(nn.Module):
@@ -44,9 +46,10 @@ class ConsistencyPseudoLabeler(nn.Module):
     the committee agrees (equation 5 of Gao, Ma and Xu, arXiv 2310.08071). With p and q the softened predictions on the
     image and on a strong view of it, and π the proposed share of each class, the loss is
 
-        weight · mean(mask · CE(strong view, ŷ)) + Σ_c w_c (1 - 2 Σ_i p_ic q_ic / Σ_i (p_ic + q_ic)),  w ∝ √π.
+        weight · mean(mask · CE(strong view, ŷ)) + Σ_c w_c (1 - 2 Σ_i p_ic q_ic / Σ_i (p_ic + q_ic)),  w ∝ √π,
 
-    The second term lets a class win back images from another, which labels alone would never do.
+    plus InfoNCE between the two views' features. Labels alone would keep the model to its early mistakes. The second
+    term lets a class win back images from another, and the third needs no label at all.
 
     Args:
         target_dataset: Only for `attach`: any Dataset of images or of (image, label) pairs. Its labels are not used.
@@ -187,6 +190,8 @@ class ConsistencyPseudoLabeler(nn.Module):
                 class_weights = torch.ones_like(shares) if is_even else shares.sqrt()
                 loss = consistency_loss(y_t, y_strong, class_weights, is_known)
                 losses["consistency"] = options.consistency_weight * loss
+            if options.contrastive_weight and strong.features is not None and strong.features.shape == f_t.shape:
+                losses["contrastive"] = options.contrastive_weight * contrastive_loss(f_t, strong.features)
             if self.tsallis.weight:
                 losses["tsallis"] = weighted_tsallis_entropy(y_t, self.tsallis)
         return losses, mask.float(), labels
@@ -221,6 +226,16 @@ def consistency_loss(weak: Tensor, strong: Tensor, class_weights: Tensor, counte
     return 1 - (overlap * class_weights).sum() / class_weights.sum()
 
 
+def contrastive_loss(weak: Tensor, strong: Tensor) -> Tensor:
+    """InfoNCE (van den Oord, Li and Vinyals, 2018) between the features (B, F) of two views of the same images.
+
+    It needs no label, so it teaches what a view does not change even on the images whose label is wrong.
+    """
+    weak, strong = (F.normalize(view.float() - view.float().mean(0), dim=1) for view in (weak, strong))
+    logits = weak @ strong.T / CONTRASTIVE_TEMPERATURE
+    return -(logits.log_softmax(0) + logits.log_softmax(1)).diagonal().mean() / 2
+
+
 @contextmanager
 def running_statistics_kept(model: nn.Module) -> Iterator[None]:
     """Strong views are not what the model will be asked about, so batch norm must not remember them."""
@@ -241,9 +256,12 @@ def _predicting(classifier: Any) -> Callable[[Tensor], Predictions]:
     def predict(inputs: Tensor) -> Predictions:
         if hasattr(model, "outputs"):
             output = model.outputs(inputs)
-            return Predictions(output.logits, lambda: model.head.nearest_class(output))
+            return Predictions(output.logits, lambda: model.head.nearest_class(output), output.features)
+        if hasattr(model, "adv_head"):  # tllib's classifier for MDD, whose second output is no feature
+            features = model.bottleneck(model.backbone(inputs))
+            return Predictions(model.head(features), features=features)
         output = model(inputs)
-        return Predictions(output[0] if isinstance(output, tuple | list) else output)
+        return Predictions(output) if isinstance(output, Tensor) else Predictions(output[0], features=output[1])
 
     return predict
 

@@ -37,6 +37,7 @@ _COMMITTEE_OF_3 = {
     "committee.prototype": True,
     "committee.surest_share": 1,
     "committee.consistency_weight": 0,
+    "committee.contrastive_weight": 0,
 }
 _OF_THE_TEACHER = ("prototype.teacher", "prototype.guide", "prototype.width", "prototype.hidden", "prototype.dropout")
 _DEFAULTS_OF_1 = _HEAD_DEFAULTS_OF_1 | {"labeler": "committee", "pooled_output": False, "text": False}

@@ -65,4 +65,4 @@ class Method(nn.Module):
     def _predictions(self, inputs: Encoded) -> Predictions:
         head = self.classifier.head
         output = head(self.classifier.encode(inputs))
-        return Predictions(output.logits, lambda: head.nearest_class(output))
+        return Predictions(output.logits, lambda: head.nearest_class(output), output.features)

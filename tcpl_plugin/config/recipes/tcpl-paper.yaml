@@ -29,6 +29,7 @@ committee:
   prototype: on
   surest_share: 1
   consistency_weight: 0
+  contrastive_weight: 0
 tsallis: {weight: 1}
 epochs: 250
 optimizer: {name: sgd, lr: 0.002, weight_decay: 1.0e-3, schedule: staged}  # a tenth every 50 epochs
