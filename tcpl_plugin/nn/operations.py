@@ -73,7 +73,7 @@ def solarize(images: Tensor, threshold: Tensor) -> Tensor:
 def warp(images: Tensor, matrices: Tensor, side: int, padding: str = "zeros") -> Tensor:
     """Resample through affine maps (B, 2, 3) from output to input, both on [-1, 1]. Zero padding shows grey."""
     with torch.autocast(images.device.type, enabled=False):  # a bf16 grid is off by half a pixel
-        grid = F.affine_grid(matrices, [len(images), 3, side, side], align_corners=False)
+        grid = F.affine_grid(matrices, [*images.shape[:2], side, side], align_corners=False)
     sampled = F.grid_sample(images.float() - GREY, grid, padding_mode=padding, align_corners=False)
     return sampled.add_(GREY).round_().to(torch.uint8)
 

@@ -14,7 +14,7 @@ from tcpl_plugin.nn.augment import AugmentOptions, distorted_view, fixmatch_view
 from tcpl_plugin.nn.feature_queue import FeatureQueue
 from tcpl_plugin.nn.losses.tsallis import TsallisOptions, weighted_tsallis_entropy
 from tcpl_plugin.utils import ranks
-from tcpl_plugin.utils.errors import TcplError
+from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.options import checked_options
 from tcpl_plugin.utils.sampling import UNSET, generator_for
 
@@ -94,6 +94,8 @@ class ConsistencyPseudoLabeler(nn.Module):
         self.options = checked_options(
             CommitteeOptions, (TCPL_PAPER if recipe else {}) | proposer | options, "committee"
         )
+        if self.options.proposer not in ("clustering", "model"):
+            _check_registered(self.options.proposer)
         self.target_dataset, self.class_shares, self.unknown = target_dataset, class_shares, unknown
         self.interval, self.queue = INTERVAL, FeatureQueue()
         self._counters = [torch.initial_seed() % 2**63 if seed is None else seed, 0, 0]
@@ -247,6 +249,13 @@ def running_statistics_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.track_running_stats = True
+
+
+def _check_registered(name: str) -> None:
+    from tcpl_plugin.labelers.proposal import LABELERS  # here, since the parts import quickly without it
+
+    if name not in LABELERS:
+        raise TcplError(f"No labeler is called '{name}'.{suggestion(name, LABELERS)} There are {', '.join(LABELERS)}.")
 
 
 def _predicting(classifier: Any) -> Callable[[Tensor], Predictions]:

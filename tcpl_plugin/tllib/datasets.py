@@ -63,8 +63,9 @@ class LoopDataset:
     def input(self, index: int) -> Tensor:
         return model_input(None if self.gives_inputs else self.val_transform, self.read(index)[0])
 
-    def example_inputs(self) -> Tensor:
-        return torch.stack([self.input(index) for index in self.examples])
+    def example_inputs(self, transform: Any) -> Tensor:
+        transform = None if self.gives_inputs else transform
+        return torch.stack([model_input(transform, self.read(index)[0]) for index in self.examples])
 
     @cached_property
     def files(self) -> list[Path]:

@@ -80,7 +80,7 @@ class LoopData:
         """From pictures to inputs. Without `preprocessing`, black and white are the extremes of a few inputs."""
         if self.preprocessing is not None:
             return self.preprocessing
-        inputs = self.source_dataset.example_inputs()
+        inputs = self.source_dataset.example_inputs(self.source_dataset.val_transform)
         low, side = inputs.amin((0, 2, 3)), inputs.shape[-1]
         span = (inputs.amax((0, 2, 3)) - low).clamp(min=1e-6)
         return Preprocessing(side, side, tuple((-low / span).tolist()), tuple((1 / span).tolist()))

@@ -77,8 +77,8 @@ def preprocessing_of(transform: Any, datasets: list[LoopDataset]) -> Preprocessi
     """What the transform's resize, crop and normalisation say, if that gives the same inputs on these datasets."""
     if isinstance(transform, Preprocessing):
         return transform
-    inputs = datasets[0].example_inputs()
-    if not all(torch.equal(inputs, datasets[0].example_inputs()) for _ in range(2)):
+    inputs = datasets[0].example_inputs(transform)
+    if not all(torch.equal(inputs, datasets[0].example_inputs(transform)) for _ in range(2)):
         raise TcplError("The validation transform gives another result each time. Leave its random steps out.")
     stated = _stated(transform, inputs.shape[-1])
     with suppress(TypeError, ValueError, AttributeError, RuntimeError):  # one of the two cannot take these images

@@ -1,14 +1,16 @@
 """The batched memory against a plain loop."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from torch.nn import functional as F
 
 from tcpl_plugin.nn.heads import memory_bank
 from tcpl_plugin.nn.heads.base import HeadOutput, Step
+from tcpl_plugin.nn.heads.evidence import Examples
 from tcpl_plugin.nn.heads.memory import MemoryHead, MemoryOptions
 from tcpl_plugin.utils.sampling import UNSET
 
@@ -46,8 +48,8 @@ class PlainMemory:
         loss = 0
         for logits, query, label, image in zip(source.logits, source.features, labels, images, strict=True):
             wrong = max((c for c in range(CLASSES) if c != label), key=lambda c: logits[c])
-            lead = self.score(query, label, image) - self.score(query, wrong, image)
-            loss += torch.log(1 + torch.exp(-40 * lead.double())) / len(labels)
+            true, rival = (self.score(query, one, image).double() for one in (label, wrong))
+            loss += ((true - 1) ** 2 + rival**2) / len(labels)
         for slot in self.filled():
             slot.value.grad = torch.zeros_like(slot.value)
         loss.backward()
@@ -85,12 +87,15 @@ def test_reading_learning_ageing_and_replacement(seed, slots, neighbours, batch,
     torch.manual_seed(seed)
     # One class floods every batch, one has a single image, and one stays empty.
     label_of = [0] * 24 + [1] * 8 + [2]
-    head = MemoryHead(WIDTH, CLASSES, MemoryOptions(width=WIDTH, slots=slots, neighbours=neighbours, value_lr=RATE))
+    head = MemoryHead(
+        WIDTH, CLASSES, MemoryOptions(width=WIDTH, slots=slots, neighbours=neighbours, values="learned", value_lr=RATE)
+    )
     plain = PlainMemory(slots, neighbours)
     for _ in range(20):
         source, target = (HeadOutput(torch.randn(batch, CLASSES), torch.randn(batch, WIDTH)) for _ in range(2))
         expected = [[plain.score(query, label).item() for label in range(CLASSES)] for query in target.features]
-        torch.testing.assert_close(head.scores(target), torch.tensor(expected), atol=1e-4, rtol=0)
+        expected = torch.tensor(expected) if plain.filled() else target.logits / memory_bank.SHARPNESS
+        torch.testing.assert_close(head.scores(target), expected, atol=1e-4, rtol=0)
 
         images = chance.choices(range(len(label_of)), k=batch)
         labels = [label_of[image] for image in images]
@@ -109,4 +114,31 @@ def test_reading_learning_ageing_and_replacement(seed, slots, neighbours, batch,
 def test_equally_similar_slots_are_read_in_order():
     bank = memory_bank.MemoryBank(num_classes=1, slots=40, width=WIDTH, neighbours=4)
     similarities = torch.full((1, 40), 0.5).index_fill(1, torch.tensor([30]), 0.5 + 2**-24)
-    assert bank.read(similarities).slots.tolist() == [[30, 0, 1, 2]]
+    assert bank.read(similarities, torch.tensor([0])).slots.tolist() == [[30, 0, 1, 2]]
+
+
+def test_mislabelled_images_get_lower_values_and_cost_no_accuracy():
+    torch.manual_seed(0)
+    truth, centres = torch.arange(400) % 4, torch.randn(4, 32)
+    source, target = (centres[truth] + 1.5 * torch.randn(400, 32) for _ in range(2))
+    wrong, accuracies = torch.rand(400) < 0.2, {}
+    labels = torch.where(wrong, (truth + torch.randint(1, 4, (400,))) % 4, truth)
+    for values in ("learned", "support"):  # which are all alike until they have been trained
+        head = MemoryHead(32, 4, MemoryOptions(width=32, values=values)).eval()
+        head.bottleneck = torch.nn.Identity()
+        head.project(Examples.of(source[..., None, None], labels))
+        accuracies[values] = (head.scores(head(target[..., None, None])).argmax(1) == truth).float().mean()
+    held = head.bank.images != UNSET
+    assert roc_auc_score(~wrong[head.bank.images[held]], head.bank.values[held]) > 0.9
+    assert accuracies["support"] >= accuracies["learned"]
+
+
+def test_a_memory_encodes_only_what_it_holds_and_has_no_more_room_than_that():
+    labels, encoded = torch.arange(5000) % 2, []
+    examples = Examples.of(torch.randn(5000, 4, 1, 1), labels)
+    counting = replace(examples, encode=lambda rows: encoded.append(len(rows)) or examples.encode(rows))
+    MemoryHead(4, 2, MemoryOptions(slots=10)).eval().project(counting)
+    assert encoded == [20]
+    options = MemoryHead.sized_for(MemoryOptions(slots=512), torch.ones(345).long())
+    assert MemoryHead(512, 345, options).bank.keys.nbytes < 2**21
+    assert MemoryHead(512, 345).bank.keys.nbytes < 2**22

@@ -1,6 +1,5 @@
 """The prototype head's scores, and what projection promises."""
 
-import math
 from itertools import product
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 from synthetic import CLASSES, COMMITTEE, write_domain
 from torch.nn import functional as F
 
-from tcpl_plugin.nn.heads.base import HeadOutput
 from tcpl_plugin.nn.heads.evidence import DOMAINS, SOURCE, TARGET
 from tcpl_plugin.nn.heads.projection import assign_images
 from tcpl_plugin.nn.heads.prototype import PrototypeHead, PrototypeOptions
@@ -26,25 +24,12 @@ def test_the_papers_head_equals_a_plain_loop():
     torch.manual_seed(0)
     paper = {"pool_sizes": (1, 2, 3), "pooling": "max", "batch_norm": False, "similarity": "dot", "scale": 1}
     paper["max_overlap"] = 1
-    head = PrototypeHead(4, 3, PrototypeOptions(per_class=2, channels=5, learn_weights=True, teacher=False, **paper))
+    head = PrototypeHead(4, 3, PrototypeOptions(per_class=2, channels=5, learn_weights=True, **paper))
     maps = torch.randn(1, 4, 7, 7)
     patches = [patch_at(head, maps[0], n, r, c) for n in (1, 2, 3) for r in range(8 - n) for c in range(8 - n)]
     activations = [sum(max(b @ p / p.norm() for b in patches) for p in own) for own in head.prototypes]
     expected = [own - 0.5 * (sum(activations) - own) for own in activations]
     torch.testing.assert_close(head(maps).logits[0], torch.stack(expected))
-
-
-@pytest.mark.parametrize("confidence", [0.34, 0.98])
-def test_the_teacher_teaches_its_answer_as_firmly_as_it_holds_it_and_never_flattens_the_scores(confidence):
-    head = PrototypeHead(4, 3, PrototypeOptions(per_class=1, scale=1))
-    teacher = torch.tensor([[(1 - confidence) / 2, confidence, (1 - confidence) / 2]]).log().requires_grad_()
-    similarities = torch.tensor([0, math.log(2), 0], requires_grad=True)  # already right, with a probability of 1/2
-    output = HeadOutput(teacher, torch.zeros(1, 4), similarities.view(1, 1, 3, 1).expand(1, 2, 3, 1))
-    loss = head.target_losses(output)["distillation"]
-    loss.backward()
-    assert loss.item() == pytest.approx(2 * confidence * math.log(2))
-    torch.testing.assert_close(similarities.grad, 2 * confidence * torch.tensor([0.25, -0.5, 0.25]))
-    assert teacher.grad is None
 
 
 @pytest.mark.parametrize("changes", [{}, {"recipe": "tcpl-paper"}, {"freeze_backbone": True}], ids=str)
@@ -76,7 +61,7 @@ def test_only_on_request_are_prototypes_patches_of_the_target(trained, train):
 
 def test_a_classs_prototypes_take_their_best_places_that_are_still_free():
     torch.manual_seed(0)
-    head, maps = PrototypeHead(4, 2, PrototypeOptions(teacher=False, batch_norm=False)), torch.randn(1, 4, 7, 7)
+    head, maps = PrototypeHead(4, 2, PrototypeOptions(batch_norm=False)), torch.randn(1, 4, 7, 7)
     head.prototypes.data[:] = head.prototypes.data[:, :1]  # so that all three want one place
     windows = {
         (n, r, c): set(product(range(r, r + n), range(c, c + n)))
@@ -118,7 +103,7 @@ def test_a_class_with_fewer_patches_than_prototypes_uses_only_as_many(train, tmp
 
 
 def test_the_backward_pass_keeps_no_batch_by_patches_by_prototypes_tensor():
-    head, kept = PrototypeHead(8, 50, PrototypeOptions(channels=8, width=8)), []
+    head, kept = PrototypeHead(8, 50, PrototypeOptions(channels=8)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()) or tensor, lambda t: t):
         head.scores(head(torch.randn(4, 8, 7, 7)))
     assert max(kept) <= 4 * 500 * 2 < 4 * 61 * 500

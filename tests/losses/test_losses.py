@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tcpl_plugin.labelers.criteria import CommitteeOptions, Opinion, vote
+from tcpl_plugin.labelers.criteria import CommitteeOptions, Predictions, criteria_met
 from tcpl_plugin.labelers.store import LabelStore
 from tcpl_plugin.nn.heads.base import known_cross_entropy
 from tcpl_plugin.nn.heads.prototype_losses import discrimination_loss, disentangling_loss
@@ -37,8 +37,8 @@ def test_tsallis_entropy_equals_its_formula():
 
 
 def test_discrimination_loss():
-    source = torch.tensor([[[0.9, 0.1], [0.2, 0.3]], [[0.5, 0.4], [0.6, 0.7]]])
-    target = torch.tensor([[[0.1, 0.2], [0.8, 0.0]], [[0.9, 0.9], [0.0, 0.0]]])
+    source = torch.tensor([[[0.9, 0.1], [0.2, 0.3]], [[0.5, 0.4], [0.6, 0.7]]]).amax(2)
+    target = torch.tensor([[[0.1, 0.2], [0.8, 0.0]], [[0.9, 0.9], [0.0, 0.0]]]).amax(2)
     labels, source_lead = torch.tensor([0, 1]), (0.3 + 0.5) / 2 - (0.9 + 0.7) / 2
     with_target = discrimination_loss(source, labels, target, torch.tensor([1, UNSET]), 0.5)
     assert with_target.item() == pytest.approx(math.exp(source_lead + 0.5 * (0.2 - 0.8)))
@@ -66,31 +66,31 @@ SURE, UNSURE, OTHER = [9.0, 0], [1.0, 0], [0, 9.0]
     ],
 )
 def test_each_criterion_needs_a_majority_and_can_be_switched_off(views, nearest, failing):
+    def accepted(**changes):
+        options = CommitteeOptions(**{"proposer": "model", "threshold": 0.97, "prototype": True} | changes)
+        return criteria_met(torch.tensor([0]), torch.tensor([UNSURE]), committee, options).all().item()
+
     committee = [
-        Opinion(torch.tensor([logits]), None if unit is None else torch.tensor([unit]))
+        Predictions(torch.tensor([logits]), lambda unit=unit: None if unit is None else torch.tensor([unit]))
         for logits, unit in zip(views, nearest, strict=True)
     ]
-    assert vote(torch.tensor([UNSURE]), committee, CommitteeOptions()).accepted.item() == (failing is None)
+    assert accepted() == (failing is None)
     for criterion in ("confidence", "prediction", "prototype"):
-        verdict = vote(torch.tensor([UNSURE]), committee, CommitteeOptions(**{criterion: False}))
-        assert verdict.accepted.item() == (failing in (None, criterion))
-        assert verdict.labels.item() == 0
+        assert accepted(**{criterion: False}) == (failing in (None, criterion))
 
 
-def test_draws_are_of_accepted_images_and_can_be_balanced():
+def test_draws_are_of_accepted_images():
     store, generator = LabelStore(11, 3), torch.Generator().manual_seed(0)
     assert store.draw(4, generator)[1].tolist() == [UNSET] * 4
-    store.replace(torch.tensor([0] * 8 + [1, 1, 2]), accepted=torch.arange(11) < 10)
-    for balanced, share in [(True, 0.5), (False, 0.2)]:
-        store.balanced = balanced
-        images, labels = store.draw(4000, generator)
-        assert set(images.tolist()) == set(range(10))
-        assert labels.float().mean().item() == pytest.approx(share, abs=0.03)
+    store.replace(torch.tensor([0] * 8 + [1, 1, UNSET]))
+    images, labels = store.draw(4000, generator)
+    assert set(images.tolist()) == set(range(10))
+    assert labels.float().mean().item() == pytest.approx(0.2, abs=0.03)
 
 
 def test_one_accepted_image_neither_fills_the_batch_nor_weighs_as_one():
-    store = LabelStore(40, 3, balanced=True)
-    store.replace(torch.ones(40, dtype=torch.long), accepted=torch.arange(40) == 7)
+    store = LabelStore(40, 3)
+    store.replace(torch.where(torch.arange(40) == 7, 1, UNSET))
     images, labels = store.draw(4000, torch.Generator().manual_seed(0))
     assert set(images[labels != UNSET].tolist()) == {7}
     assert set(images.tolist()) == set(range(40))

@@ -8,26 +8,27 @@ from torch import nn
 
 from tcpl_plugin.config import recipes
 from tcpl_plugin.evaluation.selection import mean_similarity
+from tcpl_plugin.labelers.criteria import criteria_met
 from tcpl_plugin.nn.heads import HEADS
 from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, Examples
 from tcpl_plugin.nn.losses.shot import centroid_labels
-from tcpl_plugin.training.builder import build_method
+from tcpl_plugin.training.builder import build_labeler, build_method
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.method import Batch
 from tcpl_plugin.training.optimizers import learning_rate
-from tcpl_plugin.training.passes import consult_committee
 
 
 def built(recipe, **sizes):
     """For two classes, and features of two channels."""
     config = recipes.resolve(recipe, sizes)
     head = HEADS[config.head](2, 2, config.section(config.head))
-    return config, head, build_method(config, Classifier(nn.Identity(), head))
+    labeler = build_labeler(config) if config.pseudo_labels else None
+    return config, head, build_method(config, Classifier(nn.Identity(), head), labeler=labeler)
 
 
-def step(method, parts, **known):
+def step(method, parts, strong_views=(), **known):
     sizes, known = {name: len(part) for name, part in parts.items()}, {k: torch.tensor(v) for k, v in known.items()}
-    _, losses, figures = method(Batch(torch.cat(list(parts.values())), sizes, known))
+    _, losses, figures = method(Batch(torch.cat(list(parts.values())), sizes, known, strong_views))
     return {name: value.item() for name, value in (losses | figures).items()}
 
 
@@ -44,27 +45,30 @@ def two_cells():
 
 
 def tcpl(**changes):
-    """The 1×1 convolution changes nothing. The prototypes are (1, 0), (0.6, 0.8) and (0.8, -0.6), (-1, 0)."""
-    config, head, method = built("tcpl-paper", **{"prototype.per_class": 2, "prototype.channels": 2} | changes)
-    head.convolution.load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
+    """The embedding changes nothing. The prototypes are (1, 0), (0.6, 0.8) and (0.8, -0.6), (-1, 0)."""
+    sizes = {"prototype.per_class": 2, "prototype.channels": 2, "prototype.scale": 1}
+    config, head, method = built("tcpl-paper", **sizes | changes)
+    head.convolution = head.norm = nn.Identity()
     head.prototypes.data = torch.tensor([[[1, 0], [0.6, 0.8]], [[0.8, -0.6], [-1, 0]]])
     return config, head, method
 
 
 def test_tcpl_activations_and_logits():
     output = tcpl()[1](two_cells())
-    assert output.detail[0, 0].flatten().tolist() == pytest.approx([3, 5, 2.4, 0])  # the 5 is of the pooled patch
+    assert output.detail[0].flatten().tolist() == pytest.approx([3, 5, 2.4, 0])  # the 5 is of the pooled patch
     assert output.logits[0].tolist() == pytest.approx([8 - 0.5 * 2.4, 2.4 - 0.5 * 8])
 
 
 def test_tcpl_equations_1_to_3():
-    # (4, -3) has the activations 4, 0, 5, -4, so the logits 3.5, -1; and the best cosines 0.8 and 1.
-    parts = {"source": two_cells(), "target": plain(4, -3), "pseudo_labelled": plain(4, -3)}
-    assert step(tcpl()[2], parts, labels=[0], pseudo_labels=[1]) == pytest.approx(
+    # (4, -3) has the activations 4, 0, 5, -4, so the logits 3.5, -1; and the best cosines 0.8 and 1. Its strong views
+    # are sure of class 0, and so that is its label.
+    parts = {"source": two_cells(), "target": plain(4, -3)}
+    assert step(tcpl()[2], parts, [two_cells() / 2] * 3, labels=[0]) == pytest.approx(
         {
             "source": math.log(1 + math.exp(-8.4)),
-            "pseudo_label": math.log(1 + math.exp(4.5)),
-            "discrimination": 0.88 * math.exp(0.8 + 0.8) / math.exp(1 + 1),
+            "pseudo-labels": 0,
+            "pseudo_label": math.log(1 + math.exp(-4.2)),
+            "discrimination": 0.88 * math.exp(0.8 + 1) / math.exp(1 + 0.8),
             "disentangling": 1e-4 * 4 * 0.5 * 0.5**2,
             "tsallis": (2 - 0.85815**0.9 - 0.14185**0.9) / 0.9 / 2,  # softmax((3.5, -1) / 2.5)
         },
@@ -87,26 +91,18 @@ def test_tcpl_equation_4(eta, prototypes, domains):
 
 
 def test_tcpl_equation_5():
-    class Target:
-        def __len__(self):
-            return 4
-
-        def prefetch(self, rows):
-            pass
-
-        def clean(self, rows):
-            return torch.cat([two_cells(), two_cells(), plain(-1, 0), plain(4, -3)])[rows]
-
-        def strong(self, rows, generator, member):
-            # A quarter of the first has the logits 1.7, -0.4: a confidence of 0.89. (4, -3) is given class 0 with
-            # 0.989, while its most similar prototype is of class 1.
-            return torch.cat([two_cells(), two_cells() / 4, plain(4, -3), plain(4, -3)])[rows]
-
-    config, _, method = tcpl()
-    verdict = consult_committee(method.classifier, Target(), config.committee, 0)
-    assert verdict.labels.tolist() == [0, 0, 1, 0]
-    assert verdict.passed.int().tolist() == [[1, 1, 1], [0, 1, 1], [1, 0, 1], [1, 1, 0]]
-    assert verdict.accepted.tolist() == [True, False, False, False]
+    clean = torch.cat([two_cells(), two_cells(), plain(-1, 0), plain(4, -3)])
+    # A quarter of the first has the logits 1.7, -0.4: a confidence of 0.89. (4, -3) is given class 0 with 0.989, while
+    # its most similar prototype is of class 1.
+    strong = torch.cat([two_cells(), two_cells() / 4, plain(4, -3), plain(4, -3)])
+    config, head, method = tcpl()
+    output = head(clean)
+    _, mask, labels = method.labeler.losses(
+        method._predictions, [strong] * 3, output.logits, output.features, output.features, torch.zeros(4).long()
+    )
+    assert (labels.tolist(), mask.tolist()) == ([0, 0, 1, 0], [1, 0, 0, 0])
+    met = criteria_met(labels, output.logits, [method._predictions(strong)] * 3, config.committee)
+    assert met.int().tolist() == [[1, 1, 1], [0, 1, 1], [1, 0, 1], [1, 1, 0]]
 
 
 def test_tcpl_box_holds_the_top_twentieth():
@@ -128,6 +124,7 @@ def test_tcpl_schedule_is_in_epochs(source_size):
     rates = [learning_rate(config.optimizer, step, config.steps) for step in (50 * epoch - 1, 50 * epoch, 200 * epoch)]
     assert rates == pytest.approx([2e-3, 2e-4, 2e-7])
     assert [250 * point for point in head.projection_points(250)] == pytest.approx(list(range(120, 250)))
+    assert len(head.projection_points(1285)) == 130  # as many, however small the source
 
 
 def idc():

@@ -42,7 +42,7 @@ def test_every_format_has_stored_runs():
 
 def test_no_other_module_names_an_earlier_format():
     package = Path(tcpl_plugin.__file__).parent
-    pattern = re.compile(r"format[ _-][12]\b|release 0\.[12]|\b0\.[12]\.\d", re.IGNORECASE)
+    pattern = re.compile(r"format[ _-][123]\b|release 0\.[123]|\b0\.[123]\.\d", re.IGNORECASE)
     files = [file for suffix in ("py", "yaml") for file in package.rglob(f"*.{suffix}")]
     assert [file.name for file in files if pattern.search(file.read_text(encoding="utf-8"))] == ["migrate.py"]
 

@@ -16,7 +16,7 @@ TRANSFORM = transforms.Compose(
     [transforms.Resize((16, 16)), transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.5] * 3)]
 )
 AUTO = {"refreshes": 1}
-COMMITTEE = {"labeler": "committee", "refreshes": 1, "threshold": 0.3, "views": 1}
+COMMITTEE = {"labeler": "committee", "refreshes": 1, "threshold": 0.3}
 
 
 def build(kind, seed=0, backbone=None, **options):

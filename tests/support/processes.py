@@ -27,3 +27,14 @@ def run_apart(*arguments, output, prepare=None):
     process.join(300)
     process.kill()
     return process.exitcode, output.read_text(errors="replace")
+
+
+def side_by_side(work, count, *arguments):
+    """Call `work(rank, *arguments)` in `count` processes, all of which must succeed."""
+    processes = [_CONTEXT.Process(target=work, args=(rank, *arguments)) for rank in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(300)
+        process.kill()
+    assert [process.exitcode for process in processes] == [0] * count

@@ -11,13 +11,10 @@ from synthetic import TINY, flags
 
 from tcpl_plugin.cli import main
 from tcpl_plugin.runs import train as training
-from tcpl_plugin.training import passes
 from tcpl_plugin.training.training import Callback
 
 source, target, out, backend = sys.argv[1:]
-rank, run_to_end, vote, voted = int(os.environ["RANK"]), training.run_to_end, passes.vote, []
-names = []
-passes.vote = lambda logits, *others: voted.append(len(logits)) or vote(logits, *others)
+rank, run_to_end, names = int(os.environ["RANK"]), training.run_to_end, []
 
 
 class StopOneRank(Callback):
@@ -29,10 +26,10 @@ class StopOneRank(Callback):
 def watch(trainer, *others):
     training = trainer.training
     training.callbacks += [StopOneRank()] * (names[-1] == "stopped")
-    voted.clear()
     run_to_end(trainer, *others)
     state = training.method.state_dict() | training.store.state_dict()
-    seen = {"voted": sum(voted), "images": training.batch().known["images"].tolist()}
+    state = {key: value.clone() for key, value in state.items()}
+    seen = {"images": training.batch().known["images"].tolist()}
     torch.save({"state": state, **seen}, Path(out, f"{names[-1]}-{rank}.pt"))
 
 

@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from loops import AUTO, COMMITTEE, TRANSFORM, Loop, build, register_own_parts
 from safetensors.torch import load_file
 from synthetic import CLASSES, differing, write_domain
+from timm.utils import ModelEmaV2, ModelEmaV3
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
 
@@ -19,16 +22,19 @@ import tcpl_plugin
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.images import open_image
 from tcpl_plugin.data.pixels import StreamedPixels
+from tcpl_plugin.labelers import proposal as proposals
 from tcpl_plugin.labelers.proposal import LABELERS, propose
 from tcpl_plugin.nn.heads import HEADS as REGISTERED_HEADS
 from tcpl_plugin.training import labelling
 
 HEADS = ["DropInClassifier", "PrototypeClassifier", "MemoryBankClassifier"]
 KINDS = HEADS + [name.replace("Classifier", "MDDClassifier") for name in HEADS]
+EMAS = ModelEmaV2, ModelEmaV3
 STORED = Path(__file__).parents[1] / "stored"
 STORED_STATES = {
     "format-1": STORED / "format-1" / "drop-ins.safetensors",
     "format-2": Path(__file__).with_name("drop-ins-2.safetensors"),
+    "format-3": STORED / "format-3" / "drop-ins.safetensors",
 }
 
 
@@ -48,15 +54,6 @@ def test_the_contract(kind):
     if "MDD" in kind:
         classifier.step()
         assert classifier.state_dict()["adversary.reversal.steps"] == 1
-
-
-def test_the_features_for_analysis_owe_nothing_to_the_teacher():
-    classifier, images = build("PrototypeClassifier").eval(), torch.randn(4, 3, 16, 16)
-    extractor = nn.Sequential(classifier.backbone, classifier.pool_layer, classifier.bottleneck)
-    extractor(images).sum().backward()
-    reached = {name.split(".")[1] for name, weight in classifier.named_parameters() if weight.grad is not None}
-    assert "teacher" not in reached
-    assert len(reached - {"network"}) > 0
 
 
 def through_a_file(state):
@@ -80,33 +77,69 @@ def test_one_added_line_gives_a_model_that_is_tied_to_its_images_and_can_be_stor
 
 def test_a_loop_that_ignores_our_losses_gets_them_at_weight_one(source, target):
     gradients = []
-    for weight in (1, -3):
-        loop = Loop(build("PrototypeClassifier"), source, target)
+    for weight in (0, 1, 2):
+        loop = Loop(build("PrototypeClassifier"), source, target, labeler=AUTO)
         (weight * loop.loss()).backward()
-        gradients.append(loop.gradients())
-    assert gradients[0]["head.prototypes"].any()
-    assert all(name.startswith(("head.teacher", "backbone")) for name in differing(*gradients))
+        gradients.append(loop.gradients()["head.prototypes"])
+    assert gradients[0].any()
+    torch.testing.assert_close(gradients[2] - gradients[1], gradients[1] - gradients[0])
+
+
+@pytest.mark.parametrize("takes_them", [False, True])
+@pytest.mark.parametrize("kind", HEADS)
+def test_two_forward_passes_before_one_backward_pass(kind, takes_them, source, target):
+    apart, together = (Loop(build(kind), source, target, steps=20, labeler=AUTO) for _ in range(2))
+    for _ in range(2):
+        apart.loss().backward()
+    loss = together.loss() + together.loss()
+    (loss + together.classifier.extra_loss() if takes_them else loss).backward()
+    torch.testing.assert_close(together.gradients(), apart.gradients())
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_averages_made_before_or_after_attaching_follow_it(kind, source, target):
+    def averages():
+        return [(AveragedModel(classifier), "update_parameters"), *((ema(classifier, 0.5), "update") for ema in EMAS)]
+
+    classifier = build(kind, finetune=False)
+    followers = averages()
+    loop = Loop(classifier, source, target, steps=60, labeler=AUTO)
+    followers += averages()
+    for step in range(60):
+        loop.run(1)
+        if step % 20 == 19:
+            loop.scores()
+        for follower, update in followers:
+            getattr(follower, update)(classifier)
+    for follower, _ in followers[1:3] + followers[4:]:
+        agreed = follower.module.eval()(loop.target_images).argmax(1) == loop.scores().argmax(1)
+        assert agreed.float().mean() > 0.9
+
+
+def test_a_batch_that_was_mixed_in_place_is_an_error(source, target):
+    loop = Loop(build("PrototypeClassifier"), source, target).run(1)
+    images, _ = timm.data.Mixup(num_classes=3)(*next(loop.batches))
+    with pytest.raises(TcplError, match="just as it was drawn"):
+        loop.classifier(images)
+
+
+def test_a_pickled_classifier_goes_on_from_its_step(source, target):
+    loop = Loop(build("PrototypeClassifier"), source, target, steps=12, labeler=AUTO).run(8)
+    again = Loop(pickle.loads(pickle.dumps(loop.classifier)), source, target, steps=12, labeler=AUTO, first=8)
+    assert differing(*(one.run(1).classifier.state_dict() for one in (loop, again))) == []
 
 
 @pytest.mark.parametrize("scale", [0, 1 / 8, 1])
 def test_extra_loss_follows_the_loops_scaling(scale, source, target):
-    hidden, taken = (Loop(build("PrototypeClassifier"), source, target) for _ in range(2))
+    hidden, taken = (Loop(build("PrototypeClassifier"), source, target, labeler=AUTO) for _ in range(2))
     hidden.loss().backward()
     (scale * (taken.loss() + taken.classifier.extra_loss())).backward()
     torch.testing.assert_close(taken.gradients(), {name: scale * value for name, value in hidden.gradients().items()})
     assert taken.classifier.extra_loss() == 0
 
 
-def test_our_losses_on_a_target_count_in_a_loop_that_uses_only_its_features(source, target):
-    """As in dan.py, which shows the target in a call of its own."""
-    loop = Loop(build("PrototypeClassifier"), source, target)
-    loop.classifier(next(loop.batches)[0])
-    (0 * loop.classifier(loop.target_images)[1].sum()).backward()
-    assert loop.gradients()["head.prototypes"].any()
-
-
 def test_fp16_needs_extra_loss(source, target):
-    loop = Loop(build("PrototypeClassifier"), source, target)
+    loop = Loop(build("PrototypeClassifier"), source, target, labeler=AUTO)
     with torch.autocast("cpu", torch.float16):
         whole = loop.loss() + loop.classifier.extra_loss()
     whole.backward()
@@ -139,7 +172,7 @@ def test_a_state_dict_resumes_the_step_and_the_pseudo_labels(source, target, lab
     settings = {"steps": 6, "labeler": labeler}
     whole = Loop(build("PrototypeClassifier"), source, target, **settings).run(4)
     state = through_a_file(whole.classifier.state_dict())
-    assert (state["progress.step"], state["progress.store.accepted"].any()) == (4, True)
+    assert (state["progress.step"], state["progress.labeler.queue.accepted"].any()) == (4, True)
     classifier = build("PrototypeClassifier", seed=1)
     if load_first:
         classifier.load_state_dict(state)
@@ -181,7 +214,7 @@ def test_an_attached_classifier_can_be_copied_and_pickled(kind, source, target):
 )
 @pytest.mark.parametrize("version", STORED_STATES)
 def test_a_stored_state_dict_predicts_as_it_did(kind, options, version):
-    """Releases 0.1.1 and 0.2.0 trained these for ten steps, and stored their scores on the target beside them."""
+    """Releases 0.1.1, 0.2.0 and 0.3.0 trained these for ten steps, and stored their scores on the target beside them."""
     stored = load_file(STORED_STATES[version])
     state = {key.partition("/")[2]: value for key, value in stored.items() if key.startswith(kind)}
     images = torch.stack([image for image, _ in ImageFolder(STORED / version / "target", TRANSFORM)])
@@ -235,37 +268,25 @@ def registered(monkeypatch):
 @pytest.mark.usefixtures("registered")
 def test_a_users_head_and_labeler(kind, source, target, tmp_path):
     loop = Loop(build(kind, head="plain"), source, target, labeler={"labeler": "all-last"}).run()
-    assert loop.classifier.state_dict()["progress.store.answers"].tolist() == [2] * 24
+    assert set(loop.classifier.state_dict()["progress.labeler.queue.anchor_labels"].tolist()) == {-1, 2}
     assert loop.classifier.save(tmp_path / "run")["labeler"] == "all-last"
     torch.testing.assert_close(load(tmp_path / "run").model(loop.target_images), loop.scores(), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
-    ("options", "balanced", "tsallis"),
+    ("options", "terms"),
     [
-        ({}, False, False),
-        ({"class_shares": "even"}, True, True),
-        ({"balanced": True}, True, False),
-        ({"tsallis": {"weight": 0.5}}, False, True),
+        ({}, {"pseudo_label", "consistency", "contrastive"}),
+        ({"threshold": 0.97, "views": 3, "balanced": True}, {"pseudo_label", "consistency", "contrastive"}),
+        ({"recipe": "tcpl-paper"}, {"pseudo_label", "tsallis"}),
+        ({"tsallis": {"weight": 0.5}, "contrastive_weight": 0}, {"pseudo_label", "consistency", "tsallis"}),
     ],
 )
-def test_the_committee_forces_even_classes_only_when_asked(source, target, options, balanced, tsallis):
-    classifier, labeler = build("PrototypeClassifier"), tcpl_plugin.ConsistencyPseudoLabeler
-    classifier.attach(
-        DataLoader(ImageFolder(source, TRANSFORM), 8), TRANSFORM, 4, labeler(ImageFolder(target), **options)
-    )
-    training = classifier._attachment.training
-    assert training.store.criteria == ("confidence", "prediction", "prototype")
-    assert (training.store.balanced, "tsallis" in training.method.terms) == (balanced, tsallis)
-
-
-def test_an_option_of_the_other_labeler_is_refused():
-    with pytest.raises(TcplError, match="'auto' has no option 'threshold'"):
-        tcpl_plugin.PseudoLabeler([], threshold=0.9)
-    with pytest.raises(TcplError, match="use PseudoLabeler"):
-        tcpl_plugin.ConsistencyPseudoLabeler([], labeler="spl")
-    with pytest.raises(TcplError, match="labeler is 'nobody'"):
-        tcpl_plugin.PseudoLabeler([], "nobody")
+def test_attach_calls_the_labeler_that_it_is_given(source, target, options, terms):
+    loop = Loop(build("PrototypeClassifier"), source, target, labeler={"labeler": "committee"} | options).run()
+    (record,) = loop.classifier.eval().attachment.training.records
+    assert record["losses"].keys() == terms | {"source"}
+    assert len(record["accepted_by_class"]) == 3
 
 
 def test_images_of_no_known_class_are_kept_out_of_self_training_and_called_unknown(
@@ -277,10 +298,12 @@ def test_images_of_no_known_class_are_kept_out_of_self_training_and_called_unkno
         proposal = propose(*arguments, **options | {"unknown": False})
         return proposal._replace(labels=proposal.labels + (proposal.labels == 2))
 
-    monkeypatch.setattr(labelling, "propose", last_class_is_unknown)
-    loop = Loop(build("MemoryBankClassifier"), source, target, labeler=AUTO, unknown=True, image_cache_gib=0)
-    assert loop.run(1).classifier.state_dict()["progress.store.accepted"].sum() == 16
-    assert isinstance(loop.classifier._attachment.training.target.pixels, StreamedPixels)
+    for module in (labelling, proposals):
+        monkeypatch.setattr(module, "propose", last_class_is_unknown)
+    loop = Loop(build("MemoryBankClassifier"), source, target, 60, labeler=AUTO, unknown=True, image_cache_gib=0).run()
+    counts = loop.classifier.attachment.method.labeler.accepted_counts(3)
+    assert counts[2] == 0 < min(counts[:2])
+    assert isinstance(loop.classifier.attachment.training.target.pixels, StreamedPixels)
     loop.classifier.save(tmp_path / "run")
     for model in (loop.classifier, load(tmp_path / "run")):
         assert [why.label == "(unknown)" for why in model.explain(target)] == [False] * 16 + [True] * 8
@@ -296,20 +319,12 @@ def test_the_targets_batch_before_the_sources_is_an_error(source, target, in_one
 
 
 def test_mistakes_in_attaching_are_named(source, target):
-    with pytest.raises(TcplError, match="Call `attach` first"):
+    with pytest.raises(TcplError, match="Call `project` or `attach` first"):
         build("MemoryBankClassifier").explain(target)
     with pytest.raises(TcplError, match="Did you mean 'unknown'"):
         Loop(build("MemoryBankClassifier"), source, target, unknwon=True)
     with pytest.raises(TcplError, match="a pseudo-labeler or target="):
         Loop(build("MemoryBankClassifier"), source, target, unknown=True)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_forgetting_to_attach_is_not_silent(kind):
-    classifier = build(kind)
-    classifier(torch.randn(4, 3, 16, 16))
-    with pytest.warns(UserWarning, match="trained without `attach`"):
-        classifier.eval()
 
 
 def test_forgetting_the_returned_iterator_is_not_silent(source):

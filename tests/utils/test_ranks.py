@@ -31,6 +31,5 @@ def test_two_ranks_share_the_work_and_end_with_one_state(source, tmp_path, backe
         assert differing(first["state"], second["state"]) == []
         assert first["state"]["accepted"].any()
         assert first["images"] != second["images"]
-        assert max(first["voted"], second["voted"]) < 2 * 75  # two refreshes
         assert len(load(tmp_path / head).explain(target / "mug")) == 25
     assert differing(tmp_path / "stopped", tmp_path / "memory") == []
