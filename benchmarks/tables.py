@@ -24,7 +24,7 @@ from tcpl_plugin.compare.methods import BASELINE, GROUPS
 from tcpl_plugin.config import recipes
 from tcpl_plugin.data.domains import Domain, read_domain
 from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.training.builder import build_method, build_training
+from tcpl_plugin.training.builder import build_labeler, build_method, build_training
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone
 from tcpl_plugin.training.labelling import Labelling
@@ -112,7 +112,9 @@ def measure(_: Path, data: Path, task: Task, cell: Cell) -> dict[str, float]:
     torch.manual_seed(config.seed)
     head = HEADS[config.head](_backbone()[1].out_features, int(labels.max()) + 1, config.section(config.head))
     classifier = Classifier(nn.Identity(), head)
-    training = build_training(config, build_method(config, classifier), source, labels, target)
+    labeler = build_labeler(config, config.seed) if config.uses_committee else None
+    method = build_method(config, classifier, labeler=labeler, target_size=len(target))
+    training = build_training(config, method, source, labels, target)
     if not config.pseudo_labels or config.uses_committee:  # it would only take a baseline, for the verdict
         training.callbacks = [callback for callback in training.callbacks if not isinstance(callback, Labelling)]
     trainer = Trainer(training, config, pretrained=True)

@@ -2,7 +2,7 @@
 
 from tcpl_plugin.utils.lazy import lazy_names
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _MODULE_OF = {
     "train": "runs.train",
@@ -10,7 +10,7 @@ _MODULE_OF = {
     "main": "cli",
     "TcplError": "utils.errors",
     "Callback": "training.training",
-    "Loss": "nn.losses",
+    "Loss": "nn.losses.base",
     "Head": "nn.heads",
     "Options": "utils.options",
     "register_loss": "config.extending",

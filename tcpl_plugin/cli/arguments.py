@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 import yaml
 
 from tcpl_plugin.config.settings import LAYOUT_KEYS, setting_fields
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 
 if TYPE_CHECKING:
     from tcpl_plugin.runs.reader import StoredRun

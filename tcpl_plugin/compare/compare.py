@@ -19,7 +19,7 @@ from tcpl_plugin.compare.zero_shot import zero_shot
 from tcpl_plugin.config.settings import DATA_KEYS, several
 from tcpl_plugin.labelers.proposal import LABELERS
 from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.report.comparison import FILES, write_comparison
 from tcpl_plugin.runs.folder import LOCK_NAME
 from tcpl_plugin.runs.identity import check_unchanged, identity

@@ -10,7 +10,7 @@ import yaml
 from tcpl_plugin.compare.zero_shot import ZERO_SHOT
 from tcpl_plugin.config import recipes
 from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.utils.errors import TcplError, suggestion
 
 BASELINE = "source-only"

@@ -11,7 +11,8 @@ from tcpl_plugin.config.recipes import recipe_names
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.labelers.proposal import AUTO, LABELERS, Labeler
 from tcpl_plugin.nn.heads import HEADS, Head
-from tcpl_plugin.nn.losses import LOSSES, Loss
+from tcpl_plugin.nn.losses.base import Loss
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.options import Options
 from tcpl_plugin.utils.registry import Registry

@@ -17,7 +17,7 @@ from tcpl_plugin.labelers.criteria import CommitteeOptions
 from tcpl_plugin.labelers.proposal import AUTO, LABELERS
 from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.nn.losses.tsallis import TsallisOptions
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.utils.options import Options

@@ -19,6 +19,8 @@ class CommitteeOptions(Options):
     """The share of each class's labels, the surest, that may be accepted."""
     augmentation: Literal["distort", "fixmatch"] = "distort"
     """A strong view is one warp and one change of colour, or as published FixMatch's."""
+    source_share: float = Field(default=0.5, ge=0, le=1)
+    """The share of each source batch that is given strong views too, so that they are also seen with true labels."""
     views: int = Field(default=1, ge=1)
     """Strong views that vote on each image (q)."""
     threshold: float = Field(default=0, ge=0, lt=1)

@@ -21,6 +21,7 @@ from tcpl_plugin.utils.sampling import UNSET, generator_for
 TCPL_PAPER = {
     "proposer": "model",
     "augmentation": "fixmatch",
+    "source_share": 0,
     "views": 3,
     "threshold": 0.97,
     "prototype": True,
@@ -150,16 +151,21 @@ class ConsistencyPseudoLabeler(nn.Module):
         self._counters = [seed, steps + 1, proposed_at]
         self.counters.copy_(torch.tensor(self._counters), non_blocking=self.counters.is_cuda)
 
-    @torch.no_grad()
-    def strong_views(self, inputs: Tensor) -> list[Tensor]:
-        """The committee's views of a batch. They depend only on the seed, the step and the rank."""
-        seed, steps, _ = self._counters
-        rank = distributed.get_rank() if ranks.in_process_group() else 0
-        generator = generator_for(seed, f"strong views {rank}", steps)
-        view = fixmatch_view if self.options.augmentation == "fixmatch" else distorted_view
-        with torch.autocast(inputs.device.type, enabled=False):
-            views = [view(inputs.float(), self.augment, generator) for _ in range(self.options.views)]
-        return [torch.empty_like(inputs).copy_(one) for one in views]  # in the batch's own type and layout
+    def augment_source(self, x_s: Tensor) -> Tensor:
+        """The source's batch (B, C, H, W), with half of its images replaced by strong views. Using it is optional.
+
+        Args:
+            x_s: As the classifier would take it.
+
+        Example:
+            y, f = classifier(torch.cat([labeler.augment_source(x_s), x_t]))
+        """
+        count = int(self.options.source_share * len(x_s))
+        return torch.cat([*self._views(x_s[:count], "source", 1), x_s[count:]]) if count else x_s
+
+    def strong_views(self, x_t: Tensor) -> list[Tensor]:
+        """The committee's views of a batch."""
+        return self._views(x_t, "target", self.options.views)
 
     def losses(
         self,
@@ -201,6 +207,17 @@ class ConsistencyPseudoLabeler(nn.Module):
     def fit_schedule(self, steps: int, refreshes: int | None) -> None:
         """For a loop whose length is known: ask the proposer `refreshes` times, and by default often in a short one."""
         self.interval = max(1, min(INTERVAL, steps // 8) if refreshes is None else steps // (refreshes + 1))
+
+    @torch.no_grad()
+    def _views(self, inputs: Tensor, domain: str, count: int) -> list[Tensor]:
+        """They depend only on the seed, the step and the rank."""
+        seed, steps, _ = self._counters
+        rank = distributed.get_rank() if ranks.in_process_group() else 0
+        generator = generator_for(seed, f"{domain} views {rank}", steps)
+        view = fixmatch_view if self.options.augmentation == "fixmatch" else distorted_view
+        with torch.autocast(inputs.device.type, enabled=False):
+            views = [view(inputs.float(), self.augment, generator) for _ in range(count)]
+        return [torch.empty_like(inputs).copy_(one) for one in views]  # in the batch's own type and layout
 
     def _proposal(self, y_t: Tensor, f_t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's label, the proposer's confidence in it or 0 for none, and whether it is of a known class."""

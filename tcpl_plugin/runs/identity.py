@@ -8,7 +8,7 @@ from tcpl_plugin.backbones import fingerprint
 from tcpl_plugin.backbones.own import GIVEN
 from tcpl_plugin.config.settings import DATA_KEYS, Config, flattened
 from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.errors import TcplError, bulleted

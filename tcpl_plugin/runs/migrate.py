@@ -32,6 +32,7 @@ _HEAD_DEFAULTS_OF_3 = {"prototype.channels": 128, "prototype.scale": 7, "memory.
 _COMMITTEE_OF_3 = {
     "committee.proposer": "model",
     "committee.augmentation": "fixmatch",
+    "committee.source_share": 0,
     "committee.views": 3,
     "committee.threshold": 0.97,
     "committee.prototype": True,

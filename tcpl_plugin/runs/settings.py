@@ -9,7 +9,7 @@ from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import Config, build_config, check_keys
 from tcpl_plugin.labelers.proposal import AUTO, LABELERS
 from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.runs.folder import CONFIG_HEADING, RUN_OUTPUT, RunFolder
 from tcpl_plugin.runs.migrate import migrate
 from tcpl_plugin.utils.errors import TcplError, damaged

@@ -4,7 +4,7 @@ from typing import Any
 
 from tcpl_plugin.config.settings import READING_KEYS, Config, build_config, flattened
 from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.runs.settings import resolve
 from tcpl_plugin.utils.errors import TcplError
 

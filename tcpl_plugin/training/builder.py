@@ -9,9 +9,9 @@ from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.views import Views
 from tcpl_plugin.labelers.store import LabelStore
 from tcpl_plugin.nn.heads.linear import LinearHead
-from tcpl_plugin.nn.losses import LOSSES, Loss
-from tcpl_plugin.nn.losses.base import LossOptions
+from tcpl_plugin.nn.losses.base import Loss, LossOptions
 from tcpl_plugin.nn.losses.cross_entropy import PseudoLabelCrossEntropy, SourceCrossEntropy
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.nn.pseudo_labeler import ConsistencyPseudoLabeler
 from tcpl_plugin.training.callbacks import Projection
 from tcpl_plugin.training.centroid_labels import CentroidLabels

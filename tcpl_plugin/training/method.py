@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tcpl_plugin.labelers.criteria import Predictions
 from tcpl_plugin.nn.heads.base import HeadOutput, Step
-from tcpl_plugin.nn.losses import Loss
+from tcpl_plugin.nn.losses.base import Loss
 from tcpl_plugin.nn.pseudo_labeler import ConsistencyPseudoLabeler, running_statistics_kept
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.errors import TcplError

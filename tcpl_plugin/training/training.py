@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tcpl_plugin.data.views import Views
 from tcpl_plugin.labelers.store import LabelStore
+from tcpl_plugin.nn.pseudo_labeler import ConsistencyPseudoLabeler
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.method import PSEUDO_LABELS, Batch, Method
 from tcpl_plugin.utils import ranks
@@ -130,7 +131,12 @@ class Training:
                 known |= {"target_images": images} if labels is None else {"labels": labels, "images": images}
         sizes = {name: len(part if isinstance(part, Tensor) else part.pooled) for name, part in parts.items()}
         self._target_images = known.get("target_images")
-        strong_views = self._strong_views(parts["target"]) if {"source", "target"} <= parts.keys() else []
+        strong_views: list[Encoded] = []
+        if (labeler := self.method.labeler) is not None and {"source", "target"} <= parts.keys():
+            if isinstance(parts["source"], Tensor) and self.source_view == "weak":
+                parts["source"] = labeler.augment_source(parts["source"])
+            labeler.begin_step(self.store.num_classes)
+            strong_views = self._strong_views(labeler, parts["target"])
         known = {name: send(values, self.device) for name, values in known.items()}
         return Batch(concatenated(list(parts.values())), sizes, known, strong_views)
 
@@ -180,11 +186,8 @@ class Training:
         if not torch.stack([parameter.isfinite().all() for parameter in self.method.parameters()]).all():
             raise diverged(f"The weights stopped being finite by step {self.steps_done}")
 
-    def _strong_views(self, inputs: Encoded) -> list[Encoded]:
-        """Begin the pseudo-labeler's step. Cached features cannot be augmented, so their views are cached too."""
-        if (labeler := self.method.labeler) is None:
-            return []
-        labeler.begin_step(self.store.num_classes)
+    def _strong_views(self, labeler: ConsistencyPseudoLabeler, inputs: Encoded) -> list[Encoded]:
+        """Cached features cannot be augmented, so their views are cached too."""
         if self.pseudo_label_view == "weak":
             return [inputs]
         if isinstance(inputs, Tensor):

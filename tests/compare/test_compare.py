@@ -19,7 +19,7 @@ from tcpl_plugin.compare import zero_shot
 from tcpl_plugin.compare.grid import plan
 from tcpl_plugin.compare.shapes import kept_rows
 from tcpl_plugin.config.settings import flattened
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.report.comparison import write_comparison
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.settings import stored

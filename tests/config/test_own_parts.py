@@ -14,7 +14,7 @@ from tcpl_plugin import TcplError, load, nn, register_head, register_loss
 from tcpl_plugin.config import recipes
 from tcpl_plugin.labelers.proposal import LABELERS
 from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.utils import registry
 

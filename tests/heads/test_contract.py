@@ -8,7 +8,7 @@ from torch import nn
 from tcpl_plugin import load
 from tcpl_plugin.config import recipes
 from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses import LOSSES
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.runs import train as training
 from tcpl_plugin.runs.reader import StoredRun
 

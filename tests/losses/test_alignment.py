@@ -11,8 +11,8 @@ from torch import nn
 
 from tcpl_plugin import register
 from tcpl_plugin.nn.heads.base import HeadOutput
-from tcpl_plugin.nn.losses import LOSSES
 from tcpl_plugin.nn.losses.mdd import disparity_loss
+from tcpl_plugin.nn.losses.registry import LOSSES
 from tcpl_plugin.nn.losses.tsallis import tsallis_entropy
 
 BATCH, WIDTH, CLASSES, HIDDEN, STEP = 8, 6, 5, 16, 700

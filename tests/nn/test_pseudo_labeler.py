@@ -98,3 +98,10 @@ def test_any_registered_labeler_proposes(monkeypatch):
 def test_an_unknown_option_is_named():
     with pytest.raises(TcplError, match=r"Did you mean 'committee\.threshold'"):
         ConsistencyPseudoLabeler(treshold=0.9)
+
+
+def test_half_of_the_source_is_given_strong_views_unless_the_paper_is_followed():
+    images = torch.randn(6, 3, 8, 12)
+    changed = (ConsistencyPseudoLabeler().augment_source(images) != images).flatten(1).any(1)
+    assert changed.tolist() == [True] * 3 + [False] * 3
+    assert torch.equal(ConsistencyPseudoLabeler(recipe="tcpl-paper").augment_source(images), images)

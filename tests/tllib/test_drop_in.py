@@ -214,7 +214,7 @@ def test_an_attached_classifier_can_be_copied_and_pickled(kind, source, target):
 )
 @pytest.mark.parametrize("version", STORED_STATES)
 def test_a_stored_state_dict_predicts_as_it_did(kind, options, version):
-    """Releases 0.1.1, 0.2.0 and 0.3.0 trained these for ten steps, and stored their scores on the target beside them."""
+    """Releases 0.1.1, 0.2.0 and 0.3.0 trained these for ten steps, and stored their scores on the target too."""
     stored = load_file(STORED_STATES[version])
     state = {key.partition("/")[2]: value for key, value in stored.items() if key.startswith(kind)}
     images = torch.stack([image for image, _ in ImageFolder(STORED / version / "target", TRANSFORM)])

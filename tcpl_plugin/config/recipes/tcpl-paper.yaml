@@ -24,6 +24,7 @@ prototype:
 committee:
   proposer: model
   augmentation: fixmatch
+  source_share: 0
   views: 3
   threshold: 0.97
   prototype: on
