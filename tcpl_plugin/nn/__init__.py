@@ -23,6 +23,7 @@ _MODULE_OF = {
     "Dann": "losses.dann",
     "Mcc": "losses.mcc",
     "Mdd": "losses.mdd",
+    "disparity_loss": "losses.mdd",
     "Shot": "losses.shot",
     "Tsallis": "losses.tsallis",
 }

@@ -62,11 +62,12 @@ def test_own_loss_in_a_script_of_tllib(checkout, source, target, tmp_path):
     assert RunFolder(tmp_path / "log").read_log()[-1]["losses"]["alignment"] > 0
 
 
-def test_own_loop(example, source, target, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["own", "dann", "cdan", "mdd"])
+def test_loops(example, source, target, tmp_path, monkeypatch, name):
     create, small = timm.create_model, {"pretrained_cfg_overlay": {"input_size": (3, 64, 64)}}
     tiny = create("test_resnet", **small)
     monkeypatch.setattr(timm, "create_model", lambda name, **rest: tiny if "resnet18" in name else create(name, **rest))
-    assert "Verdict: " in example("own_loop.py", source, target, tmp_path, 25)
+    assert ("Verdict: " if name == "own" else "Accuracy: ") in example(f"{name}_loop.py", source, target, tmp_path, 25)
     assert tcpl_plugin.load(tmp_path).evaluate(source)["accuracy"] > 80
 
 

@@ -2,7 +2,10 @@
 
 import multiprocessing
 import os
+import signal
 import sys
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tcpl_plugin.runs.train", "tcpl_plugin.cli.tllib", "torch._dynamo"])
@@ -38,3 +41,9 @@ def side_by_side(work, count, *arguments):
         process.join(300)
         process.kill()
     assert [process.exitcode for process in processes] == [0] * count
+
+
+def kill_at(step):
+    """Have this process killed once any optimizer has taken that many steps."""
+    steps = iter(range(1, step))
+    register_optimizer_step_post_hook(lambda *_: next(steps, None) or os.kill(os.getpid(), signal.SIGKILL))

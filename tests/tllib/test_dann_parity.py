@@ -98,12 +98,11 @@ def test_the_same_batches_give_the_same_weights_and_statistics(script, assembled
 
 @pytest.mark.parametrize(
     "labeler",
-    [{"refreshes": 2}, {"refreshes": 2, "confidence": False, "prediction": False, "prototype": False}],
+    [{"refreshes": 2}, {"proposer": "model", "prediction": False}],
     ids=["auto", "committee"],
 )
 def test_so_they_do_with_prototypes_and_pseudo_labels(script, assembled, labeler):
     augment = {"crop": "centre", "flip": False}  # so that a weak view is what the loop's transform gives
-    name = "committee" if "confidence" in labeler else "auto"
     ours = flattened({"head": "prototype", "pseudo_labels": True, "committee": labeler, "augment": augment})
     assembly = assembled("dann", steps=STEPS, pretrained=True, **ours)
     trainer, training, transform = assembly.trainer, assembly.trainer.training, assembly.preprocessing
@@ -117,7 +116,7 @@ def test_so_they_do_with_prototypes_and_pseudo_labels(script, assembled, labeler
     )
     drawn = [training.drawn(step) for step in range(STEPS)]
     loader = DataLoader(source, batch_sampler=[parts["source"][0].tolist() for parts in drawn])
-    batches = model.attach(loader, transform, STEPS, PseudoLabeler(target, name, **labeler, augment=augment))
+    batches = model.attach(loader, transform, STEPS, PseudoLabeler(target, seed=0, **labeler, augment=augment))
     their_training(
         script, model, domain_loss, batches, [(training.target.clean(parts["target"][0]),) for parts in drawn]
     )

@@ -1,7 +1,6 @@
 """`tcpl tllib` from end to end, on a script and a stand-in for tllib of our own. None of this needs a checkout."""
 
 import errno
-import os
 import re
 import shutil
 import signal
@@ -13,9 +12,8 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from processes import run_apart
+from processes import kill_at, run_apart
 from synthetic import CLASSES, contents, differing, read_json
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tcpl_plugin import load
 from tcpl_plugin.data.images import open_image
@@ -53,11 +51,6 @@ def checkpoint(log, name="latest"):
 
 def latest_accuracy(printed):
     return float(re.search(r"latest_acc1 = ([\d.]+)", printed)[1])
-
-
-def kill_at(step):
-    steps = iter(range(1, step))
-    register_optimizer_step_post_hook(lambda *_: next(steps, None) or os.kill(os.getpid(), signal.SIGKILL))
 
 
 def test_the_run_records_what_was_used_and_names_classes_by_their_folders(launch, target, tmp_path):

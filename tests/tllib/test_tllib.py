@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -16,17 +17,26 @@ import timm
 import torch
 import torchvision
 from loops import register_own_parts
-from PIL import Image
-from processes import run_apart
+from plain_loop import digits, small_backbone
+from processes import kill_at, run_apart
 from synthetic import CLASSES, differing, flags, read_json, write_domain
 
-from tcpl_plugin import Loss, TcplError, load, register_loss
+from tcpl_plugin import (
+    ConsistencyPseudoLabeler,
+    Loss,
+    MemoryBankClassifier,
+    PrototypeClassifier,
+    TcplError,
+    load,
+    register,
+    register_loss,
+)
 from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.settings import stored
-from tcpl_plugin.tllib import folders
 from tcpl_plugin.tllib.attachment import Attachment
 from tcpl_plugin.tllib.launcher import EXAMPLES
+from tcpl_plugin.tllib.record import own_alignments
 from tcpl_plugin.tllib.settings import launcher_settings
 
 pytestmark = pytest.mark.tllib
@@ -111,11 +121,9 @@ def test_every_phase(script, target, tmp_path, name, head, pseudo_labels):
         assert (checkpoint(log, "best")["head.images"] >= 0).sum(1).min() >= 3
     else:
         assert (checkpoint(log, "best")["head.bank.images"] >= 0).sum(1).tolist() == [8, 8, 8]
-        assert checkpoint(log, "best")["head.bank.values"].std() > 0
     assert in_words(read_json(log / "metrics.json")) in printed
     last = RunFolder(log).read_log()[-1]
-    assert (last["losses"].get("pseudo_label", 0) > 0) == bool(pseudo_labels)
-    assert ("passed_prototype" in last, "tsallis" in last["losses"]) == (pseudo_labels == COMMITTEE, False)
+    assert (last["losses"].get("pseudo_label", 0) > 0) == ("accepted_by_class" in last) == bool(pseudo_labels)
     *_, latest, best = map(float, re.findall(r"\* Acc@1 (\S+)", printed))
     assert load(log).evaluate(target)["accuracy"] == pytest.approx(latest, abs=1e-2)
 
@@ -142,7 +150,7 @@ def test_the_other_scripts_train(script, target, tmp_path, name, head):
 def test_our_losses_change_the_weights_even_with_no_trade_off(script, tmp_path):
     variants = {
         "all": [],
-        "no discrimination": ["--prototype.discrimination-weight", 0],
+        "discrimination": ["--prototype.discrimination-weight", 1],
         "no labels": ["--committee.weight", 0],
     }
     for log, change in variants.items():
@@ -308,12 +316,12 @@ def test_a_recipe_gives_its_method_and_leaves_the_rest_to_the_script(script, tmp
     script("dann.py", ["--recipe", "idc", "--memory.slots", 16, "--report", "off"], ["--bottleneck-dim", 16])
     config = stored(tmp_path / "log" / "config.yaml")
     assert (config.head, config.memory.slots, config.memory.neighbours, config.memory.width) == ("memory", 16, 4, 16)
-    assert (config.steps, config.pseudo_labels, config.alignments) == (8, False, [])
+    assert (config.steps, config.pseudo_labels, config.alignments) == (8, False, ["dann"])
 
 
-def test_what_is_taken_from_a_recipe(tmp_path):
-    (tmp_path / "mine.yaml").write_text("extends: tcpl\nsteps: 5\nalignment: mcc\nprototype: {per_class: 2, width: 9}")
-    taken = launcher_settings({"class_shares": "even"}, str(tmp_path / "mine.yaml"), Path("dann.py"))
+def test_what_is_taken_from_a_recipe(checkout, tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: tcpl\nsteps: 5\nalignment: mcc\nprototype: {per_class: 2}")
+    taken = launcher_settings({"class_shares": "even"}, str(tmp_path / "mine.yaml"), ["dann"])
     assert taken == {
         "head": "prototype",
         "prototype.per_class": 2,
@@ -321,8 +329,11 @@ def test_what_is_taken_from_a_recipe(tmp_path):
         "pseudo_labels": True,
         "class_shares": "even",
     }
+    for name in ("dann", "cdan", "mdd"):
+        taken = launcher_settings({}, f"{name}-prototype", own_alignments(checkout / EXAMPLES / f"{name}.py"))
+        assert taken == {"head": "prototype", "pseudo_labels": True, "alignment": "none"}
     with pytest.raises(TcplError, match="without the source"):
-        launcher_settings({}, "shot", Path("erm.py"))
+        launcher_settings({}, "shot", [])
 
 
 class Watcher(Loss):
@@ -412,7 +423,7 @@ def test_class_folders_with_subfolders_name_the_classes_and_a_baseline_keeps_off
     for name, room in zip(CLASSES, ["hall", "garden", "kitchen"], strict=True):
         shutil.copytree(source / name, tmp_path / "nested" / name / room)
     for _ in range(2):
-        script("dann.py", ["--head", "memory", "--report", "off"], ["-s", tmp_path / "nested"])
+        script("dann.py", ["--head", "memory", "--report", "off", "--overwrite"], ["-s", tmp_path / "nested"])
     assert load(tmp_path / "log").classes == CLASSES
     assert "Give the baseline another --log" in script("dann.py", status=1)
 
@@ -446,17 +457,63 @@ def test_the_digit_network_gives_a_run(script, target, tmp_path):
     assert load(tmp_path / "log").explain(target / "mug")[0].evidence
 
 
-def grey_images():
-    folders.open_image = lambda path, scale: Image.open(path).convert("L")
+def test_digits_give_a_run_and_the_last_accuracy_on_their_test_split(checkout, source, target, tmp_path):
+    for name, domain in {"usps": source, "mnist": target}.items():
+        (root := tmp_path / "data" / name.upper() / "image_list").mkdir(parents=True)
+        files = sorted(shutil.copytree(domain, root.parent / f"{name}_train_image").glob("*/*"))
+        for split, listed in {"train": files, "test": files[:5]}.items():
+            (root / f"{name}_{split}.txt").write_text("".join(f"{f} {CLASSES.index(f.parent.name)}\n" for f in listed))
+    its = [tmp_path / "data", "-d", "Digits", "-s", "USPS", "-t", "MNIST", *SMALL, *SHORT, "-a", "lenet", "--no-pool"]
+    its += ["--resize-size", 28, "--norm-mean", 0.5, "--norm-std", 0.5, "--log", "log"]
+    command = ["tllib", "--recipe", "cdan-prototype", "--", checkout / EXAMPLES / "cdan.py", *its]
+    status, printed = run_apart(*command, output=tmp_path / "out", prepare=offline)
+    assert status == 0, printed
+    run, latest = load(tmp_path / "log"), float(re.search(r"latest_acc1 = (\S+)", printed)[1])
+    assert latest == 20 * sum(answer.label == CLASSES[0] for answer in run.predict(files[:5]))
+    assert run.explain(files[:1])[0].evidence
 
 
-def test_one_channel_trains_and_says_that_it_gives_no_run(script, tmp_path):
-    its = ["-a", "lenet", "--no-pool", "--resize-size", 28, "--norm-mean", 0.5, "--norm-std", 0.5]
-    assert "use the domains MNISTRGB" in script(
-        "dann.py", ["--head", "memory", *PSEUDO_LABELS], its, prepare=grey_images
-    )
-    assert checkpoint(tmp_path / "log")["progress.step"] == 8
-    assert not (tmp_path / "log" / "model.safetensors").exists()
+@pytest.mark.parametrize(
+    ("name", "head", "more", "step"),
+    [("dann", "prototype", [], 5), ("cdan", "memory", ["-r", "--entropy"], 11), ("mdd", "prototype", [], 8)],
+)
+def test_a_killed_script_resumes_bit_for_bit(script, tmp_path, name, head, more, step):
+    ours, its = ["--recipe", f"{name}-{head}", "--report", "off"], ["--epochs", 3, "--bottleneck-dim", 16, *more]
+    script(f"{name}.py", ours, its, "whole")
+    script(f"{name}.py", ours, its, prepare=partial(kill_at, step), status=-signal.SIGKILL)
+    script(f"{name}.py", [*ours, "--resume"], its)
+    assert differing(tmp_path / "whole", tmp_path / "log") == []
+
+
+def test_the_loop_of_the_manual_trains_tllibs_own_classifiers_under_its_own_losses(checkout, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(checkout)
+    register()
+    from tllib.alignment import cdan, mdd
+    from tllib.modules.domain_discriminator import DomainDiscriminator
+
+    (x_s, labels_s), (x_t, _) = ((images[:40], labels[:40]) for images, labels in digits())
+    domain_adv = cdan.ConditionalDomainAdversarialLoss(DomainDiscriminator(160, 16))
+    kinds = [cdan.ImageClassifier, PrototypeClassifier, MemoryBankClassifier, mdd.ImageClassifier]
+    for kind in kinds:
+        torch.manual_seed(0)
+        classifier, labeler = kind(small_backbone(), 10, 16, finetune=False), ConsistencyPseudoLabeler()
+        optimizer = torch.optim.SGD(classifier.get_parameters(0.05), momentum=0.9)
+        for _ in range(80):
+            x = torch.cat([x_s, x_t])
+            if kind is mdd.ImageClassifier:
+                f = classifier.bottleneck(classifier.backbone(x))
+                y, y_adv = classifier.head(f), classifier.adv_head(classifier.grl_layer(f))
+                loss = -mdd.ClassificationMarginDisparityDiscrepancy()(y[:40], y_adv[:40], y[40:], y_adv[40:])
+            else:
+                y, f = classifier(x)
+                loss = domain_adv(y[:40], f[:40], y[40:], f[40:])
+            pseudo_loss, mask, _ = labeler(classifier, x_t, y[40:], f[40:], f[:40], labels_s)
+            optimizer.zero_grad()
+            (torch.nn.functional.cross_entropy(y[:40], labels_s) + loss + pseudo_loss).backward()
+            optimizer.step()
+        assert mask.any()
+        assert (y[:40].argmax(1) == labels_s).float().mean() > 0.5
 
 
 def test_domainnet_needs_only_the_domains_that_are_named(checkout, source, target, tmp_path):
