@@ -221,6 +221,8 @@ def _without_teacher(state: Stored) -> Stored:
 
 def _recipe_4(recipe: Stored, found: int) -> Stored:
     recipe = _without_teacher_options(recipe)
+    if _is_of_a_run(recipe):  # which may be resumed, and must then go on as it began
+        recipe = {"prototype.diversity_weight": 0} | recipe
     if (_extended(recipe) | with_implied(recipe)).get("labeler") == "committee":
         return _COMMITTEE_OF_3 | recipe
     # A run lists the committee's settings even if it had none, and today's labeler would take them for its own.

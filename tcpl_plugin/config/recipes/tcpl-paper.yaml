@@ -16,6 +16,7 @@ prototype:
   learn_weights: on
   discrimination_weight: 0.88
   disentangling_weight: 1.0e-4
+  diversity_weight: 0
   projection: nearest
   guessed_evidence: on
   projection_start: 0.48  # epoch 120

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from tcpl_plugin.nn.heads.base import HeadOutput, Step, in_fp32
 from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, Evidence, EvidenceHead, Examples, Origins
 from tcpl_plugin.nn.heads.projection import assign_images, assign_patches, nearest_images, nearest_patches
-from tcpl_plugin.nn.heads.prototype_losses import discrimination_loss, disentangling_loss
+from tcpl_plugin.nn.heads.prototype_losses import discrimination_loss, disentangling_loss, diversity_loss
 from tcpl_plugin.nn.heads.windows import (
     Pooling,
     best_patches,
@@ -43,6 +43,7 @@ TCPL_PAPER = {
     "max_overlap": 1,
     "learn_weights": True,
     "discrimination_weight": 0.88,
+    "diversity_weight": 0,
     "projection": "nearest",
     "guessed_evidence": True,
     "projection_start": 0.48,
@@ -77,6 +78,8 @@ class PrototypeOptions(Options):
     """Weight of the cross-domain prototype discrimination loss (λ1)."""
     disentangling_weight: float = Field(default=1e-4, ge=0)
     """Weight of the decision disentangling loss (λ2). It acts only with learn_weights."""
+    diversity_weight: float = Field(default=5, ge=0)
+    """Weight of the loss that makes a class's prototypes read different channels of the backbone."""
     target_weight: float = Field(default=1, ge=0)
     """How much the target counts against the source, in that first loss and in projection (η)."""
     guessed_evidence: bool = False
@@ -168,6 +171,8 @@ class PrototypeHead(EvidenceHead):
             losses["discrimination"] = options.discrimination_weight * loss
         if self.weights is not None:
             losses["disentangling"] = options.disentangling_weight * disentangling_loss(self.weights)
+        if options.diversity_weight and options.per_class > 1:
+            losses["diversity"] = options.diversity_weight * self._diversity(self.prototypes)
         return losses
 
     @property
@@ -224,6 +229,14 @@ class PrototypeHead(EvidenceHead):
     def remove(self, units: Tensor) -> None:
         self.in_use &= ~units
         self.origin_images.masked_fill_(units, UNSET)
+
+    @in_fp32
+    def _diversity(self, prototypes: Tensor) -> Tensor:
+        """Taken on the backbone's channels: the convolution can map orthogonal prototypes to the same filter."""
+        if isinstance(self.norm, nn.BatchNorm1d):
+            variance = self.norm.get_buffer("running_var")
+            prototypes = prototypes * self.norm.weight * (variance + self.norm.eps).rsqrt()
+        return diversity_loss(prototypes @ self.convolution.weight)
 
     def _winners(self, similarities: Tensor, encoded: Encoded, in_use: Tensor | None = None) -> Tensor:
         if self.options.max_overlap == 1:

@@ -1,10 +1,13 @@
-"""TCPL's two losses on the prototype head (Gao, Ma and Xu, arXiv 2310.08071)."""
+"""The prototype head's losses: TCPL's two (Gao, Ma and Xu, arXiv 2310.08071), and ours for diversity."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.utils.sampling import UNSET
+
+OPPOSITION = 0.4
+"""Orthogonal filters still fire together, as an object's channels do. So they go this far towards a simplex."""
 
 
 def _runner_up_lead(best: Tensor, labels: Tensor) -> Tensor:
@@ -29,3 +32,12 @@ def disentangling_loss(weights: Tensor) -> Tensor:
     """L_dd (equation 3): the smooth-L1 norm of the entries of `weights` (C, C, M) that cross classes."""
     crossing = weights * (1 - torch.eye(len(weights), device=weights.device))[:, :, None]
     return F.smooth_l1_loss(crossing, torch.zeros_like(crossing), reduction="sum")
+
+
+def diversity_loss(filters: Tensor) -> Tensor:
+    """The mean of max(0, cosine + 0.4 / (M - 1))² over the pairs of each class's `filters` (C, M, D), for M > 1."""
+    count = filters.shape[1]
+    filters = F.normalize(filters, dim=2)
+    cosines = filters @ filters.transpose(1, 2)
+    excess = (cosines + OPPOSITION / (count - 1)).relu().triu(1)
+    return excess.square().sum((1, 2)).mean() / (count * (count - 1) / 2)
