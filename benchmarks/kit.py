@@ -28,6 +28,8 @@ SECONDS_FOR_TIMING = 170
 """What a group of stages leaves for the next."""
 BACKBONE, WEIGHTS = "resnet50.a1_in1k", "resnet50.safetensors"
 EXAMPLES = "examples/domain_adaptation/image_classification"
+LOSSES = "dann", "cdan", "mdd"
+RECIPES = [f"{loss}-{head}" for loss in LOSSES for head in ("prototype", "memory")]
 MISSING = ["pydantic", "prettytable"]
 """What we and tllib import, and the machine lacks. Their own requirements come with them."""
 MACHINE = "--python-version 3.12 --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --only-binary :all:"
@@ -47,13 +49,17 @@ def calls(flags: list[str], toy: bool) -> dict[str, list[Stages]]:
         command = f"{tcpl} train --source office31/amazon --target office31/webcam {model} --out {name}"
         return f"{command} {settings} {small} {shlex.join(flags)} && cat {name}/metrics.json"
 
+    def script(loss: str, ours: str, log: str) -> str:
+        its = f"office31 -d Office31 -s A -t W -a {BACKBONE} --epochs 1 {script_size} --seed 0 --log {log}"
+        return f"{tcpl} tllib {ours} --weights {WEIGHTS} -- tllib/{EXAMPLES}/{loss}.py {its}"
+
     def explain(run: str) -> str:
         return f"{tcpl} explain {run} office31/dslr/mug --out {run}-why"
 
     def speed(methods: str) -> tuple[Stages, Stages]:
         command = f"{python} {shlex.quote(str(PROJECT / 'benchmarks' / 'speed.py'))} office31 {model} {small}"
         command += " --warm-up 1 --workers 1" * toy
-        compiled = " ".join(method for method in methods.split() if not method.endswith(".py"))
+        compiled = " ".join(method for method in methods.split() if ".py" not in method)
         return {"compile": f"{command} --methods {compiled} --rounds 0"}, {"speed": f"{command} --methods {methods}"}
 
     # Other test files import what the machine lacks, such as a browser's driver.
@@ -62,17 +68,18 @@ def calls(flags: list[str], toy: bool) -> dict[str, list[Stages]]:
     first = {
         "tests": f"{python} -m pytest -q -p no:cacheprovider --tb=short {chosen} {shlex.join(tests)}",
         "photos": f"{train('run')} && {tcpl} predict run office31/dslr --out dslr.csv && {explain('run')}",
-        "tllib": f"{tcpl} tllib --head prototype --pseudo-labels on --weights {WEIGHTS} -- tllib/{EXAMPLES}/dann.py "
-        f"office31 -d Office31 -s A -t W -a {BACKBONE} --epochs 1 {script_size} --log log && {explain('log')}",
+        "tllib": f"{script('cdan', '--recipe cdan-prototype', 'log')} && {explain('log')}",
     }
     as_ours = "--optimizer.name adamw --optimizer.lr 3e-3 --optimizer.backbone-factor 0.033 --optimizer.warmup 0.05 "
     as_ours += "--optimizer.schedule cosine --optimizer.weight-decay 0.01 --freeze-batch-norm on --augment.min-area 0.5"
     rivals = {name: f"--recipe {name} --steps 3000" for name in ("source-only", "cdan", "mcc")}
     runs = {"fine-tuned": "", "frozen": "--freeze-backbone", **rivals, "cdan-adamw": f"{rivals['cdan']} {as_ours}"}
-    compiling, timing = speed("dann.py backbone dann nearest-examples")
+    compiling, timing = speed("cdan.py cdan.py+fast cdan.py+cdan-prototype backbone cdan")
     return {
         "first": [first | compiling, timing],
         "accuracy": [{name: train(name, f"--report off {settings}") for name, settings in runs.items()}],
+        "recipes": [{name: script(name.partition("-")[0], f"--recipe {name} --report off", name) for name in RECIPES}],
+        "scripts": [{loss: script(loss, "--fast", loss) for loss in LOSSES}],
         "heads": [*speed("dann dann+examples dann+prototype dann+memory")],
         "whole-cdan": [{"whole-cdan": train("cdan", "--report off --recipe cdan")}],
     }

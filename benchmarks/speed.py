@@ -42,8 +42,8 @@ def parse() -> Namespace:
     parser.add_argument(
         "--methods",
         nargs="+",
-        default=["dann.py", BARE, "dann", recipes.DEFAULT_RECIPE],
-        help=f"tllib's scripts, '{BARE}', and ours as in `tcpl compare`. The first is the baseline",
+        default=["cdan.py", "cdan.py+fast", "cdan.py+cdan-prototype", BARE, "cdan"],
+        help=f"SCRIPT.py, SCRIPT.py+fast, SCRIPT.py+RECIPE, '{BARE}', or a method of ours. The first is the baseline",
     )
     parser.add_argument("--backbone", default="resnet50.a1_in1k" if GPU else "resnet18.a1_in1k")
     parser.add_argument("--weights", type=Path, help="in place of a download")
@@ -63,13 +63,14 @@ def clock() -> float:
     return time.perf_counter()
 
 
-def script(setup: Namespace, name: str, workers: int) -> None:
+def script(setup: Namespace, method: str, workers: int) -> None:
     """With tllib's own ResNet, whose weights are random so that nothing is downloaded."""
+    name, _, ours = method.partition("+")
     flags = [setup.office31, "-d", "Office31", "-s", "A", "-t", "W", "--scratch", *size_flags(setup.image_size)]
     flags += ["-a", setup.backbone.partition(".")[0], "-b", setup.batch_size, "-j", workers, "-i", 10**6]
     file = Path(os.environ["TLLIB_CHECKOUT"], EXAMPLES, name)
     with tempfile.TemporaryDirectory() as log, contextlib.redirect_stdout(io.StringIO()):
-        run_script(file, [*map(str, flags), "--log", log], {})
+        run_script(file, [*map(str, flags), "--log", log], {}, None if ours in ("", "fast") else ours, fast=bool(ours))
 
 
 def bare_backbone(setup: Namespace) -> None:
@@ -127,6 +128,8 @@ def start(setup: Namespace) -> dict[str, Connection]:
     for name in setup.methods:
         if name.endswith(".py"):
             loops |= {f"{name} -j {workers}": (script, name, workers) for workers in setup.workers}
+        elif ".py+" in name:
+            loops[name] = (script, name, 0)
         else:
             loops[name] = (bare_backbone,) if name == BARE else (recipe, name)
     context, pipes = multiprocessing.get_context("spawn"), {}
@@ -154,7 +157,7 @@ def print_table(seconds: dict[str, list[float]], baseline: str) -> None:
 
 def main() -> None:
     setup = parse()
-    if any(name.endswith(".py") for name in setup.methods) and "TLLIB_CHECKOUT" not in os.environ:
+    if any(".py" in name for name in setup.methods) and "TLLIB_CHECKOUT" not in os.environ:
         sys.exit("Set TLLIB_CHECKOUT to a checkout of tllib.")
     hardware = torch.cuda.get_device_name() if GPU else f"{platform.machine()} CPU"
     print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}")

@@ -18,7 +18,8 @@ def run(arguments: Namespace) -> None:
     result = demo(arguments.out, seed=arguments.seed, device=arguments.device, overwrite=arguments.overwrite)
     next_command = ["tcpl", "explain", arguments.out, result.target / "3", "--out", arguments.out / "threes"]
     print("Accuracy on handwritten digits, with labels for printed ones only:")
-    print(f"  source-only  {result.source_only_accuracy:.1f}%")
-    print(f"  adapted      {result.adapted_accuracy:.1f}%")
+    print(f"  CDAN                                         {result.plain_accuracy:.1f}%")
+    print(f"  CDAN with prototypes and the pseudo-labeler  {result.our_accuracy:.1f}%")
     print(f"Report: {result.report}")
+    print(f"Explanations: {result.explanations}")
     print(f"Next: {shlex.join(map(str, next_command))}")
