@@ -24,7 +24,7 @@ SECTIONS = {
     "In your own loop": (
         tcpl_plugin,
         "DropInClassifier DropInMDDClassifier PrototypeClassifier PrototypeMDDClassifier MemoryBankClassifier "
-        "MemoryBankMDDClassifier PseudoLabeler ConsistencyPseudoLabeler Preprocessing register",
+        "MemoryBankMDDClassifier ConsistencyPseudoLabeler PseudoLabeler Preprocessing register",
     ),
     "Your own parts": (
         tcpl_plugin,
@@ -32,12 +32,13 @@ SECTIONS = {
     ),
     "Labelling features": (tcpl_plugin, "pseudo_label"),
     "The labelers": (labelers, LABELERS),
-    "Plain torch": (nn, " ".join(nn.__all__)),
+    "Plain torch": (nn, " ".join(sorted(set(nn.__all__) - set(tcpl_plugin.__all__)))),
 }
 MEMBERS = {
     "Run": "classes model transform predict evaluate explain",
     "Callback": "on_step on_log",
-    "DropInClassifier": "attach extra_loss get_parameters explain save",
+    "DropInClassifier": "extra_loss project get_parameters explain save attach",
+    "ConsistencyPseudoLabeler": "forward augment_source accepted_counts",
     "Loss": "loss",
     "Head": "scores losses",
 }
@@ -65,6 +66,8 @@ def markdown(docstring: str) -> str:
 
 
 def entry(name: str, thing: Any) -> list[str]:
+    if thing.__name__ != name:
+        return [f"### {name}", f"Another name for `{thing.__name__}`."]
     parts = [f"### {name}", *[f"`{name}{signature(thing)}`"] * bool(signature(thing)), markdown(thing.__doc__)]
     for member in MEMBERS.get(name, "").split():
         parts += [f"#### `.{member}{signature(getattr(thing, member))}`", markdown(getattr(thing, member).__doc__)]

@@ -255,6 +255,8 @@ def _drop_in_4(state: Stored, found: int) -> Stored:
     """The pseudo-labels go, since today's labeler makes its own within a few steps."""
     state = {key: value for key, value in _without_teacher(state).items() if not key.startswith("progress.store.")}
     defaults = _HEAD_DEFAULTS_OF_3 | json.loads(bytes(state.get("head_defaults", torch.tensor([*b"{}"])).tolist()))
+    if "head.convolution.bias" in state:  # tcpl-paper had no batch norm
+        defaults["prototype.batch_norm"] = False
     by_head: dict[str, Stored] = {}
     for key, value in defaults.items():
         head, name = key.split(".")

@@ -43,6 +43,8 @@ def stored(file: Path) -> Config:
     if absent := [name for name in named if name not in ("none", *LOSSES)]:
         own = {key: value for key, value in own.items() if key.partition(".")[0] not in absent}
         own["alignment"] = [name for name in named if name not in absent]
+    if own.get("committee.proposer") not in ("model", *LABELERS):
+        own.pop("committee.proposer", None)
     try:
         return build_config(own if own.get("labeler") in LABELERS else own | {"labeler": AUTO})
     except TcplError as error:

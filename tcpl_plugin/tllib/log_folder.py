@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tcpl_plugin.runs import settings
@@ -47,7 +47,12 @@ class LogFolder:
                 raise TcplError(
                     f"{self.run.path} is finished, and has no checkpoint to resume. Use it, or --overwrite."
                 )
-            yield
+            try:
+                yield
+            except BaseException:
+                with suppress(OSError):  # if it is empty, there is no new training to resume
+                    self._staged.rmdir()
+                raise
             if self.checkpoints == self._staged:
                 self._replace_checkpoints()
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -47,3 +48,12 @@ def kill_at(step):
     """Have this process killed once any optimizer has taken that many steps."""
     steps = iter(range(1, step))
     register_optimizer_step_post_hook(lambda *_: next(steps, None) or os.kill(os.getpid(), signal.SIGKILL))
+
+
+def offline(also=None):
+    def refuse(*_):
+        raise AssertionError("the script tried to download something")
+
+    socket.getaddrinfo = refuse
+    if also:
+        also()

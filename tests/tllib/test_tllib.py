@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -18,7 +17,7 @@ import torch
 import torchvision
 from loops import register_own_parts
 from plain_loop import digits, small_backbone
-from processes import kill_at, run_apart
+from processes import kill_at, offline, run_apart
 from synthetic import CLASSES, differing, flags, read_json, write_domain
 
 from tcpl_plugin import (
@@ -65,15 +64,6 @@ def checkout_is_untouched(checkout):
     before = listing()
     yield
     assert listing() == before
-
-
-def offline(also=None):
-    def refuse(*_):
-        raise AssertionError("the script tried to download something")
-
-    socket.getaddrinfo = refuse
-    if also:
-        also()
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tcpl_plugin.utils.features import Encoded
 from tcpl_plugin.utils.ranks import gathered_in_step
 from tcpl_plugin.utils.sampling import UNSET, spread_by_class
 
-SLOTS_IN_ALL, FEWEST_SLOTS, MOST_SLOTS = 4096, 8, 512
+SLOTS_IN_ALL, FEWEST_SLOTS, MOST_SLOTS = 4096, 8, 128
 """By default the classes share the first, and each gets between the other two."""
 ROWS_AT_ONCE = 256
 IDC_PAPER = {"slots": 512, "neighbours": 4, "score": "sum", "values": "learned", "value_lr": 1e-5}
@@ -25,7 +25,7 @@ IDC_PAPER = {"slots": 512, "neighbours": 4, "score": "sum", "values": "learned",
 
 class MemoryOptions(LinearOptions):
     slots: int | None = Field(default=None, ge=1)
-    """Slots in each class's bank (N_m). By default 4,096 in all, and from 8 to 512 a class."""
+    """Slots in each class's bank (N_m). By default 4,096 in all, and from 8 to 128 a class."""
     neighbours: int = Field(default=3, ge=1)
     """Nearest slots read in each bank (k)."""
     score: Literal["mean", "sum"] = "mean"
