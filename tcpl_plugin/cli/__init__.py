@@ -25,6 +25,7 @@ COMMANDS = {
     "predict": "write each image's class to a CSV file",
     "evaluate": "print accuracy, and whether adapting helped, from labelled images, as JSON",
     "explain": "write pages that show why each image got its class",
+    "figure": "draw the prototypes, slots or examples beside their matches, as a PDF, PNG or SVG for a paper",
     "suggest": "choose target images to label, for training or for checking, with a page to label them on",
     "audit": "print measures of how far the explanations can be trusted, as JSON",
     "prune": "make a new run without some of its evidence",

@@ -9,8 +9,8 @@ from torch import Generator, Tensor
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as vision
 
-from tcpl_plugin.data.operations import GREY
 from tcpl_plugin.nn.heads.evidence import SOURCE, Evidence, EvidenceHead, with_evidence
+from tcpl_plugin.nn.operations import GREY
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.features import Features
 from tcpl_plugin.utils.sampling import UNSET
@@ -42,6 +42,19 @@ def share_nearer(images: Tensor, cited: Tensor, peers: Tensor) -> Tensor:
     """(N,). For each of N pairs of an image and a picture that it cites, the share of `peers` that are nearer to it."""
     images, cited, peers = (F.normalize(features.double()) for features in (images, cited, peers))
     return (images @ peers.T > (images * cited).sum(1, keepdim=True) + 1e-9).float().mean(1)
+
+
+def hottest_masks(maps: Tensor, side: int) -> Tensor:
+    """(B, 1, side, side), on the host. Marks the fifth of the pixels where each of `maps` (B, H, W) is highest."""
+    heat = F.interpolate(maps[:, None].cpu(), (side, side), mode="bilinear").flatten(1)
+    hottest = heat.topk(round(HOTTEST_SHARE * side**2)).indices
+    return torch.zeros_like(heat, dtype=torch.bool).scatter(1, hottest, True).view(-1, 1, side, side)
+
+
+def moved_at_random(masks: Tensor, generator: Generator) -> Tensor:
+    """The same shapes elsewhere. What leaves by one edge comes back by the other."""
+    shifts = torch.randint(masks.shape[-1], (len(masks), 2), generator=generator).tolist()
+    return torch.stack([mask.roll(shift, (1, 2)) for mask, shift in zip(masks, shifts, strict=True)])
 
 
 class Probe:
@@ -95,12 +108,8 @@ class Probe:
         """The fall in the score as the hottest fifth of the image turns grey, and as that shape does elsewhere."""
         if not self._has_maps:
             return {}
-        side = self.pixels.shape[-1]
-        heat = F.interpolate(_heat(self.evidence)[:, None].cpu(), (side, side), mode="bilinear").flatten(1)
-        hottest = torch.zeros_like(heat, dtype=torch.bool)
-        hottest = hottest.scatter(1, heat.topk(round(HOTTEST_SHARE * side**2)).indices, True).view(-1, 1, side, side)
-        shifts = torch.randint(side, (len(heat), 2), generator=self.generator).tolist()
-        elsewhere = torch.stack([mask.roll(shift, (1, 2)) for mask, shift in zip(hottest, shifts, strict=True)])
+        hottest = hottest_masks(_heat(self.evidence), self.pixels.shape[-1])
+        elsewhere = moved_at_random(hottest, self.generator)
         there, away = (
             self.score - self._of_the_answers(self._look(self.pixels.masked_fill(mask, GREY))[1])
             for mask in (hottest, elsewhere)

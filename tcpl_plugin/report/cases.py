@@ -54,6 +54,7 @@ class Cards:
             "shown": SHOWN,
             "mostShown": MOST_SHOWN,
             "tint": [*tint.COLOUR, tint.OPACITY],
+            "against": [*tint.AGAINST, tint.OPACITY],
             "head": head_in_words(self._head),
             "unit": wording_of(self._head).unit,
             "marks": self._marks_in_words(explained),
@@ -70,7 +71,8 @@ class Cards:
         sentences = []
         if any(side.region is not None for side in sides):
             sentences.append(wording.box)
-        if any(side.map is not None and _levels(side.map).any() for side in sides):
+        maps = [(side.map, term.picture.even) for term in terms for side in (term, term.picture)]
+        if any(values is not None and _levels(tint.strength(values, even)).any() for values, even in maps):
             sentences.append(wording.tint)
         if not all(item.exact_maps for item in explained):
             sentences.append(INEXACT_MAPS)
@@ -92,6 +94,8 @@ class Cards:
             "scores": [(number, round(float(item.scores[number]), 3)) for number in kept],
             "rest": round(item.rest, 4),
             "seen": _rounded(item.seen),
+            "margin": round(item.contrast.margin, 4),
+            "contrast": None if item.contrast.map is None else [_rows(side) for side in tint.sides(item.contrast.map)],
             "evidence": [self._term(item.nearest, term, n < drawn) for n, term in enumerate(item.evidence)],
             "weakest": [self._term(item.nearest, term) for term in item.weakest],
             "rivals": [
@@ -113,7 +117,8 @@ class Cards:
                 "picture": self._picture(cited.file),
                 "seen": _rounded(cited.seen),
             }
-        here, there = ([_rounded(side.region), _digits(side.map) if with_maps else None] for side in (term, cited))
+        here = [_rounded(term.region), _digits(term.map, cited.even) if with_maps else None]
+        there = [_rounded(cited.region), _digits(cited.map, cited.even) if with_maps else None]
         return [
             self._units[label, term.unit]["position"],
             round(term.similarity, 4),
@@ -130,12 +135,14 @@ def _rounded(box: Box | None) -> list[float] | None:
     return None if box is None else [round(edge, 3) for edge in box]
 
 
-def _levels(values: np.ndarray) -> np.ndarray:
-    return np.rint(9 * tint.strength(values)).astype(int)
+def _levels(strength: np.ndarray) -> np.ndarray:
+    return np.rint(9 * strength).astype(int)
 
 
-def _digits(values: np.ndarray | None) -> list[str] | None:
+def _digits(values: np.ndarray | None, even: float) -> list[str] | None:
+    return None if values is None else _rows(tint.strength(values, even))
+
+
+def _rows(strength: np.ndarray) -> list[str]:
     """A map's rows, with a digit from 0 to 9 for each cell."""
-    if values is None:
-        return None
-    return ["".join(map(str, row)) for row in _levels(values).tolist()]
+    return ["".join(map(str, row)) for row in _levels(strength).tolist()]

@@ -32,7 +32,9 @@ class Picture:
     region: Box | None = None
     """The part that matches, if one stands out."""
     map: np.ndarray | None = field(default=None, repr=False, compare=False)
-    """(H, W). Where on this picture the likeness lies. Only the default head has it."""
+    """(H, W). Where on this picture the likeness lies. A prototype has none."""
+    even: float = field(default=0, repr=False)
+    """The part of the term that any image would get. Its maps hold it, spread evenly, and tints leave it out."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,18 @@ class Rival:
 
 
 @dataclass(frozen=True)
+class Contrast:
+    """Why the best class and not the runner-up. `margin` is the difference of their scores."""
+
+    margin: float
+    best: Term | None = field(repr=False)
+    """The largest term of the best class's score, if it has any."""
+    runner_up_best: Term | None = field(repr=False)
+    map: np.ndarray | None = field(repr=False, compare=False)
+    """(H, W). Each cell's share of the margin, negative where it favours the runner-up. None without a grid."""
+
+
+@dataclass(frozen=True)
 class Explanation:
     """Why `label` won: `score` is the contributions of `evidence`, the largest first, plus `rest`."""
 
@@ -96,6 +110,7 @@ class Explanation:
     """The source images of the class that would contribute least. Only the memory head has them."""
     seen: Box = field(repr=False)
     """The part of the image that the model sees, in fractions. The maps span it."""
+    contrast: Contrast = field(repr=False)
     exact_maps: bool = field(default=True, repr=False)
     """False where the backbone does not average its patches, so that a map only shows which are most alike."""
     scale: Scale = field(default=NO_SCALE, repr=False)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tcpl_plugin.data.domains import CORRECTED
 from tcpl_plugin.report.cases import Case
-from tcpl_plugin.report.explanation import Explanation, Term
+from tcpl_plugin.report.explanation import Contrast, Explanation, Term
 from tcpl_plugin.report.labelling_pages import Worksheet
 from tcpl_plugin.report.site import Site
 from tcpl_plugin.utils.outputs import PAGE_PICTURES, Output
@@ -61,6 +61,7 @@ def _record(case: Case, item: Explanation, site: Site, why_not: Sequence[str]) -
         "evidence": [_term(term, site) for term in item.evidence],
         "rest": item.rest,
         "runner_up": {"label": item.runner_up, "score": item.runner_up_score},
+        "contrast": _contrast(item.contrast, site),
         "why_not": [
             {"label": name, "score": rival.score, "evidence": [_term(term, site) for term in rival.evidence]}
             for name, rival in item.rivals.items()
@@ -68,6 +69,15 @@ def _record(case: Case, item: Explanation, site: Site, why_not: Sequence[str]) -
         ],
         "seen": item.seen,
         "exact_maps": item.exact_maps,
+    }
+
+
+def _contrast(contrast: Contrast, site: Site) -> dict[str, Any]:
+    return {
+        "margin": contrast.margin,
+        "map": None if contrast.map is None else contrast.map.tolist(),
+        "best": contrast.best and _term(contrast.best, site),
+        "runner_up_best": contrast.runner_up_best and _term(contrast.runner_up_best, site),
     }
 
 

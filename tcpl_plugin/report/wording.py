@@ -25,7 +25,7 @@ _HEADS = {
         box="Boxes mark the prototype and the match that counts.",
     ),
     "memory": Wording(
-        "A slot holds one whole labelled image and a learned value, and a class scores by the image's likeness to "
+        "A slot holds one whole labelled image and a value, and a class scores by the image's likeness to "
         "its nearest slots, each weighted by its value.",
         unit="slot",
     ),

@@ -10,10 +10,12 @@ from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Box, image_size, in_pixels
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import Views, batches
+from tcpl_plugin.evaluation.contrast import contrast_maps
 from tcpl_plugin.nn.heads import ExampleHead, MemoryHead
 from tcpl_plugin.nn.heads.evidence import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
 from tcpl_plugin.nn.heads.example_maps import hottest_boxes, pools_by_mean
-from tcpl_plugin.report.explanation import Explanation, Picture, Rival, Term
+from tcpl_plugin.nn.heads.memory import EVEN_SIMILARITY
+from tcpl_plugin.report.explanation import Contrast, Explanation, Picture, Rival, Term
 from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.training.classifier import Classifier
@@ -87,18 +89,21 @@ class Explainer:
                 raise TcplError(f"The run has no class '{name}' to ask about.{suggestion(name, self.names)}")
         return [self.names.index(name) for name in names]
 
-    def picture(self, label: int, unit: int, spread: Tensor | None = None) -> Picture:
+    def picture(self, label: int, unit: int, spread: Tensor | None = None, even: float = 0) -> Picture:
         """The training image behind an example, a prototype or a slot. `spread` (H, W) is a map on it."""
         key, boxes = self.origins.key(label, unit), self.origins.boxes
         size, box = self._size(file := self.store.picture(*key)), None if boxes is None else boxes[label, unit]
+        if spread is not None:
+            box = hottest_boxes(spread[None, None] - even / spread.numel())[0, 0]
         return Picture(
             file=file,
             origin=self.store.original(*key),
             domain=DOMAINS[TARGET if key[1] in self.card.labelled_target else key[0]],
             labelled=key[0] == SOURCE,
             seen=self.preprocessing.seen(size),
-            region=self.region(box if spread is None else hottest_boxes(spread[None, None])[0, 0], size),
+            region=self.region(box, size),
             map=None if spread is None else spread.cpu().numpy(),
+            even=even,
         )
 
     def region(self, box: Tensor | None, size: Size) -> Box | None:
@@ -118,6 +123,14 @@ class Explainer:
             )
             found[self.names[label]] = Rival(float(scores[label]), terms)
         best = found.pop(self.names[winner])
+        second = found[self.names[runner_up]]
+        shares = contrast_maps(head, own, classes[winner], classes[runner_up]) if self.has_grid else None
+        contrast = Contrast(
+            margin=best.score - second.score,
+            best=next(iter(best.evidence), None),
+            runner_up_best=next(iter(second.evidence), None),
+            map=None if shares is None else shares[0].cpu().numpy(),
+        )
         weakest = head.weakest_evidence(own, classes[winner], WEAKEST_SHOWN) if isinstance(head, MemoryHead) else None
         return Explanation(
             path=images.paths[row],
@@ -132,7 +145,8 @@ class Explainer:
             rivals=found,
             weakest=[] if weakest is None else self._terms(weakest, winner, size),
             seen=self.preprocessing.seen(size),
-            exact_maps=not isinstance(head, ExampleHead) or pools_by_mean(own),
+            contrast=contrast,
+            exact_maps=not isinstance(head, ExampleHead | MemoryHead) or pools_by_mean(own),
             scale=images.scale,
             has_grid=self.has_grid,
         )
@@ -143,12 +157,13 @@ class Explainer:
         for position in (evidence.units[0] != UNSET).nonzero()[:, 0].tolist():
             unit, similarity, weight = (column[position] for column in columns)
             region, spread = self.region(None if evidence.boxes is None else evidence.boxes[0, position], size), None
-            if own is not None and self.has_grid and isinstance(self.head, ExampleHead):
+            if own is not None and self.has_grid and isinstance(self.head, ExampleHead | MemoryHead):
                 cited = self._encoded(self.store.picture(*self.origins.key(label, unit)))
                 spread = self.head.cited_map(own.pooled, cited, similarity) * weight
             box = None if region is None else in_pixels(region, *size)
             heat = None if evidence.maps is None or not self.has_grid else evidence.maps[0, position].cpu().numpy()
-            picture = self.picture(label, unit, spread)
+            even = EVEN_SIMILARITY * weight if isinstance(self.head, MemoryHead) else 0
+            picture = self.picture(label, unit, spread, even)
             terms.append(
                 Term(unit, similarity, weight, similarity * weight, picture.origin, picture, box, region, heat)
             )

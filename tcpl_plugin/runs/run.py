@@ -4,20 +4,24 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from tcpl_plugin.data.domains import Images
+from tcpl_plugin.data.domains import Data, Images
 from tcpl_plugin.evaluation.accuracy import rejected
 from tcpl_plugin.evaluation.predictions import predict
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.accepting import differs_from_target, least_confidence, read_sample
 from tcpl_plugin.runs.checking import check, recognised
 from tcpl_plugin.runs.pages.explained import explain
+from tcpl_plugin.runs.pages.matches import SAMPLE, figure
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.outputs import Output
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 logger = logging.getLogger(__name__)
 
@@ -124,6 +128,29 @@ class Run:
             run.explain("mug.jpg")[0].save("why.pdf")
         """
         return explain(self._stored, data, out=out, why_not=why_not)
+
+    def figure(
+        self,
+        classes: Sequence[str] = (),
+        *,
+        out: str | Path | None = None,
+        source: Data | None = None,
+        target: Data | None = None,
+        sample: int = SAMPLE,
+    ) -> "Figure":
+        """A Matplotlib figure of the prototypes, slots or examples, beside the images that match them.
+
+        Args:
+            classes: Which to draw. By default, as many of the first as fit a page.
+            out: Also write it to this .pdf, .png or .svg file.
+            source: The run's source, if it has moved. Only prototypes need it.
+            target: Images in place of the run's target.
+            sample: The most images of each domain to search, drawn at random.
+
+        Example:
+            run.figure(["mug", "bike"]).savefig("prototypes.pdf")
+        """
+        return figure(self._stored, classes, out=out, source=source, target=target, sample=sample)
 
 
 def _check_rejection(below: float | None, rate: float | None, accuracy: float | None, labels: Images | None) -> None:

@@ -238,14 +238,27 @@ def test_a_page_claims_only_the_marks_that_it_draws_and_asks_about_the_runner_up
     items = load(trained(head)).explain(target, out=tmp_path)
     page, wording = visit(tmp_path / "index.html"), wording_of(head)
     opening = page.inner_text("h1 + p")
-    assert (wording.box in opening) == (page.locator(".box").count() > 0) == (head != "memory")
-    assert (wording.tint in opening) == (page.locator(".map").count() > 0) == (head != "memory")
-    assert (page.locator(".term .square:last-child .map").count() > 0) == (head == "examples")
+    assert (wording.box in opening) == (page.locator(".box").count() > 0) is True
+    assert (wording.tint in opening) == (page.locator(".term .map").count() > 0) is True
+    assert (page.locator(".term .square:last-child .map").count() > 0) == (head != "prototype")
     assert wording.unit in page.locator(".term figcaption").first.inner_text()
     asked = [item.runner_up if item.label == item.path.parent.name else item.path.parent.name for item in items[:20]]
     assert page.get_by_text("or another class?").all_inner_texts() == [
         f"Why not {name}, or another class?" for name in asked
     ]
+
+
+def test_a_card_opens_on_the_contrast_which_the_keyboard_enlarges(visit, trained, target, tmp_path):
+    (item,) = load(trained("prototype")).explain(target / "mug/2-0.png", out=tmp_path)
+    page = visit(tmp_path / "index.html")
+    contrast = page.locator(".case > .row + .contrast")
+    expect(contrast).to_contain_text(f"Why {item.label}, and not {item.runner_up}? It leads by")
+    origins = contrast.locator("[data-origin]").evaluate_all("frames => frames.map(frame => frame.dataset.origin)")
+    assert origins == [str(item.evidence[0].origin), str(item.runner_up_evidence[0].origin)]
+    contrast.locator(".square").first.focus()
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator("#enlarged .map")).to_be_visible()
 
 
 def test_a_card_shows_all_four_of_idc_s_terms(visit, train, target, tmp_path):

@@ -43,7 +43,7 @@ def test_the_evidence_adds_up_to_the_score_that_predict_used(tcpl, trained, trai
     (scores, winners), others = stored.classifier(images).max(1), torch.zeros(24)
     if head not in HEADS:
         crossing = stored.head.weights[winners] * (torch.arange(3) != winners[:, None])[..., None]
-        others = (crossing * stored.head(stored.classifier.encode(images)).detail[:, 0]).sum((1, 2))
+        others = 0.1 * (crossing * stored.head(stored.classifier.encode(images)).detail).sum((1, 2))
     for item, score, from_other_classes in zip(explained, scores.tolist(), others.tolist(), strict=True):
         assert item["score"] == pytest.approx(score, abs=1e-4)
         assert sum(term["similarity"] * term["weight"] for term in item["evidence"]) == pytest.approx(
@@ -53,11 +53,10 @@ def test_the_evidence_adds_up_to_the_score_that_predict_used(tcpl, trained, trai
         assert len(item["evidence"]) == count
         assert all(term["labelled"] == (term["domain"] == "source") for term in item["evidence"])
         assert all((tmp_path / term["image"]).is_file() for term in item["evidence"])
-    if head == "examples":
+    if head in ("examples", "memory"):
         for term in load(run).explain(predicted[0].path)[0].evidence:
             assert (term.map.sum(), term.picture.map.sum()) == pytest.approx([term.contribution] * 2, abs=1e-4)
-    if head != "memory":
-        assert np.load(tmp_path / "maps.npz")["23"].shape == (count, 4, 4)
+    assert np.load(tmp_path / "maps.npz")["23"].shape == (count, 4, 4)
 
 
 def test_the_memory_shows_source_images_of_the_class_and_its_two_weakest(trained, target):
@@ -93,9 +92,7 @@ class Planted:
             pixels[top:bottom, left:right] = (255, 0, 0)
         self.path = folder / "planted.png"
         Image.fromarray(pixels).save(self.path)
-        options = PrototypeOptions(
-            per_class=1, channels=3, pool_sizes=(size,), batch_norm=False, teacher=False, scale=2
-        )
+        options = PrototypeOptions(per_class=1, channels=3, pool_sizes=(size,), batch_norm=False, scale=2)
         head = PrototypeHead(3, 2, options).requires_grad_(False)
         head.convolution.load_state_dict({"weight": torch.eye(3), "bias": torch.zeros(3)})
         head.prototypes.copy_(torch.eye(3)[[0, 2], None])
@@ -166,7 +163,7 @@ def test_audit(tcpl, trained, target, head):
     assert found["verdicts"]["shown_share"].startswith("Good: the three pictures that are shown carry 100%")
     assert found["nearness"]["second"] is None
     assert found["swap"]["same_answer"] > 0.8
-    assert (found["deletion"] is None) == (head == "memory")
+    assert found["deletion"] is not None
     if head == "examples":
         assert found["nearness"]["own"] < 0.25  # the three nearest of eight have an eighth before them
         assert found["different_pictures"] > 9

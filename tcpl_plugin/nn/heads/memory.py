@@ -10,15 +10,18 @@ from torch.nn import functional as F
 from tcpl_plugin.labelers.suspects import LEAST_SUPPORT, label_support
 from tcpl_plugin.nn.heads.base import HeadOutput, Step, in_fp32
 from tcpl_plugin.nn.heads.evidence import SOURCE, Evidence, EvidenceHead, Examples, Origins
+from tcpl_plugin.nn.heads.example_maps import adding_up_to, hottest_boxes
 from tcpl_plugin.nn.heads.linear import LinearHead, LinearOptions
 from tcpl_plugin.nn.heads.memory_bank import SHARPNESS, MemoryBank
-from tcpl_plugin.utils.features import Encoded
+from tcpl_plugin.utils.features import Encoded, Features
 from tcpl_plugin.utils.ranks import gathered_in_step
 from tcpl_plugin.utils.sampling import UNSET, spread_by_class
 
 SLOTS_IN_ALL, FEWEST_SLOTS, MOST_SLOTS = 4096, 8, 512
 """By default the classes share the first, and each gets between the other two."""
 ROWS_AT_ONCE = 256
+EVEN_SIMILARITY = 0.5
+"""The part of (cosine + 1) / 2 that every image gets. Left in, it would make every map look flat."""
 IDC_PAPER = {"slots": 512, "neighbours": 4, "score": "sum", "values": "learned", "value_lr": 1e-5}
 """The published settings, as in the recipe `idc-paper`."""
 
@@ -128,9 +131,20 @@ class MemoryHead(LinearHead, EvidenceHead):
 
     @in_fp32
     def evidence(self, encoded: Encoded, classes: Tensor) -> Evidence:
+        """Each map adds up to its term, similarity × weight. A box is the whole input where its map is flat."""
         reading = self.bank.read(self._within(self.features(encoded), classes), classes)
         slots = reading.slots.masked_fill(reading.share == 0, UNSET)
-        return Evidence(slots, reading.similarity, self.bank.weights(reading, classes))
+        weights = self.bank.weights(reading, classes)
+        shares = self._shares(Features.of(encoded), self.bank.keys[classes[:, None], reading.slots])
+        maps = adding_up_to(shares, reading.similarity) * weights[..., None, None]
+        boxes = hottest_boxes(adding_up_to(shares, reading.similarity - EVEN_SIMILARITY))
+        return Evidence(slots, reading.similarity, weights, boxes, maps)
+
+    @in_fp32
+    def cited_map(self, pooled: Tensor, cited: Features, similarity: float) -> Tensor:
+        """(H, W). Each cell's share, on one `cited` picture, of its `similarity` to an image's `pooled` (1, D)."""
+        shares = self._shares(cited, F.normalize(self.bottleneck(pooled))[:, None])[0, 0]
+        return adding_up_to(shares, shares.new_tensor(similarity))
 
     def weakest_evidence(self, encoded: Encoded, classes: Tensor, count: int) -> Evidence:
         """The slots of each image's class that would contribute least, as the paper's figure 5 shows them."""
@@ -165,6 +179,19 @@ class MemoryHead(LinearHead, EvidenceHead):
         misses = torch.stack([true - 1, rival], 1)
         self.bank.learn(reading, classes, 2 * misses, self.options.value_lr)
         return misses.square().sum(1).mean()
+
+    def _shares(self, encoded: Features, keys: Tensor) -> Tensor:
+        """(B, K, H, W). Each cell's share of the similarity to K keys, but for a part that all cells have alike.
+
+        Given which of its ReLUs are on, the bottleneck is affine in the mean of the cells.
+        """
+        features = self.features(encoded)
+        linear, norm = self.bottleneck[:2]
+        gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        slopes = gain * (features > 0) / (2 * features.norm(dim=1, keepdim=True).clamp(min=1e-12))
+        filters = (keys * slopes[:, None]) @ linear.weight
+        height, width = encoded.maps.shape[2:]
+        return (filters @ encoded.maps.flatten(2)).unflatten(2, (height, width)) / (height * width)
 
     def _within(self, features: Tensor, classes: Tensor) -> Tensor:
         return self.bank.similarities_within(features, classes[:, None])[:, 0]

@@ -156,7 +156,7 @@ class PrototypeHead(EvidenceHead):
         if self.options.discrimination_weight:
             cosines = similarities if self.options.similarity == "cosine" else self._cosines(patches, products, encoded)
             features = torch.cat([features, cosines.masked_fill(~self.in_use, -1).amax(2)], 1)
-        return HeadOutput(self._weigh(similarities), features, similarities)
+        return HeadOutput(self.weigh(similarities), features, similarities)
 
     def nearest_class(self, output: HeadOutput) -> Tensor:
         assert output.detail is not None
@@ -223,6 +223,17 @@ class PrototypeHead(EvidenceHead):
         weights = self._shares() if self.weights is None else self._shares() * self.weights.diagonal().T
         return Evidence(units, similarity, weights[classes], *self._locate(by_patch, winners, encoded))
 
+    def patch_similarities(self, encoded: Encoded) -> tuple[Tensor, Tensor]:
+        """Each patch against each prototype (B, N, C, M), and the patches' boxes (N, 4)."""
+        patches = self._comparable(self._pool(self._embed(encoded)))
+        return self._compare(patches), self._windows(encoded)[1]
+
+    @in_fp32
+    def weigh(self, similarities: Tensor) -> Tensor:
+        """The last layer, from similarities (B, C, M) to scores (B, C)."""
+        terms = similarities * self._shares()
+        return terms.sum(2) if self.weights is None else F.linear(terms.flatten(1), self.weights.flatten(1))
+
     def origins(self) -> Origins:
         return Origins(self.origin_images, self.origin_domains, self.origin_boxes)
 
@@ -260,11 +271,6 @@ class PrototypeHead(EvidenceHead):
         """(C, M). A class's prototypes in use make up for those that are not, so that classes stay comparable."""
         count = self.in_use.sum(1, keepdim=True).clamp(min=1)
         return self.in_use * (self.options.scale * self.options.per_class / count)
-
-    @in_fp32
-    def _weigh(self, similarities: Tensor) -> Tensor:
-        terms = similarities * self._shares()
-        return terms.sum(2) if self.weights is None else F.linear(terms.flatten(1), self.weights.flatten(1))
 
     @in_fp32
     def _embed(self, encoded: Encoded) -> Tensor:

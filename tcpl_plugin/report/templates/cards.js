@@ -3,6 +3,7 @@ const shortName = path => path.split(/[\\/]/).slice(-2).join("/");
 const wasChanged = item => item.before !== null && item.before !== item.label;
 const tag = (text, kind = "") => make("span", {className: `tag ${kind}`}, text);
 const quiet = (...text) => make("p", {className: "quiet"}, ...text);
+const inDigits = margin => margin.toFixed(margin < 0.1 ? 3 : 2);
 const termsOf = rows => rows.map(([unit, similarity, weight, here, there]) =>
   ({unit: data.units[unit], similarity, weight, here, there, amount: similarity * weight}));
 const shownOf = terms => (terms.length <= data.mostShown ? terms : terms.slice(0, data.shown));
@@ -12,21 +13,22 @@ function place([left, top, right, bottom]) {
 }
 
 // Each digit of a map says how strongly its cell is tinted.
-function tint(rows, seen) {
-  const [red, green, blue, opacity] = data.tint;
+function tint(rows, seen, against = []) {
   const canvas = make("canvas", {width: rows[0].length, height: rows.length}), pen = canvas.getContext("2d");
-  rows.forEach((row, y) => [...row].forEach((level, x) => {
-    pen.fillStyle = `rgb(${red} ${green} ${blue} / ${opacity * level / 9})`;
-    pen.fillRect(x, y, 1, 1);
-  }));
+  for (const [levels, [red, green, blue, opacity]] of [[rows, data.tint], [against, data.against]]) {
+    levels.forEach((row, y) => [...row].forEach((level, x) => {
+      pen.fillStyle = `rgb(${red} ${green} ${blue} / ${opacity * level / 9})`;
+      pen.fillRect(x, y, 1, 1);
+    }));
+  }
   return make("img", {className: "map", src: canvas.toDataURL(), alt: "", style: place(seen)});
 }
 
-// `marks` are a box and a map, either of which may be missing. The map spans `seen`.
-function picture({picture, seen}, alt, [region, map] = []) {
+// `marks` are a box, a map and a map for the runner-up, any of which may be missing. The maps span `seen`.
+function picture({picture, seen}, alt, [region, map, against] = []) {
   const [src, aspect] = data.pictures[picture];
   const frame = make("span", {className: "frame", style: `--aspect:${aspect}`}, make("img", {src, alt}),
-    map && tint(map, seen), region && make("span", {className: "box", style: place(region)}));
+    map && tint(map, seen, against), region && make("span", {className: "box", style: place(region)}));
   return make("button", {className: "square", title: alt}, frame);
 }
 
@@ -55,6 +57,23 @@ function piece(item, term) {
 function evidenceRow(item, terms) {
   const own = make("div", {className: "own"}, picture(item, item.path));
   return make("div", {className: "evidence"}, own, shownOf(terms).map(term => piece(item, term)));
+}
+
+// The image with each part's share of the lead, between the best picture of each of the two classes.
+function contrast(item) {
+  const [, [next]] = item.scores, rival = data.classes[next];
+  const best = (name, rows) => termsOf(rows.slice(0, 1)).map(term => make("figure", {},
+    citedPicture({unit: term.unit, there: term.there[1] ? [] : term.there}),
+    make("figcaption", {}, "Best for ", make("strong", {}, name), ": ", provenance(term.unit, item))));
+  const key = item.contrast
+    ? [make("span", {className: "for"}, "Pink"), ` favours ${item.nearest}, `, make("span", {className: "against"}, "blue"), ` favours ${rival}`]
+    : ["The image"];
+  return make("div", {className: "contrast"},
+    make("p", {}, `Why ${item.nearest}, and not ${rival}? It leads by ${inDigits(item.margin)}.`),
+    make("div", {className: "trio"},
+      best(item.nearest, item.evidence),
+      make("figure", {}, picture(item, item.path, [null, ...item.contrast ?? []]), make("figcaption", {}, key)),
+      best(rival, new Map(item.rivals).get(next))));
 }
 
 function sumInWords(item, terms, score) {
@@ -119,8 +138,7 @@ function card(item, ...tools) {
     make("h3", {}, item.label),
     item.truth !== null && (item.wrong ? tag(`wrong: it is ${item.truth}`, "wrong") : tag("right", "right")),
     wasChanged(item) && tag(`before adapting: ${item.before}`),
-    make("span", {className: "quiet"}, !item.evidence ? `confidence ${item.confidence.toFixed(2)}`
-      : item.nearest === item.label && `leads by ${(item.scores[0][1] - item.scores[1][1]).toFixed(2)}`),
+    !item.evidence && make("span", {className: "quiet"}, `confidence ${item.confidence.toFixed(2)}`),
     make("span", {className: "quiet name", title: item.path}, shortName(item.path)),
     tools);
   if (!item.evidence) return make("section", {className: "card case"}, heading, evidenceRow(item, []));
@@ -128,6 +146,7 @@ function card(item, ...tools) {
   return make("section", {className: "card case"},
     heading,
     item.nearest !== item.label && make("p", {}, `It seems to be of no known class. The nearest is ${item.nearest}:`),
+    contrast(item),
     evidenceRow(item, terms),
     folded(`${sumInWords(item, terms, score)}. Next is ${data.classes[next]}, with ${nextScore.toFixed(2)}.`, () => theSum(item, terms, score)),
     folded(`Why not ${data.classes[firstRival(item)]}, or another class?`, () => whyNot(item), data.opensWhyNot));

@@ -47,9 +47,7 @@ def build_gallery(explainer: Explainer, target: Domain, encoded: tuple[Classifie
         if isinstance(head, MemoryHead):
             values = head.bank.values[label].tolist()
             least = sorted(in_use, key=values.__getitem__)[:LEAST_VALUED_SHOWN]
-            found.append(
-                Strip("The lowest learned values", [tile(label, u, f"; value {values[u]:.3f}") for u in least])
-            )
+            found.append(Strip("The lowest values", [tile(label, u, f"; value {values[u]:.3f}") for u in least]))
         return found
 
     if not has_prototypes:
