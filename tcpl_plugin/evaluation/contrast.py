@@ -44,6 +44,7 @@ def _prototype_score_maps(head: PrototypeHead, encoded: Features) -> Tensor:
     """(B, C, H, W). A match is shared with the patches that would stand in for it, and a patch's part by its cells."""
     by_patch, boxes = head.patch_similarities(encoded)
     matched = head(encoded).detail
+    assert matched is not None
     # A better patch than the match is one that another prototype of the class has taken.
     capped = by_patch.movedim(1, -1).minimum(matched[..., None])
     height, width = grid_shape(encoded.maps, head.options.grid)

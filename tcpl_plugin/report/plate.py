@@ -90,10 +90,10 @@ def _fitted(text: str, inches: float, lines: int) -> str:
     letters = round(LETTERS_AN_INCH * inches)
     breakable = " ".join(text.split()).replace("_", "_\t")
     wrapped = textwrap.wrap(breakable, letters, expand_tabs=False, replace_whitespace=False)
-    wrapped = [line.replace("\t", "") for line in wrapped]
     if len(wrapped) > lines:
-        wrapped = [*wrapped[: lines - 1], " ".join(wrapped[lines - 1 :])[: letters - 1] + "…"]
-    return "\n".join(wrapped)
+        rest = " ".join(wrapped[lines - 1 :]).replace("\t", "").replace("_ ", "_")
+        wrapped = [*wrapped[: lines - 1], rest[: letters - 1] + "…"]
+    return "\n".join(wrapped).replace("\t", "")
 
 
 def _show(axes: Axes, panel: Panel, side: float) -> None:

@@ -108,7 +108,8 @@ def mixed(train, tmp_path_factory):
     told = [f"{path},(unknown)" for name in "de" for path in sorted((target / name).iterdir())]
     (folder / "told.csv").write_text("\n".join(["path,label", *told]))
     settings = {"unknown": True, "labels": folder / "told.csv", "steps": 40, "optimizer.lr": 5e-3, "report": True}
-    run = train(folder / "run", source=source, target=target, **settings)
+    # Frozen, since a backbone that trains from random weights has no baseline.
+    run = train(folder / "run", source=source, target=target, freeze_backbone=True, **settings)
     load(run).explain(target, out=folder / "why")
     return folder
 
@@ -137,11 +138,11 @@ def test_the_table_by_class_agrees_with_the_answers(visit, mixed):
         assert table[name]["Answers"] == f"{count} ({count / 40:.1%})"
     changed = read_json(mixed / "run/metrics.json")["changed_images"]
     assert [sum(int(row[f"Changed {way} it"]) for row in table.values()) for way in ("to", "from")] == [changed] * 2
-    assert [table["b"][title] for title in ("In the source", "Accuracy", "Most often taken for")] == [
-        "12 (33.3%)",
-        "88.9%",
-        "a (1)",
-    ]
+    mistakes = Counter(item["label"] for item in records if item["true_label"] == "b" != item["label"])
+    most = max(mistakes.values())
+    assert table["b"]["In the source"] == "12 (33.3%)"
+    assert table["b"]["Accuracy"] == f"{1 - mistakes.total() / 9:.1%}"
+    assert table["b"]["Most often taken for"] in [f"{name} ({most})" for name in mistakes if mistakes[name] == most]
 
 
 def test_the_report_s_next_steps_run(visit, obey, mixed):

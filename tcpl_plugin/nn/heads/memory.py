@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tcpl_plugin.labelers.suspects import LEAST_SUPPORT, label_support
@@ -187,7 +187,9 @@ class MemoryHead(LinearHead, EvidenceHead):
         """
         features = self.features(encoded)
         linear, norm = self.bottleneck[:2]
-        gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        assert isinstance(linear, nn.Linear)
+        assert isinstance(norm, nn.BatchNorm1d)
+        gain = norm.weight * (norm.get_buffer("running_var") + norm.eps).rsqrt()
         slopes = gain * (features > 0) / (2 * features.norm(dim=1, keepdim=True).clamp(min=1e-12))
         filters = (keys * slopes[:, None]) @ linear.weight
         height, width = encoded.maps.shape[2:]

@@ -121,7 +121,7 @@ class _Matches:
                 row.append([self._unit(label, slot, f"value {values[slot]:.3f}")])
                 row.append([searched.panel(n, label, caption) for n, caption in captions.items()])
             rows[self.explainer.names[label]] = [row]
-        matches = "Its readers in the target", MATCHES
+        matches = "Target images, readers first", MATCHES
         return Plate([("Most value", 1), matches, ("Least value", 1), matches], rows)
 
     def of_examples(self, target: Domain) -> Plate:
