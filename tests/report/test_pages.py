@@ -108,7 +108,8 @@ def mixed(train, tmp_path_factory):
     told = [f"{path},(unknown)" for name in "de" for path in sorted((target / name).iterdir())]
     (folder / "told.csv").write_text("\n".join(["path,label", *told]))
     settings = {"unknown": True, "labels": folder / "told.csv", "steps": 40, "optimizer.lr": 5e-3, "report": True}
-    run = train(folder / "run", source=source, target=target, **settings)
+    # Frozen, since a backbone that trains from random weights has no baseline.
+    run = train(folder / "run", source=source, target=target, freeze_backbone=True, **settings)
     load(run).explain(target, out=folder / "why")
     return folder
 
@@ -137,11 +138,11 @@ def test_the_table_by_class_agrees_with_the_answers(visit, mixed):
         assert table[name]["Answers"] == f"{count} ({count / 40:.1%})"
     changed = read_json(mixed / "run/metrics.json")["changed_images"]
     assert [sum(int(row[f"Changed {way} it"]) for row in table.values()) for way in ("to", "from")] == [changed] * 2
-    assert [table["b"][title] for title in ("In the source", "Accuracy", "Most often taken for")] == [
-        "12 (33.3%)",
-        "88.9%",
-        "a (1)",
-    ]
+    mistakes = Counter(item["label"] for item in records if item["true_label"] == "b" != item["label"])
+    most = max(mistakes.values())
+    assert table["b"]["In the source"] == "12 (33.3%)"
+    assert table["b"]["Accuracy"] == f"{1 - mistakes.total() / 9:.1%}"
+    assert table["b"]["Most often taken for"] in [f"{name} ({most})" for name in mistakes if mistakes[name] == most]
 
 
 def test_the_report_s_next_steps_run(visit, obey, mixed):
@@ -238,14 +239,27 @@ def test_a_page_claims_only_the_marks_that_it_draws_and_asks_about_the_runner_up
     items = load(trained(head)).explain(target, out=tmp_path)
     page, wording = visit(tmp_path / "index.html"), wording_of(head)
     opening = page.inner_text("h1 + p")
-    assert (wording.box in opening) == (page.locator(".box").count() > 0) == (head != "memory")
-    assert (wording.tint in opening) == (page.locator(".map").count() > 0) == (head != "memory")
-    assert (page.locator(".term .square:last-child .map").count() > 0) == (head == "examples")
+    assert (wording.box in opening) == (page.locator(".box").count() > 0) is True
+    assert (wording.tint in opening) == (page.locator(".term .map").count() > 0) is True
+    assert (page.locator(".term .square:last-child .map").count() > 0) == (head != "prototype")
     assert wording.unit in page.locator(".term figcaption").first.inner_text()
     asked = [item.runner_up if item.label == item.path.parent.name else item.path.parent.name for item in items[:20]]
     assert page.get_by_text("or another class?").all_inner_texts() == [
         f"Why not {name}, or another class?" for name in asked
     ]
+
+
+def test_a_card_opens_on_the_contrast_which_the_keyboard_enlarges(visit, trained, target, tmp_path):
+    (item,) = load(trained("prototype")).explain(target / "mug/2-0.png", out=tmp_path)
+    page = visit(tmp_path / "index.html")
+    contrast = page.locator(".case > .row + .contrast")
+    expect(contrast).to_contain_text(f"Why {item.label}, and not {item.runner_up}? It leads by")
+    origins = contrast.locator("[data-origin]").evaluate_all("frames => frames.map(frame => frame.dataset.origin)")
+    assert origins == [str(item.evidence[0].origin), str(item.runner_up_evidence[0].origin)]
+    contrast.locator(".square").first.focus()
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator("#enlarged .map")).to_be_visible()
 
 
 def test_a_card_shows_all_four_of_idc_s_terms(visit, train, target, tmp_path):
