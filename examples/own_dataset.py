@@ -23,4 +23,4 @@ class Digits(Dataset):
 
 source, target = Subset(Digits(paper=0, ink=255), range(400)), Subset(Digits(paper=70, ink=180), range(400, 700))
 metrics = tcpl_plugin.train(source, target, out=sys.argv[1], recipe="demo", steps=300)
-print(f"Before adapting: {metrics['baseline_accuracy']:.0f}%. Measured: {metrics['target_accuracy']:.0f}%.")
+print(f"Measured: {metrics['target_accuracy']:.0f}%.")

@@ -101,7 +101,8 @@ class Preprocessing:
 
     def __call__(self, image: Any) -> Tensor:
         """The model's input (3, size, size), from a PIL image, an array, a tensor or a file's path."""
-        path = Path(image) if isinstance(image, str | Path) else Item.of([image], 0, "The image")
+        image = Path(image) if isinstance(image, str) else image
+        path = image if isinstance(image, Path) else Item.of([image], 0, "The image")
         pixels = torch.from_numpy(decode(path, self)).permute(2, 0, 1)
         return self.normalise(self.centre(pixels[None]))[0].contiguous()
 

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Generator, Tensor
 
+from tcpl_plugin.data.crops import strong_view, weak_view
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.pixels import open_pixels
-from tcpl_plugin.nn.augment import AugmentOptions, strong_view, weak_view
+from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.utils.features import Encoded, Features, as_grey, concatenated
 from tcpl_plugin.utils.progress import progress_bar
 from tcpl_plugin.utils.transfer import send

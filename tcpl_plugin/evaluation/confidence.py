@@ -19,8 +19,8 @@ from tcpl_plugin.utils.sampling import UNSET, generator_for
 SHARPNESS = 5.0
 """Low, so that a target image does not mostly vouch for itself, and new images get confidences like the target's."""
 GREYS = (64, 128, 192)
-NOISE_GRAINS, NOISE_DEVIATIONS = (1, 2, 4, 8), (20, 74)
-"""In pixels and in grey levels. Uniform noise has the second."""
+NOISE_GRAINS, NOISE_DEVIATIONS = (1, 2, 4, 8), (20, 40, 74)
+"""In pixels and in grey levels. Uniform noise has the last, and less once it is resized."""
 
 
 def with_confidence(

@@ -1,15 +1,17 @@
-"""Image operations on uint8 batches (B, 3, H, W), each image with an amount of its own (B,).
+"""FixMatch's strong views. An operation takes a uint8 batch (B, 3, H, W), and an amount for each image (B,).
 
 torchvision applies one amount to a whole batch, which would give every image of a step the same view.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn import functional as F
 
-GREY = 128
+from tcpl_plugin.nn.augment import GREY, AugmentOptions, cutout, cutout_boxes
+from tcpl_plugin.utils.transfer import send
 
 
 def _each(amount: Tensor) -> Tensor:
@@ -94,9 +96,40 @@ shear_x, shear_y = partial(_with_entry, 0, 1, 1), partial(_with_entry, 1, 0, 1)
 translate_x, translate_y = partial(_with_entry, 0, 2, -2), partial(_with_entry, 1, 2, -2)
 
 
-def cutout(images: Tensor, boxes: Tensor, fill: float = GREY) -> Tensor:
-    """Paint boxes (B, 4) grey. They are fractions: left, top, right, bottom."""
-    down, across = ((torch.arange(side, device=boxes.device) + 0.5) / side for side in images.shape[2:])
-    left, top, right, bottom = boxes[..., None].unbind(1)
-    rows, columns = (down >= top) & (down < bottom), (across >= left) & (across < right)
-    return images.masked_fill(rows[:, None, :, None] & columns[:, None, None], fill)
+# Each operation with the range that its amount is drawn from.
+RAND_AUGMENT: list[tuple[Callable[[Tensor, Tensor], Tensor], float, float]] = [
+    (identity, 0, 0),
+    (autocontrast, 0, 0),
+    (equalize, 0, 0),
+    (brightness, 0.05, 0.95),
+    (saturation, 0.05, 0.95),
+    (contrast, 0.05, 0.95),
+    (sharpness, 0.05, 0.95),
+    (posterize, 4, 8.99),
+    (solarize, 0, 256),
+    (rotate, -30, 30),
+    (shear_x, -0.3, 0.3),
+    (shear_y, -0.3, 0.3),
+    (translate_x, -0.3, 0.3),
+    (translate_y, -0.3, 0.3),
+]
+
+
+def rand_augment(views: Tensor, options: AugmentOptions, generator: Generator) -> Tensor:
+    for _ in range(options.operations):
+        choices = torch.randint(len(RAND_AUGMENT), (len(views),), generator=generator)
+        strengths = send(torch.rand(len(views), generator=generator), views.device)
+        for choice in choices.unique().tolist():
+            operation, low, high = RAND_AUGMENT[choice]
+            rows = send((choices == choice).nonzero()[:, 0], views.device)
+            views[rows] = operation(views[rows], low + (high - low) * strengths[rows])
+    return cutout(views, cutout_boxes(views, options, generator))
+
+
+def fixmatch_view(inputs: Tensor, options: AugmentOptions, generator: Generator) -> Tensor:
+    """RandAugment and Cutout on a model's inputs (B, C, H, W). Each channel's extremes stand for black and white."""
+    low, high = inputs.amin((0, 2, 3), keepdim=True), inputs.amax((0, 2, 3), keepdim=True)
+    level = (high - low).clamp(min=1e-6) / 255
+    square = F.interpolate((inputs - low) / level, max(inputs.shape[2:]), mode="bilinear")
+    views = rand_augment(square.round().to(torch.uint8), options, generator)
+    return F.interpolate(views.float(), inputs.shape[2:], mode="bilinear") * level + low

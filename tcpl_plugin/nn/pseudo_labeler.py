@@ -10,13 +10,14 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tcpl_plugin.labelers.criteria import CommitteeOptions, Predictions, criteria_met
-from tcpl_plugin.nn.augment import AugmentOptions, distorted_view, fixmatch_view
+from tcpl_plugin.nn.augment import AugmentOptions, distorted_view
 from tcpl_plugin.nn.feature_queue import FeatureQueue
 from tcpl_plugin.nn.losses.tsallis import TsallisOptions, weighted_tsallis_entropy
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.options import checked_options
 from tcpl_plugin.utils.sampling import UNSET, generator_for
+from tcpl_plugin.utils.transfer import send
 
 TCPL_PAPER = {
     "proposer": "model",
@@ -143,13 +144,17 @@ class ConsistencyPseudoLabeler(nn.Module):
         return self.queue.accepted_counts(num_classes)
 
     def begin_step(self, num_classes: int) -> None:
-        """The part of a step that runs on the host: counting it, and asking the proposer when that is due."""
+        """The part of a step that runs on the host."""
+        self.propose_if_due(num_classes)
+        seed, steps, proposed_at = self._counters
+        self._set_counters(seed, steps + 1, proposed_at)
+
+    def propose_if_due(self, num_classes: int) -> None:
+        """This waits for the device, so a trainer calls it between its steps."""
         seed, steps, proposed_at = self._counters
         if self.options.proposer != "model" and steps - proposed_at >= max(self.interval, steps // SLOWING):
             self.queue.propose(num_classes, self.options.proposer, self.class_shares == "even", self.unknown, seed)
-            proposed_at = steps
-        self._counters = [seed, steps + 1, proposed_at]
-        self.counters.copy_(torch.tensor(self._counters), non_blocking=self.counters.is_cuda)
+            self._set_counters(seed, steps, steps)
 
     def augment_source(self, x_s: Tensor) -> Tensor:
         """The source's batch (B, C, H, W), with half of its images replaced by strong views. Using it is optional.
@@ -214,10 +219,16 @@ class ConsistencyPseudoLabeler(nn.Module):
         seed, steps, _ = self._counters
         rank = distributed.get_rank() if ranks.in_process_group() else 0
         generator = generator_for(seed, f"{domain} views {rank}", steps)
-        view = fixmatch_view if self.options.augmentation == "fixmatch" else distorted_view
+        view = distorted_view
+        if self.options.augmentation == "fixmatch":
+            from tcpl_plugin.nn.operations import fixmatch_view as view  # which only the published settings need
         with torch.autocast(inputs.device.type, enabled=False):
             views = [view(inputs.float(), self.augment, generator) for _ in range(count)]
         return [torch.empty_like(inputs).copy_(one) for one in views]  # in the batch's own type and layout
+
+    def _set_counters(self, *counters: int) -> None:
+        self._counters = list(counters)
+        self.counters.copy_(send(torch.tensor(counters), self.counters.device))
 
     def _proposal(self, y_t: Tensor, f_t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's label, the proposer's confidence in it or 0 for none, and whether it is of a known class."""

@@ -11,12 +11,13 @@ from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.config.settings import Config
+from tcpl_plugin.data.crops import strong_view, weak_view
 from tcpl_plugin.data.datasets import file_of
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.views import ImageViews, Views
-from tcpl_plugin.nn.augment import AugmentOptions, strong_view, weak_view
+from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.tllib.datasets import LoopDataset
 from tcpl_plugin.tllib.transforms import as_picture
 from tcpl_plugin.utils.errors import TcplError, bulleted

@@ -47,7 +47,8 @@ class Method(nn.Module):
         output = head(self.classifier.encode(batch.inputs))
         parts = zip(batch.sizes.items(), accumulate(batch.sizes.values()), strict=True)
         step = Step(**{name: output.rows(end - size, end) for (name, size), end in parts}, **batch.known)
-        losses, figures = dict[str, Tensor](), {}
+        losses: dict[str, Tensor] = {}
+        figures = {}
         if self.labeler is not None and batch.strong_views:
             seen = step.target.logits, step.target.features, step.source.features, step.labels
             with running_statistics_kept(self.classifier):

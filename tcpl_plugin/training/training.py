@@ -152,6 +152,8 @@ class Training:
     def run_callbacks(self, log: bool = False) -> dict[str, Any] | None:
         """Once the optimizer has stepped. Returns a new record now and then: reading losses waits for the device."""
         losses = self._mean_losses() if self._unlogged and (log or self.steps_done % LOG_EVERY == 0) else None
+        if self.method.labeler is not None and self.steps_done < self.steps:
+            self.method.labeler.propose_if_due(self.store.num_classes)
         for callback in self.callbacks:
             callback.on_step(self)
         if losses is None:

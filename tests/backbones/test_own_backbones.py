@@ -141,7 +141,7 @@ def test_tokens_vectors_and_input_statistics():
         (Giving(lambda maps: {"out": maps}), "gives a dict"),
         (Giving(lambda maps: (maps, maps)), "must be pooled vectors"),
         (Giving(lambda maps: maps + torch.rand_like(maps)), "the same features twice"),
-        (nn.Conv2d(1, 8, 3), "gives no features for a 16-pixel image"),
+        (nn.Conv2d(4, 8, 3), "gives no features for a 16-pixel image"),
         (nn.Identity(), "an nn.Module with weights"),
     ],
 )

@@ -84,7 +84,7 @@ def test_only_the_papers_recipes_bear_their_names(tmp_path):
     cells = plan(tmp_path, methods, [], [], None, {"class_shares": "even", "labeler": "committee"})
     assert [cell.title for cell in cells] == [
         "Prototypes (ours), even class shares",
-        "Memory with a logistic loss (ours)",
+        "Memory (ours)",
         "CDAN, prototype head, our labeler, even class shares",
         "SPL",
         "tcpl-paper.yaml, even class shares",

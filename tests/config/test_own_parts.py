@@ -126,9 +126,9 @@ def test_a_class_may_be_defined_again_but_must_be_of_the_right_kind():
 
 
 def test_a_loss_cannot_hide_behind_one_of_the_heads(train):
-    register_loss("distillation", Gap)
-    with pytest.raises(TcplError, match="both called 'distillation'"):
-        train(head="prototype", alignment=["distillation", "mcc"])
+    register_loss("diversity", Gap)
+    with pytest.raises(TcplError, match="are called 'diversity'"):
+        train(head="prototype", alignment=["diversity", "mcc"])
 
 
 def test_an_installed_package_adds_its_parts_and_a_broken_one_only_warns(tmp_path, monkeypatch, caplog):
@@ -162,7 +162,8 @@ def test_two_alignments_train_compare_and_are_stored(tcpl, train, source, target
 @pytest.mark.parametrize("loss", [nn.Dann, nn.Cdan, nn.Mdd, nn.Mcc, nn.Tsallis])
 @pytest.mark.parametrize("head", [nn.LinearHead, nn.ExampleHead, nn.PrototypeHead, nn.MemoryHead])
 def test_heads_and_losses_are_plain_torch(head, loss):
-    model, maps = head(8, 3, head.options_type(width=6)), torch.randn(2, 4, 8, 3, 3, requires_grad=True)
+    width = {"channels" if head is nn.PrototypeHead else "width": 6}
+    model, maps = head(8, 3, head.options_type(**width)), torch.randn(2, 4, 8, 3, 3, requires_grad=True)
     term = loss(model.features_dim, 3)
     for _ in range(2):  # a reversal passes nothing back at its first step
         term(model(maps[0]), model(maps[1])).backward()

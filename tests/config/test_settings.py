@@ -106,7 +106,8 @@ def test_every_command_has_help(tcpl, capsys, command):
         tcpl(command, "--help")
     text = capsys.readouterr().out
     assert f"tcpl {command}" in text
-    assert command != "train" or all(f"--{key.replace('_', '-')} " in text for key, _ in setting_fields())
+    keys = [key for key, _ in setting_fields() if not key.startswith("trained_by.")]  # a record, and no setting
+    assert command != "train" or all(f"--{key.replace('_', '-')} " in text for key in keys)
 
 
 def test_help_and_check_wait_for_no_heavy_library_but_torch(source, target):

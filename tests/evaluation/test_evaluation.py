@@ -118,7 +118,8 @@ def test_select_writes_a_list_that_trains(tcpl, trained, train, tmp_path, measur
 
 
 def test_idc_importance_is_value_times_similarity(tcpl, train, tmp_path):
-    run = train(head="memory", steps=20)  # longer, and a class's keys grow too alike to tell each image's own slot
+    # With more steps, the keys of a class grow too alike to tell an image's own slot.
+    run = train(head="memory", steps=20, memory={"values": "learned", "value_lr": 1e-3})
 
     def importance(measure):
         outputs = ["--out", tmp_path / "list.txt", "--scores", tmp_path / "scores.csv"]

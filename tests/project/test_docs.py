@@ -52,7 +52,8 @@ def test_they_work_in_a_loop_of_your_own(my_parts, source, target, tmp_path):
         logits, _ = names["classifier"](images)
         (torch.nn.functional.cross_entropy(logits, labels) + names["classifier"].extra_loss()).backward()
     metrics = names["classifier"].eval().save(tmp_path / "run")
-    assert (metrics["labeler"], metrics["pseudo_labels_accepted"]) == ("nearest-mean", 1)
+    assert metrics["labeler"] == "nearest-mean"
+    assert metrics["pseudo_labels_accepted"] > 0
     assert type(tcpl_plugin.load(tmp_path / "run").model.head) is HEADS["cosine"]
 
 

@@ -183,7 +183,7 @@ def test_a_loss_that_is_not_finite_is_named_and_the_last_good_checkpoint_kept(tr
     factors = iter([1, 1, 1, torch.nan])
     monkeypatch.setattr(tsallis, "tsallis_entropy", lambda logits, *_: logits.mean() * next(factors))
     with pytest.raises(TcplError, match="The 'tsallis' loss stopped being finite by step 4"):
-        train(tmp_path, class_shares="even", **COMMITTEE)
+        train(tmp_path, tsallis={"weight": 1}, **COMMITTEE)
     state = torch.load(tmp_path / "checkpoint.pt")["trainer"]
     assert state["step"] == 3
     assert all(tensor.isfinite().all() for tensor in state["method"].values())
@@ -242,7 +242,7 @@ def test_a_checkpoint_that_cannot_be_trusted_gets_a_clear_error(train, tmp_path,
     [
         (lambda stored: stored[:-100], "is damaged"),
         (lambda stored: b"", "is damaged"),
-        (lambda stored: stored.replace(rb"\"format\":3", rb"\"format\":9"), "has format 9"),
+        (lambda stored: stored.replace(rb"\"format\":4", rb"\"format\":9"), "has format 9"),
     ],
 )
 def test_a_model_file_that_cannot_be_read_gets_a_clear_error(trained, tmp_path, damage, message):

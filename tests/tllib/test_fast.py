@@ -7,7 +7,8 @@ from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from tcpl_plugin.nn.augment import AugmentOptions, weak_view
+from tcpl_plugin.data.crops import weak_view
+from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.tllib.datasets import LoopDataset
 from tcpl_plugin.tllib.fast import FastLoader
 

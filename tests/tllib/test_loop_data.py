@@ -121,7 +121,7 @@ def test_a_transform_that_gives_one_oblong_channel_self_trains(source, target):
     backbone.out_features = 8
     loop = Loop(build("DropInClassifier", backbone=backbone), source, target, 2, transform, AUTO).run()
     assert loop.scores().isfinite().all()
-    with pytest.raises(TcplError, match="a square of three channels"):
+    with pytest.raises(TcplError, match="that makes a square"):
         loop.classifier.explain(target)
 
 

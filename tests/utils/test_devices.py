@@ -248,6 +248,6 @@ def test_a_rank_decodes_with_its_share_of_the_cores(assembled, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     sizes, pool = [], pixels.ThreadPoolExecutor
     monkeypatch.setattr(pixels, "ThreadPoolExecutor", lambda size: sizes.append(size) or pool(size))
-    assembled()
+    assembled(image_size=40).trainer.step()
     assembled(image_cache_gib=0)
     assert sizes == [6] * 4
