@@ -42,7 +42,7 @@ def domain_scale(
         _check_pictures(origin, deep, scale, 2 if not known else FEWEST_TO_DOUBT_A_RUN)
         by_path |= dict.fromkeys(deep, scale)
     first, *others = dict.fromkeys(by_path.values()) or [NO_SCALE]
-    return JoinedScale(first.integers, first.floats, first.given, tuple(others), by_path) if others else first
+    return JoinedScale(first.integers, first.floats, first.given, tuple(others), by_path=by_path) if others else first
 
 
 def _range(

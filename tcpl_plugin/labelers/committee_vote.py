@@ -52,5 +52,5 @@ def committee(
     predictions = [Predictions(probe(view), partial((view @ means.T).argmax, 1)) for view in views]
     given = {} if options is None else options.model_dump(exclude_unset=True)
     logits = probe(target)
-    met = criteria_met(logits.argmax(1), logits, predictions, CommitteeOptions(**PUBLISHED | given))
+    met = criteria_met(logits.argmax(1), logits, predictions, CommitteeOptions.model_validate(PUBLISHED | given))
     return logits.argmax(1).masked_fill(~met.all(1), UNSET)

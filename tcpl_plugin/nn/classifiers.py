@@ -407,7 +407,7 @@ class DropInMDDClassifier(DropInClassifier):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *others)
-        first = self.adversary.classifier[0]
+        first: Any = self.adversary.classifier[0]
         if first.in_features != self.features_dim:  # the head was trained under other defaults
             _replace_in_place(first, nn.Linear(self.features_dim, first.out_features))
         for name, value in self.adversary.state_dict(prefix=f"{prefix}adversary.").items():

@@ -102,8 +102,8 @@ def _show(axes: Axes, panel: Panel, side: float) -> None:
     if panel.box is not None:
         left, top, right, bottom = panel.box
         outline = [withStroke(linewidth=2, foreground="black")]  # so that it shows on a light picture
-        style = {"fill": False, "color": BOX_COLOUR, "linewidth": 1.2, "path_effects": outline, "clip_on": False}
-        axes.add_patch(Rectangle((left, top), right - left, bottom - top, **style))
+        box = Rectangle((left, top), right - left, bottom - top, fill=False, color=BOX_COLOUR, linewidth=1.2)
+        axes.add_patch(box).set(path_effects=outline, clip_on=False)
     for line, (text, colour) in enumerate([(panel.caption, "black"), (panel.other_class, OTHER_CLASS_COLOUR)]):
         (text,), lettering = lettered([_fitted(text, 1.2 * side, lines=1)])  # in smaller type than the names
         top = -(GAP + line * SECOND_LINE) / side

@@ -136,7 +136,8 @@ class Attachment:
         self.target_batches: Batches | None = None
         """The loop's own, if it lets us see them."""
         self.on_validation: Callable[[dict[str, Any]], None] = lambda record: None
-        self.extra_loss, self.explainer = ExtraLoss(), None
+        self.extra_loss = ExtraLoss()
+        self.explainer: tuple[object, LoopExplainer] | None = None
         self.images_seen, self.seconds, self.saw_target = 0, 0.0, batches is None
         self.resumed_from, self._records = 0, list[dict[str, Any]]()
         self.awaits_backward, self._callbacks_due, self._is_copy = False, True, False

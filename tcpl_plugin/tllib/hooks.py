@@ -86,11 +86,12 @@ class Hooks:
 
     def install(self, names: dict[str, Any]) -> None:
         utils = getattr(names.get("utils"), "__dict__", {})
-        self._is_open_set, self._is_plain = "open_set" in utils, obstacle(names) is None
-        if self.swaps and (reason := obstacle(names)):
+        reason = obstacle(names)
+        self._is_open_set, self._is_plain = "open_set" in utils, reason is None
+        if reason and (self.swaps or self.launch.resume):
             raise self.refusal(reason)
         if "main" not in names or "get_model" not in utils:
-            if self.launch.settings or self.launch.fast or self.launch.resume:
+            if self.launch.settings or self.launch.fast:
                 raise self.refusal("it lacks main or utils.get_model")
             return
         self._device = torch.device(names.get("device") or choose_device("auto"))
@@ -102,8 +103,6 @@ class Hooks:
             hooks |= dict.fromkeys(CLASSIFIER_NAMES, self._new_classifier) | {"ForeverDataIterator": self._iterator}
             hooks |= {"train" if "train" in names else "empirical_risk_minimization": self._train}
             hooks |= {"validate": self._validate, "DataLoader": self._new_loader}
-        elif self.launch.resume:
-            raise self.refusal(obstacle(names))
         for space in (names, utils):
             space.update({name: partial(hook, space[name]) for name, hook in hooks.items() if name in space})
 
@@ -245,7 +244,7 @@ class Hooks:
             steps = max(1, flags["pretrain_epochs"]) * flags["iters_per_epoch"]
             Attachment(classifier, data, {"pseudo_labels": False, "steps": steps}, batches)
             return
-        settings = {"unknown": self._is_open_set, "pretrained": not flags.get("scratch")}
+        settings: dict[str, Any] = {"unknown": self._is_open_set, "pretrained": not flags.get("scratch")}
         if augment := augmentation_of(data.source_dataset.own_transforms[0]):
             settings |= flattened({"augment": augment.model_dump(exclude_unset=True)})
         settings |= self.launch.settings | {"pseudo_labels": self.config.pseudo_labels}

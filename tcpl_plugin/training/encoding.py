@@ -139,7 +139,7 @@ def cached_encode(backbone: Any, size: int) -> Callable[[Tensor], Features]:
         return save({name: part.to("cpu", copy=True).contiguous() for name, part in features.items()})
 
     def encode(images: Tensor) -> Features:
-        digest = hashlib.sha256(images.cpu().contiguous().numpy()).hexdigest()
+        digest = hashlib.sha256(images.cpu().contiguous().numpy().data).hexdigest()
         (stored,) = store.read_or_compute([f"{digest} {images.device.type}"], lambda _: [computed(images)])
         return Features(**{name: part.to(images.device) for name, part in load(stored).items()})
 

@@ -45,7 +45,7 @@ class LinearHead(Head):
             nn.Dropout(options.dropout),
         )
         if options.hidden:  # as tllib's MDD starts it
-            nn.init.normal_(self.bottleneck[0].weight, std=0.005)
+            nn.init.normal_(self.bottleneck.get_parameter("0.weight"), std=0.005)
         self.classifier = (
             two_layer_classifier(options.width, options.hidden, num_classes, options.dropout)
             if options.hidden

@@ -87,12 +87,12 @@ class _Matches:
 
     def of_prototypes(self, source: Domain, target: Domain) -> Plate:
         """A row for each prototype. Every image competes, whatever its class, with its one nearest patch."""
-        searches = [(_Searched(self.run, domain), *self._nearest_patches(domain)) for domain in (source, target)]
+        searches = [(_Searched(self.run, domain), self._nearest_patches(domain)) for domain in (source, target)]
         rows: dict[str, list[Row]] = {}
         for position, label in enumerate(self.labels):
             for unit in self.in_use[label].nonzero()[:, 0].tolist():
                 row = [[self._unit(label, unit, f"no. {unit}")]]
-                for searched, all_similarities, all_boxes in searches:
+                for searched, (all_similarities, all_boxes) in searches:
                     similarity, boxes = all_similarities[:, position, unit], all_boxes[:, position, unit]
                     nearest = _highest(similarity, self._other_images(searched.domain, label, unit))
                     row.append([searched.panel(n, label, f"{similarity[n]:.2f}", boxes[n]) for n in nearest])
