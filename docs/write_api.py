@@ -35,7 +35,7 @@ SECTIONS = {
     "Plain torch": (nn, " ".join(sorted(set(nn.__all__) - set(tcpl_plugin.__all__)))),
 }
 MEMBERS = {
-    "Run": "classes model transform predict evaluate explain",
+    "Run": "classes model transform predict evaluate explain figure",
     "Callback": "on_step on_log",
     "DropInClassifier": "extra_loss project get_parameters explain save attach",
     "ConsistencyPseudoLabeler": "forward augment_source accepted_counts",

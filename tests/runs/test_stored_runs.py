@@ -99,7 +99,8 @@ def store_runs(folder):
     target = write_domain(folder / "target", seed=1, counts=2, size=(16, 16), ground=110)
     small = {"freeze_backbone": True, "steps": 200}  # a frozen backbone keeps the checkpoints small
     labels = write_labels(folder / "labels.csv", [(next((target / "mug").iterdir()), "mug")])
-    for head, own in {"examples": {"labels": labels}}.items():
+    narrow = {"prototype": {"prototype.channels": 16}, "memory": {"memory.width": 16}}
+    for head, own in ({"examples": {"labels": labels}} | narrow).items():
         tcpl_plugin.train(source, target, out=(run := folder / head), head=head, **TINY | small | own)
         (run / "expected.json").write_text(json.dumps(answers(run, target), indent=1))
 
