@@ -242,7 +242,9 @@ class Hooks:
             if "pretrain_epochs" not in flags:
                 raise self.refusal("it builds more than one classifier")
             steps = max(1, flags["pretrain_epochs"]) * flags["iters_per_epoch"]
-            Attachment(classifier, data, {"pseudo_labels": False, "steps": steps}, batches)
+            # With other data than the main training's, its steps do not count towards that one's schedule.
+            alone = LoopData(self._datasets["source"], None, data.num_classes, data.preprocessing, self._decoded)
+            Attachment(classifier, alone, {"pseudo_labels": False, "steps": steps}, batches)
             return
         settings: dict[str, Any] = {"unknown": self._is_open_set, "pretrained": not flags.get("scratch")}
         if augment := augmentation_of(data.source_dataset.own_transforms[0]):

@@ -98,7 +98,7 @@ def test_the_same_batches_give_the_same_weights_and_statistics(script, assembled
 
 @pytest.mark.parametrize(
     "labeler",
-    [{"refreshes": 2}, {"proposer": "model", "prediction": False}],
+    [{"refreshes": 2}, {"proposer": "model", "prediction": False, "surest_share": 1}],
     ids=["auto", "committee"],
 )
 def test_so_they_do_with_prototypes_and_pseudo_labels(script, assembled, labeler):
