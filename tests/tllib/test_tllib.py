@@ -236,7 +236,7 @@ def test_no_labels_a_domain_smaller_than_a_batch_and_so_no_accuracy(script, targ
 
 
 def test_mixed_precision_changes_the_numbers_and_not_the_keys(script, tmp_path):
-    for log, ours in {"plain": [], "mixed": ["--precision", "bf16"]}.items():
+    for log, ours in {"plain": [], "mixed": ["--precision", "bf16", "--fast", "off"]}.items():
         script("dann.py", ours, log=log)
     plain, mixed = checkpoint(tmp_path / "plain"), checkpoint(tmp_path / "mixed")
     assert differing(plain, mixed)
@@ -303,9 +303,9 @@ def test_unknown_reaches_the_run_and_needs_a_head(script, refused, checkout, tmp
 
 
 def test_a_recipe_gives_its_method_and_leaves_the_rest_to_the_script(script, tmp_path):
-    script("dann.py", ["--recipe", "idc", "--memory.slots", 16, "--report", "off"], ["--bottleneck-dim", 16])
+    script("dann.py", ["--recipe", "idc", "--memory.slots", 6, "--report", "off"], ["--bottleneck-dim", 16])
     config = stored(tmp_path / "log" / "config.yaml")
-    assert (config.head, config.memory.slots, config.memory.neighbours, config.memory.width) == ("memory", 16, 4, 16)
+    assert (config.head, config.memory.slots, config.memory.neighbours, config.memory.width) == ("memory", 6, 4, 16)
     assert (config.steps, config.pseudo_labels, config.alignments) == (8, False, ["dann"])
 
 
@@ -405,8 +405,8 @@ def test_a_benchmark_is_read_from_its_folders_where_it_has_no_lists(checkout, tm
     assert labels == ["bike"] * 4 + ["mug"] * 4
 
     (root / "webcam" / "mug").rename(root / "webcam" / "cup")
-    assert dann()[1].endswith("give `-d Folders`:\n  cup\n")
-    assert "The domains of Office31 are A, D, W" in dann("-s", "amazon")[1]
+    assert dann("--log", "other")[1].endswith("give `-d Folders`:\n  cup\n")
+    assert "The domains of Office31 are A, D, W" in dann("-s", "amazon", "--log", "other")[1]
 
 
 def test_class_folders_with_subfolders_name_the_classes_and_a_baseline_keeps_off_the_run(script, source, tmp_path):
