@@ -192,7 +192,8 @@ class DropInClassifier(nn.Module):
         if pseudo_labels is not None:
             step = step._replace(pseudo_labelled=step.target, pseudo_labels=pseudo_labels)
         loss = sum(self.head.losses(step).values(), zero)
-        self.head.observe(step)
+        if self.training:
+            self.head.observe(step)
         return loss
 
     def project(self, source_loader: Iterable[Any], val_transform: Any = None, *, target: Any = None) -> None:

@@ -128,10 +128,12 @@ class ConsistencyPseudoLabeler(nn.Module):
             raise TcplError(
                 "MDD's second output is no feature. Use classifier(x, return_features=True), or bottleneck."
             )
+        if self.options.refreshes is not None:
+            raise TcplError("`refreshes` needs the length of the training, which only `attach` knows. Leave it out.")
         self.to(y_t.device)
         self.begin_step(y_t.shape[1])
         views = strong_views or self.strong_views(x_t)
-        with running_statistics_kept(classifier):
+        with running_statistics_kept(classifier, len(x_t)):
             losses, mask, labels = self.losses(_predicting(classifier), views, y_t, f_t, f_s, labels_s)
         return torch.stack(list(losses.values())).sum(), mask, labels
 
@@ -267,16 +269,17 @@ def contrastive_loss(weak: Tensor, strong: Tensor) -> Tensor:
 
 
 @contextmanager
-def running_statistics_kept(model: nn.Module) -> Iterator[None]:
+def running_statistics_kept(model: nn.Module, batch_size: int) -> Iterator[None]:
     """Strong views are not what the model will be asked about, so batch norm must not remember them."""
-    layers = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
+    switch = "track_running_stats" if batch_size > 1 else "training"  # one image has no statistics of its own
+    layers = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and getattr(layer, switch)]
     for layer in layers:
-        layer.track_running_stats = False
+        setattr(layer, switch, False)
     try:
         yield
     finally:
         for layer in layers:
-            layer.track_running_stats = True
+            setattr(layer, switch, True)
 
 
 def _check_registered(name: str) -> None:

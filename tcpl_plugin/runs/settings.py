@@ -37,9 +37,9 @@ def stored(file: Path) -> Config:
     if not file.is_file() or not file.read_bytes().endswith(b"\n"):
         raise damaged(file)
     own = _read(file, quietly=True)[1]
-    if "alignment" not in own or not own.keys() & {"mcc.temperature", "trained_by.task"}:  # which are written late
+    if not ("trained_by.task" in own or own.keys() >= {"alignment", "mcc.temperature"}):  # which are written late
         raise damaged(file)
-    named = own["alignment"] if isinstance(own["alignment"], list) else [own["alignment"]]
+    named = alignment if isinstance(alignment := own.get("alignment", "none"), list) else [alignment]
     if absent := [name for name in named if name not in ("none", *LOSSES)]:
         own = {key: value for key, value in own.items() if key.partition(".")[0] not in absent}
         own["alignment"] = [name for name in named if name not in absent]

@@ -1,6 +1,7 @@
 """A classifier with its training images: `project`, `explain` and `save`, and the calls that `attach` makes."""
 
 import copy
+import logging
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -23,7 +24,7 @@ from tcpl_plugin.nn.pseudo_labeler import ConsistencyPseudoLabeler
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.migrate import migrate
-from tcpl_plugin.tllib.batches import Batches, Drawn, IndexedBatches
+from tcpl_plugin.tllib.batches import Batches, Drawn, IndexedBatches, over_its_subset
 from tcpl_plugin.tllib.datasets import LoopDataset
 from tcpl_plugin.tllib.explaining import LoopExplainer
 from tcpl_plugin.tllib.extra_loss import ExtraLoss
@@ -43,6 +44,8 @@ from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.features import as_grey
 
 __all__ = ["Attachment", "attach", "explain", "migrate", "project", "save"]
+
+logger = logging.getLogger(__name__)
 
 
 def attach(
@@ -66,7 +69,7 @@ def attach(
         settings |= {"class_shares": labeler.class_shares, "labeler": "auto"}
     if target is None and "unknown" in settings:
         raise TcplError("Other classes are found in a target. Give `attach` a pseudo-labeler or target=.")
-    batches = IndexedBatches(loader)
+    batches = IndexedBatches(over_its_subset(loader))
     data = loop_data(batches.dataset, target, transform, classifier.num_classes)
     Attachment(classifier, data, settings | {"steps": steps, "pseudo_labels": labeler is not None}, batches, labeler)
     return batches
@@ -74,7 +77,7 @@ def attach(
 
 def project(classifier: DropInClassifier, batches: Iterable[Any], transform: Any, target: Any) -> None:
     if classifier.attachment is None or classifier.attachment.batches is None:
-        dataset = getattr(batches, "dataset", None)
+        dataset = getattr(over_its_subset(batches), "dataset", None)
         if dataset is None or isinstance(dataset, IterableDataset):
             images, labels = zip(*(batch[:2] for batch in batches), strict=True)
             dataset = TensorDataset(torch.cat(images).cpu(), torch.cat(labels).cpu())
@@ -82,6 +85,8 @@ def project(classifier: DropInClassifier, batches: Iterable[Any], transform: Any
         if transform is None and own_transforms:
             transform = without_random_steps(own_transforms[0])
         data = loop_data(dataset, target, transform, classifier.num_classes)
+        if absent := sorted({*range(data.num_classes)} - {*data.labels.tolist()}):
+            logger.warning("`project` was given no image of the classes %s, which are now never the answer.", absent)
         Attachment(classifier, data, {"pseudo_labels": False, "image_cache_gib": 0})
     classifier.attachment.project()
 

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+)
 
 from tcpl_plugin.tllib.compatibility import with_a_full_batch
 from tcpl_plugin.utils.errors import TcplError
@@ -25,6 +33,21 @@ class _Numbered(Dataset[tuple[Any, ...]]):
 
 def _collate(collate: Callable[[Any], Any], numbered: list[tuple[Any, int]]) -> tuple[Any, Tensor]:
     return collate([item for item, _ in numbered]), torch.tensor([index for _, index in numbered])
+
+
+def _like(loader: DataLoader[Any], dataset: Any, **changes: Any) -> DataLoader[Any]:
+    copied = ["batch_sampler", "collate_fn", "num_workers", "pin_memory", "worker_init_fn", "generator"]
+    copied += ["multiprocessing_context", "prefetch_factor", "persistent_workers"]
+    return DataLoader(dataset, **{name: getattr(loader, name) for name in copied} | changes)
+
+
+def over_its_subset(loader: Any) -> Any:
+    """A sampler's `indices` often split off validation images, which must not become evidence."""
+    if not isinstance(getattr(loader, "sampler", None), SubsetRandomSampler) or not loader.batch_size:
+        return loader
+    subset = Subset(loader.dataset, [int(index) for index in loader.sampler.indices])
+    sampler = RandomSampler(subset, generator=loader.sampler.generator)
+    return _like(loader, subset, batch_sampler=BatchSampler(sampler, loader.batch_size, loader.drop_last))
 
 
 class Drawn(NamedTuple):
@@ -64,10 +87,7 @@ class IndexedBatches(Batches):
             raise TcplError("Evidence points to images by their index, so the loader must batch an indexed Dataset.")
         loader = with_a_full_batch(loader)
         self.dataset = loader.dataset
-        copied = ["batch_sampler", "num_workers", "pin_memory", "worker_init_fn", "generator"]
-        copied += ["multiprocessing_context", "prefetch_factor", "persistent_workers"]
-        settings = {name: getattr(loader, name) for name in copied}
-        self._loader = DataLoader(_Numbered(self.dataset), collate_fn=partial(_collate, loader.collate_fn), **settings)
+        self._loader = _like(loader, _Numbered(self.dataset), collate_fn=partial(_collate, loader.collate_fn))
         self._batches = iter(self._loader)
 
     def __len__(self) -> int:

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import random
+import zlib
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,18 @@ from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.sampling import UNSET
 
 ITEMS_TRIED = 8
+
+
+def fingerprints(dataset: Any, with_labels: bool) -> Tensor:
+    """A number for each of a dataset's files, from its name, size and label. It stays the same if the folder moves."""
+    numbers = []
+    for index in range(len(dataset)):
+        if file := file_of(dataset, index):
+            part, row = innermost(dataset, index)
+            label = image_and_label(part.samples[row])[1] if with_labels else None
+            size = file.stat().st_size if file.exists() else None
+            numbers.append(zlib.crc32(ascii((file.name, size, label)).encode()))
+    return torch.tensor(numbers, dtype=torch.long)
 
 
 class LoopDataset:

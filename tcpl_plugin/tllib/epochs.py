@@ -24,6 +24,12 @@ from tcpl_plugin.utils.files import replacing
 from tcpl_plugin.utils.formats import FORMAT
 
 RESUME_FILE = "resume.pt"
+MOST_NEW_IMAGES = 0.1
+"""The share of a resumed script's images that may be new, such as files that were mended."""
+
+
+def holds_checkpoints(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("latest.pth", "best.pth", RESUME_FILE))
 
 
 class Epochs:
@@ -40,7 +46,7 @@ class Epochs:
         self.stored = load_checkpoint(self.file) if resume and self.file.exists() else {}
         if self.stored:
             check_unchanged(self.stored["identity"], identity, folder.parent)
-        elif resume and (folder / "latest.pth").exists():
+        elif resume and holds_checkpoints(folder):
             raise TcplError(
                 f"{folder} has no {RESUME_FILE}, so its training cannot go on. Start again with --overwrite."
             )
@@ -49,6 +55,16 @@ class Epochs:
         self._parts: tuple[Any, ...] = ()
         self._validations: list[tuple[Callable[..., float], Any, nn.Module, tuple[Any, ...]]] = []
         self._awaits_validation = False
+        self._images: dict[str, Tensor] = self.stored.get("images", {})
+
+    def check_images(self, role: str, images: Tensor) -> None:
+        """`images` has a number for each. A dataset may move or lose some, but must not be another one."""
+        is_new = ~torch.isin(images, self._images.setdefault(role, images))
+        if is_new.sum() > MOST_NEW_IMAGES * len(images):
+            raise TcplError(
+                f"{self.folder.parent} was trained on other data: {is_new.sum()} of the {role}'s {len(images)} "
+                "images are new or relabelled. Give it the same data, or choose another --log."
+            )
 
     def train(self, train: Callable[..., None], *parts: Any) -> None:
         self._parts, self._awaits_validation = parts, True
@@ -134,7 +150,7 @@ class Epochs:
     def _state(self) -> dict[str, Any]:
         generators = [random.getstate(), torch.get_rng_state(), torch.cuda.get_rng_state_all()]
         state = {"format": FORMAT, "identity": self.identity, "accuracies": self.accuracies, "generators": generators}
-        return state | {"parts": [_state_of(part) for part in self._parts]}
+        return state | {"images": self._images, "parts": [_state_of(part) for part in self._parts]}
 
     def _restore(self) -> None:
         for part, state in zip(self._parts, self.stored.pop("parts"), strict=True):

@@ -20,7 +20,7 @@ from tcpl_plugin.tllib import record
 from tcpl_plugin.tllib.attachment import Attachment
 from tcpl_plugin.tllib.backbones import script_backbone
 from tcpl_plugin.tllib.batches import Batches, IndexedBatches
-from tcpl_plugin.tllib.datasets import LoopDataset
+from tcpl_plugin.tllib.datasets import LoopDataset, fingerprints
 from tcpl_plugin.tllib.epochs import Epochs
 from tcpl_plugin.tllib.fast import FastBatches, FastLoader, speed_up, training_precision
 from tcpl_plugin.tllib.folders import Folders
@@ -136,19 +136,23 @@ class Hooks:
             print("tcpl:", *(f"{name} = {value:.1f}" for name, value in figures.items()))
             return
         attachment, folder = self._attachment, self._folder.run
-        metrics = save_run(attachment, attachment.data, folder, self._flags["arch"], self._used_settings(), figures)
-        if self._is_open_set or isinstance(self._datasets["target"].first_part, Folders):
-            # The script counts an image without a label as wrong, and has a threshold of its own for other classes.
+        # The script counts an image without a label as wrong, and has a threshold of its own for other classes.
+        counts_as_we_do = not self._is_open_set and not isinstance(self._datasets["target"].first_part, Folders)
+        kept = figures if counts_as_we_do else {}
+        metrics = save_run(attachment, attachment.data, folder, self._flags["arch"], self._used_settings(), kept)
+        if not counts_as_we_do:
             figures = {"latest_acc1": metrics["target_accuracy"], "latest_h_score": metrics["target_h_score"]}
         printed = "".join(f"; {name} = {value:.1f}" for name, value in figures.items() if value is not None)
-        print(f"tcpl: {folder.path} is now a run{printed}\n{in_words(metrics, folder.path)}")
+        print(f"{in_words(metrics, folder.path)}\ntcpl: {folder.path} is now a run{printed}")
 
     def _used_settings(self) -> dict[str, Any]:
         launch, alignments = self.launch, record.own_alignments(self.launch.script)
         trained_by = {"script": launch.script.name, "arguments": launch.arguments, "options": launch.options}
         trained_by |= {"tllib_commit": record.tllib_commit(), "task": record.task_name(self._flags)}  # type: ignore[dict-item]
         used = record.script_settings(self._flags, alignments, self._optimizer) | flattened({"trained_by": trained_by})
-        return used | {"alignment": [*alignments, *self.config.alignments] or "none", "precision": self._precision}
+        if known := [*alignments, *self.config.alignments]:  # a script may have a loss that we do not know
+            used["alignment"] = known
+        return used | {"precision": self._precision}
 
     def _train(self, train: Any, *parts: Any) -> None:
         assert self._epochs is not None
@@ -183,6 +187,9 @@ class Hooks:
         elif unused := [key for key in READING_KEYS if key in self.launch.settings]:
             raise TcplError(f"--{unused[0].replace('_', '-')} has no effect without -d Folders.")
         datasets = get_dataset(*positional, **named)
+        if self._is_plain and self._epochs is not None:
+            self._epochs.check_images("source", fingerprints(datasets[0], with_labels=True))
+            self._epochs.check_images("target", fingerprints(datasets[1], with_labels=False))
         if self._is_plain and (self.swaps or self.launch.fast):
             self._transform = given["val_transform"]
             for role, dataset in zip(["source", "target", "validation", "test"], datasets, strict=False):

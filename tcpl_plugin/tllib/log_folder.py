@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.tllib.epochs import RESUME_FILE
+from tcpl_plugin.tllib.epochs import RESUME_FILE, holds_checkpoints
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.signals import uninterrupted
 
@@ -32,13 +32,13 @@ class LogFolder:
         # A run of `tcpl train` is not a script's to replace.
         holding = self.run.writing(not self.run.checkpoint.exists(), [weights]) if self.head else nullcontext()
         with holding:
-            is_taken = self.run.model.exists() or (self._final / "latest.pth").exists()
+            is_taken = self.run.model.exists() or holds_checkpoints(self._final)
             if is_taken and not (resume or overwrite):
                 raise TcplError(
                     f"{self.run.path} holds a training already. Choose another --log, or put --resume or --overwrite "
                     "before the `--`."
                 )
-            if overwrite:
+            if overwrite or not (self._staged / RESUME_FILE).exists():  # or it was killed in its first epoch
                 shutil.rmtree(self._staged, ignore_errors=True)
             if is_taken and (overwrite or self._staged.exists()):
                 self.checkpoints = self._staged
@@ -57,7 +57,8 @@ class LogFolder:
                 self._replace_checkpoints()
 
     def _replace_checkpoints(self) -> None:
+        """The resume file goes last, so that `--resume` can finish the job."""
         with uninterrupted():
-            for file in self._staged.iterdir():
+            for file in sorted(self._staged.iterdir(), key=lambda file: file.name == RESUME_FILE):
                 file.replace(self._final / file.name)
             self._staged.rmdir()

@@ -81,7 +81,7 @@ def save_run(
     card = card.model_copy(update={"precision": "fp32" if config.precision == "auto" else config.precision})
     classifier = Classifier(backbone.to(training.device), training.classifier.head)
     metrics = {
-        "steps": training.steps_done,
+        "steps": None if attachment.batches is None else training.steps_done,
         "resumed_from_step": attachment.resumed_from,
         "seconds": attachment.seconds,
     }
@@ -107,7 +107,9 @@ def _used_settings(attachment: "Attachment", card: ModelCard) -> dict[str, Any]:
     """Those of our parts. How the loop optimises and aligns is its own affair."""
     in_listings = ("path_column", "label_column", "data_root")  # which have their own columns, and whole paths
     used = {key: value for key, value in attachment.settings.items() if key not in (*in_listings, "steps")}
-    used |= flattened({card.head: card.head_options}) | {"alignment": attachment.config.alignment}
+    used |= flattened({card.head: card.head_options})
+    if attachment.batches is None:  # a plain loop calls the labeler without us
+        del used["pseudo_labels"]
     if attachment.training.steps_done:
         used["steps"] = attachment.training.steps_done
     if (labeler := attachment.method.labeler) is not None:

@@ -51,7 +51,7 @@ class Method(nn.Module):
         figures = {}
         if self.labeler is not None and batch.strong_views:
             seen = step.target.logits, step.target.features, step.source.features, step.labels
-            with running_statistics_kept(self.classifier):
+            with running_statistics_kept(self.classifier, len(step.target.logits)):
                 losses, mask, labels = self.labeler.losses(self._predictions, batch.strong_views, *seen)
             figures[PSEUDO_LABELS] = labels.masked_fill(mask == 0, UNSET)
             step = step._replace(pseudo_labelled=step.target, pseudo_labels=figures[PSEUDO_LABELS])

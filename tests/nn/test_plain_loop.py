@@ -7,13 +7,14 @@ import sys
 import pytest
 import timm
 import torch
+import yaml
 from loops import TRANSFORM, build
 from plain_loop import accuracy, answers, classifier_of, digits, one_of_two_ranks, step_loss, train
 from processes import side_by_side
 from synthetic import differing
 from timm.utils import ModelEmaV2, ModelEmaV3
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
@@ -159,6 +160,31 @@ def test_after_project_it_explains_and_saves_through_a_random_transform(kind, so
     assert (run.transform.resize, run.transform.size) == (20, 16)
     for why in classifier.explain(target / "mug"):
         assert {term.origin.parent.name for term in why.evidence} == {why.label}
+
+
+@pytest.mark.parametrize("call", ["project", "attach"])
+def test_images_that_a_sampler_holds_out_never_become_evidence(source, call):
+    dataset, classifier = ImageFolder(source, TRANSFORM), build("MemoryBankClassifier")
+    loader = DataLoader(dataset, 4, sampler=SubsetRandomSampler(kept := range(0, len(dataset), 2)))
+    if call == "attach":
+        classifier(next(classifier.attach(loader, TRANSFORM, 1))[0])[0].sum().backward()
+    classifier.project(loader)
+    cited = {str(term.origin) for why in classifier.explain(source) for term in why.evidence}
+    assert cited == {dataset.samples[index][0] for index in kept}
+
+
+def test_a_saved_loop_claims_no_method_that_it_could_not_see(source, tmp_path):
+    (classifier := build("PrototypeClassifier")).project(DataLoader(ImageFolder(source, TRANSFORM)))
+    assert classifier.save(tmp_path / "run")["steps"] is None
+    assert not yaml.safe_load((tmp_path / "run" / "config.yaml").read_bytes()).keys() & {"pseudo_labels", "alignment"}
+
+
+def test_a_last_target_batch_of_one_image_trains():
+    classifier, (x_s, labels_s, x_t) = classifier_of("MemoryBankClassifier"), a_batch()
+    y, f = classifier(torch.cat([x_s, x_t[:1]]))
+    ConsistencyPseudoLabeler()(classifier, x_t[:1], y[-1:], f[-1:], f[:-1], labels_s)[0].backward()
+    assert 0 < classifier.head.bottleneck[0].weight.grad.norm() < torch.inf
+    assert all(layer.training for layer in classifier.modules())
 
 
 def test_a_function_of_a_transformers_tokens_pools_them_and_is_saved(source, tmp_path):

@@ -118,6 +118,29 @@ def test_a_run_is_replaced_only_on_request_and_only_by_a_whole_one(launch, tmp_p
     assert not (tmp_path / "log" / "checkpoints-new").exists()
 
 
+def test_no_remnant_lets_another_training_take_a_finished_ones_place(launch, source, target, tmp_path):
+    launch(["--fast"], ["--epochs", 1])
+    best = (checkpoints := tmp_path / "log" / "checkpoints").joinpath("best.pth").read_bytes()
+    (tmp_path / "log" / "checkpoints-new").mkdir()  # of an --overwrite that was killed in its first epoch
+    assert "lr was 0.02" in launch(["--fast", "--resume"], ["--lr", 0.1], status=1)
+    write_list(tmp_path / "day.txt", source, CLASSES[::-1])
+    write_list(tmp_path / "dusk.txt", target, CLASSES[::-1])
+    assert "trained on other data" in launch(["--fast", "--resume"], status=1)
+    for name in ("latest.pth", "resume.pt"):
+        (checkpoints / name).unlink()
+    assert "--resume or --overwrite" in launch(["--fast"], status=1)
+    assert "Start again with --overwrite" in launch(["--fast", "--resume"], status=1)
+    assert (checkpoints / "best.pth").read_bytes() == best
+
+
+def test_a_training_goes_on_when_its_images_have_moved_and_one_has_gone(launch, target, tmp_path):
+    launch(MEMORY, ["--epochs", 1])
+    next((moved := shutil.copytree(target, tmp_path / "moved")).glob("*/*")).unlink()
+    write_list(tmp_path / "dusk.txt", moved)
+    launch([*MEMORY, "--resume"], ["--epochs", 2])
+    assert read_json(tmp_path / "log" / "metrics.json")["resumed_from_step"] == 3
+
+
 def test_with_no_options_it_gives_the_last_accuracy_on_the_test_split_and_keeps_its_log(launch, source, tmp_path):
     write_list(tmp_path / "test.txt", source, CLASSES[::-1])
     its = ["--target", "dusk", "test", "--epochs", 1, "--iters-per-epoch", 40]

@@ -170,16 +170,18 @@ def _cases(outcome: Outcome, explainer: Explainer | None) -> dict[str, list[Case
 
 def _figures(outcome: Outcome) -> dict[str, str]:
     config, task, metrics = outcome.config, outcome.task, outcome.metrics
-    return {
+    is_of_a_loop, saw_steps = config.trained_by.script is not None, metrics["steps"] is not None
+    figures = {
         "frozen backbone" if config.freeze_backbone else "backbone": config.backbone,
         "head": config.head,
-        "labeler": metrics["labeler"] or "none",
-        "alignment": " + ".join(config.alignments) or "none",
+        "labeler": metrics["labeler"] or ("none" if saw_steps else ""),
+        "alignment": " + ".join(config.alignments) or ("" if is_of_a_loop else "none"),
         "source and target images": f"{len(task.source):,} and {len(task.target):,}",
         **({"pruned images left out": f"{task.pruned_from_source:,}"} if task.pruned_from_source else {}),
         "labels of yours": f"{metrics['labels']:,}",
-        "steps": f"{metrics['steps']:,} in {metrics['seconds']:,.0f} s",
+        "steps": f"{metrics['steps']:,} in {metrics['seconds']:,.0f} s" if saw_steps else "",
     }
+    return {name: text for name, text in figures.items() if text}
 
 
 def _charts(predictions: Predictions, truth: np.ndarray, log: list[dict[str, Any]]) -> dict[str, Figure]:
