@@ -1,4 +1,4 @@
-"""The default labeler through `tcpl train`, with ResNet-18: hard targets, Office-31, twenty labels and fine-tuning."""
+"""The default labeler through `tcpl train`, with ResNet-18: hard targets, Office-31 and twenty labels."""
 
 import argparse
 import csv
@@ -16,7 +16,6 @@ from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.runs.suggest import suggest
 
 FROZEN = {"backbone": "resnet18.a1_in1k", "freeze_backbone": True}
-FINE_TUNED = {"backbone": "resnet18.a1_in1k", "image_size": 96, "steps": 300, "batch_size": 16}
 HEADER = ["", "Baseline", "Adapted", "Labeler"]
 
 
@@ -84,16 +83,8 @@ def twenty_labels(data: Path, out: Path) -> None:
     print_table([*HEADER, "With no labels"], rows)
 
 
-def fine_tuned(data: Path, out: Path) -> None:
-    source, merced = data / "aerial/rsscn", data / "aerial/merced"
-    others = [image for image in sorted(merced.glob("*/*")) if image.parent.name != "residential"]
-    target = listed(out / "dominant.csv", [*merced.glob("residential/*"), *others[:: len(others) // 11][:11]])
-    runs = [trained(out / f"fine-{on}", source, target, FINE_TUNED | {"pseudo_labels": on}) for on in (False, True)]
-    print_table(["Fine-tuned on the source alone", "Adapted"], [[run["target_accuracy"] for run in runs]])
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (hard_targets, office, twenty_labels, fine_tuned)}
+    parts = {part.__name__: part for part in (hard_targets, office, twenty_labels)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds aerial, office31, pacs and solar")
     parser.add_argument("--out", type=Path, required=True, help="keeps the runs; finished ones are not repeated")
