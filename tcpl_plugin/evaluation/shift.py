@@ -22,6 +22,8 @@ LEAST_SHIFT = 0.005
 """The squared mean residual that is too small to mention however large the batch, as a share of their variance."""
 SHIFT_OF_ONE_CLASS = 0.3
 """The most, in the same measure, by which a class lies off the centre of the group that it falls in."""
+WIDEST_CLASS = 3
+"""A class may vary this many times as much as the target. Without a limit, changed images would excuse themselves."""
 FEWEST_GROUPS = 16
 """A few classes are split, since the run's classes may cut across the true ones."""
 IMAGES_A_GROUP = 8
@@ -69,7 +71,7 @@ def has_shifted(pooled: Tensor, reference: Reference) -> bool:
     by_chance = chdtri(freedom, LEVEL) / freedom * (1 / count + 1 / images)
     by_classes = SHIFT_OF_ONE_CLASS * _concentration(unit, reference.centres)
     residuals = _residuals(unit, reference.centres)
-    variance = max(variance, float(residuals.var(0).sum()))  # some classes vary more than others
+    variance = min(max(variance, float(residuals.var(0).sum())), WIDEST_CLASS * variance)
     shift = float(residuals.mean(0).square().sum())
     return shift > (LEAST_SHIFT + by_chance + by_classes) * variance
 

@@ -4,7 +4,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms.functional import to_pil_image
@@ -104,6 +106,8 @@ def _stated(transform: Any, size: int) -> Preprocessing:
 
 def _agree(stated: Preprocessing, transform: Any, dataset: LoopDataset, image: Any) -> bool:
     picture = to_pil_image(as_picture(model_input(None, image), stated)) if dataset.gives_inputs else image
+    if dataset.scale.plain and isinstance(picture, Image.Image):
+        picture = Image.fromarray(np.asarray(picture))  # without its EXIF, by which the loop turns no image
     ours, theirs = stated(picture), model_input(transform, image if transform is None else picture)
     ours = as_grey(ours[None])[0] if len(theirs) == 1 and len(set(stated.mean)) == 1 else ours
     return (

@@ -59,6 +59,7 @@ def test_a_step_never_waits_for_the_device(assembled):
     with pretend_gpu() as waits:
         trainer = assembled(**LORA, device="cuda:0").trainer
         trainer.step()
+        trainer.training.run_callbacks()  # the proposer works between steps
         waits.clear()
         trainer.step()
         assert waits == {}

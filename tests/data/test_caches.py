@@ -229,7 +229,7 @@ def test_a_disk_that_fills_up_is_named_and_loses_no_earlier_row(monkeypatch):
 
 def test_an_image_that_was_found_sound_is_not_decoded_again(source, monkeypatch):
     decoded, check, paths = [], inspection._fault_or_levels, sorted(source.glob("*/*"))
-    monkeypatch.setattr(inspection, "_fault_or_levels", lambda path: decoded.append(path) or check(path))
+    monkeypatch.setattr(inspection, "_fault_or_levels", lambda path, **how: decoded.append(path) or check(path, **how))
     inspection.inspect_files(paths[1:])
     inspection.inspect_files(paths)
     assert sorted(decoded) == paths
@@ -238,7 +238,7 @@ def test_an_image_that_was_found_sound_is_not_decoded_again(source, monkeypatch)
 def test_a_disk_too_small_for_both_domains_is_named_before_anything_is_encoded(train, encoded, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=400 * 1024))
     with pytest.raises(TcplError, match=r"120 views of these images needs 450\.0 KiB in .+ 400\.0 KiB free"):
-        train(freeze_backbone=True, **COMMITTEE)
+        train(freeze_backbone=True, **COMMITTEE | {"committee.views": 3})
     assert encoded == []
 
 

@@ -144,6 +144,8 @@ def test_idc_similarity_and_summed_score():
     assert similarities.tolist() == pytest.approx([1, 0.8, 0.5, 0.2, 0])
     # The four nearest slots count. A new slot has the value 1 / 4.
     assert head.scores(head(plain(5, 0)))[0].tolist() == pytest.approx([0.4 + 0.24 + 0.1 + 0.02, 0.5 / 4])
+    head.bottleneck = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2).eval())  # which the maps go through
+    nn.init.eye_(head.bottleneck[0].weight)
     evidence = head.evidence(plain(5, 0), torch.tensor([0]))
     assert (evidence.similarity * evidence.weight)[0].tolist() == pytest.approx([0.4, 0.24, 0.1, 0.02])
 

@@ -168,7 +168,7 @@ def test_an_unsaved_sample_is_offered_back_only_as_its_own_file(visit, save, she
 @pytest.mark.parametrize("flag", ["--random", "--changed"])
 def test_a_sample_hides_the_answers_and_leads_to_a_measurement(visit, save, obey, tcpl, train, target, tmp_path, flag):
     # After one step many answers differ from the baseline's.
-    run, pages = train(tmp_path / "run", steps=1, head="prototype"), []
+    run, pages = train(tmp_path / "run", steps=1, head="prototype", freeze_backbone=True), []
     for _ in range(2):
         assert tcpl("suggest", run, flag, "--count", 4, "--out", "check.csv").status == 0
         pages.append(json.loads(re.search(r"const data = (.*);\n", (tmp_path / "check.html").read_text("utf-8"))[1]))

@@ -169,8 +169,7 @@ def test_a_promise_needs_enough_random_labels(tcpl, refused, run, large, source,
     assert "go together" in refused(*command[:-1])
 
 
-def test_predict_warns_only_of_changed_images(tcpl, train, large, tmp_path):
-    run = train(target=large, freeze_backbone=True)  # the pseudo-labeler would teach it to overlook a change of colour
+def test_predict_warns_only_of_changed_images(tcpl, run, tmp_path):
     folder = write_domain(tmp_path / "new", seed=3, ground=80, counts=30)
     assert tcpl("predict", run, folder, "--out", tmp_path / "p.csv").err == ""
     write_domain(folder / "other colours", seed=4, ground=80, classes=list("abcdefg"))

@@ -58,7 +58,8 @@ def digits():
 
 def step_loss(model, labeler, alignment, x_s, labels_s, x_t):
     """`model` may be the classifier within DistributedDataParallel."""
-    classifier, x = getattr(model, "module", model), torch.cat([x_s, x_t])
+    classifier = getattr(model, "module", model)
+    x = torch.cat([x_s if labeler is None else labeler.augment_source(x_s), x_t])
     if hasattr(classifier, "step"):
         y, y_adv, f = model(x, return_features=True)
         transfer_loss = F.cross_entropy(y_adv, y.argmax(1))

@@ -285,7 +285,7 @@ def test_a_users_head_and_labeler(kind, source, target, tmp_path):
 def test_attach_calls_the_labeler_that_it_is_given(source, target, options, terms):
     loop = Loop(build("PrototypeClassifier"), source, target, labeler={"labeler": "committee"} | options).run()
     (record,) = loop.classifier.eval().attachment.training.records
-    assert record["losses"].keys() == terms | {"source"}
+    assert record["losses"].keys() == terms | {"source", "diversity"}
     assert len(record["accepted_by_class"]) == 3
 
 
