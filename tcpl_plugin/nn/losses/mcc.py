@@ -4,7 +4,8 @@ from pydantic import Field
 from torch import Tensor
 
 from tcpl_plugin.nn.heads.base import HeadOutput
-from tcpl_plugin.nn.losses.base import Loss, LossOptions, certainty_weights
+from tcpl_plugin.nn.losses.base import Loss, LossOptions
+from tcpl_plugin.nn.losses.tsallis import tsallis_entropy
 
 
 class MccOptions(LossOptions):
@@ -23,8 +24,5 @@ class Mcc(Loss):
     needs = ("target",)
 
     def forward(self, source: HeadOutput, target: HeadOutput) -> Tensor:
-        log_probabilities = (target.logits.float() / self.options.temperature).log_softmax(1)
-        probabilities = log_probabilities.exp()
-        # Each class's distribution over the batch, in log space: a class that no image claims must not give 0 / 0.
-        members = (log_probabilities + certainty_weights(probabilities).log()[:, None]).softmax(0)
-        return 1 - (members * probabilities).sum(0).mean()
+        # It is Tsallis entropy at an index of 2, as a mean over the classes.
+        return tsallis_entropy(target.logits, 2, self.options.temperature) / target.logits.shape[1]
