@@ -1,4 +1,4 @@
-"""The labelers on the bench, in points over source-only. Each part prints one table of docs/labelers.md."""
+"""The labelers on the bench, in points over source-only. Each part prints one table of docs/results.md."""
 
 import argparse
 import importlib
@@ -15,8 +15,8 @@ from torch import Tensor
 
 import tcpl_plugin
 from tcpl_plugin.compare.shapes import OPEN, WHOLE
-from tcpl_plugin.evaluation.suggestion import worth_labelling
-from tcpl_plugin.labelers.proposal import propose
+from tcpl_plugin.labelers.proposal import Hints, propose
+from tcpl_plugin.runs.suggest import worth_labelling
 from tcpl_plugin.utils.sampling import UNSET
 
 ABLATIONS = {
@@ -118,7 +118,7 @@ def labels(bench: Bench) -> None:
             given = torch.full_like(task.truth, UNSET)
             asked = worth_labelling(task.target, given != UNSET, 20, seed=0)
             given[asked] = task.truth[asked]
-            wins = (answers(task, given=given, suggested=asked) == task.truth).int() - (
+            wins = (answers(task, hints=Hints(given=given, suggested=asked)) == task.truth).int() - (
                 task.probe(task.target).argmax(1) == task.truth
             ).int()
             values.append(100 * wins[given == UNSET].float().mean().item())
@@ -128,7 +128,10 @@ def labels(bench: Bench) -> None:
 
 def unknown(bench: Bench) -> None:
     def h_score(task: Task) -> float:
-        is_right, is_unknown = (answers(task, unknown=True) == task.truth).float(), task.truth == task.num_classes
+        is_right, is_unknown = (
+            (answers(task, hints=Hints(unknown=True)) == task.truth).float(),
+            task.truth == task.num_classes,
+        )
         return 100 * statistics.harmonic_mean([is_right[part].mean().item() for part in (is_unknown, ~is_unknown)])
 
     tasks = list(bench.tasks([OPEN]))
@@ -137,7 +140,9 @@ def unknown(bench: Bench) -> None:
         ["", *PAIRS, "Mean"], [["H-score", *means_by("dataset", PAIRS, tasks, scores), statistics.mean(scores)]]
     )
     tasks = list(bench.tasks())
-    wrong = [100 * (answers(task, unknown=True) == task.num_classes).float().mean().item() for task in tasks]
+    wrong = [
+        100 * (answers(task, hints=Hints(unknown=True)) == task.num_classes).float().mean().item() for task in tasks
+    ]
     row = ["Called unknown, %", *means_by("shape", CLOSED_SHAPES, tasks, wrong), max(wrong)]
     print_table(["", *CLOSED_SHAPES, "Most"], [row])
 

@@ -1,6 +1,7 @@
 """Lay MNIST and USPS out as tllib's `-d Digits` wants them: python digits_for_tllib.py FOLDER ROOT
 
-FOLDER holds mnist.npz and usps.npz, each with uint8 x_train, y_train, x_test and y_test.
+FOLDER holds mnist.npz and usps.npz, each with uint8 x_train, y_train, x_test and y_test. ROOT/tail and ROOT/partial
+are two more roots, in which MNIST has rare classes (1 to 20), and only three of the ten.
 """
 
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from tcpl_plugin.compare.shapes import PARTIAL, TAIL, class_order, kept_rows
 
 
 def write(pack: Path, root: Path) -> None:
@@ -22,6 +25,22 @@ def write(pack: Path, root: Path) -> None:
         (root / "image_list" / f"{name}_{split}.txt").write_text("".join(lines))
 
 
+def write_lopsided(root: Path, shape: str) -> None:
+    """Both splits get the same class shares. The images are links."""
+    mnist = root / shape / "MNIST"
+    (mnist / "image_list").mkdir(parents=True)
+    (root / shape / "USPS").symlink_to("../USPS")
+    for split in ("train", "test"):
+        (mnist / f"mnist_{split}_image").symlink_to(f"../../MNIST/mnist_{split}_image")
+        listing = f"image_list/mnist_{split}.txt"
+        lines = (root / "MNIST" / listing).read_text().splitlines(keepends=True)
+        names = [line.split()[1] for line in lines]
+        rows = kept_rows(shape, names, lines, class_order(shape, names, draw=0), draw=0)
+        (mnist / listing).write_text("".join(lines[row] for row in rows))
+
+
 if __name__ == "__main__":
     for name in ("mnist", "usps"):
         write(Path(sys.argv[1], f"{name}.npz"), Path(sys.argv[2], name.upper()))
+    for shape in (TAIL, PARTIAL):
+        write_lopsided(Path(sys.argv[2]), shape)

@@ -16,9 +16,9 @@ from common import print_hardware, print_table, remembered
 from torch.nn import functional as F
 
 import tcpl_plugin
-from tcpl_plugin.evaluation.faithfulness import share_nearer
-from tcpl_plugin.labelers.suspects import suspect_labels
-from tcpl_plugin.nn.heads.evidence import SOURCE
+from tcpl_plugin.evaluation.explanations import share_nearer
+from tcpl_plugin.labelers.probe import suspect_labels
+from tcpl_plugin.nn.head import SOURCE
 from tcpl_plugin.runs.audit import audit
 from tcpl_plugin.runs.prune import prune
 from tcpl_plugin.runs.reader import StoredRun

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.evaluation.contrast import contrast_maps
-from tcpl_plugin.evaluation.faithfulness import hottest_masks, moved_at_random
-from tcpl_plugin.nn.heads import Head, PrototypeHead
-from tcpl_plugin.nn.heads.evidence import Evidence
-from tcpl_plugin.nn.heads.windows import grid_shape
-from tcpl_plugin.nn.operations import GREY
+from tcpl_plugin.evaluation.explanations import contrast_maps, hottest_masks, moved_at_random
+from tcpl_plugin.nn.augment import GREY
+from tcpl_plugin.nn.head import Evidence, Head
+from tcpl_plugin.nn.patches import grid_shape
+from tcpl_plugin.nn.prototypes import PrototypeHead
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.passes import collect
 from tcpl_plugin.utils.devices import without_tf32

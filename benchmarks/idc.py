@@ -19,6 +19,7 @@ from tcpl_plugin.nn import MemoryHead
 from tcpl_plugin.training.assembly import assemble
 from tcpl_plugin.training.passes import project_head
 from tcpl_plugin.training.task import read_task
+from tcpl_plugin.training.trainer import Trainer
 
 MISLABELLED, OFF_TOPIC = 0.2, 0.1
 STEPS, SLOTS, NEIGHBOURS = 4000, 176, 4  # the paper's steps and neighbours, and room for every image
@@ -46,7 +47,7 @@ def measure(source: Path, target: Path, off_topic: Path, seed: int, pixels: int)
         settings |= {"backbone": "resnet18.a1_in1k", "freeze_backbone": True, "image_size": pixels}
         config = recipes.resolve("idc-paper", settings)
         task = read_task(config)
-    trainer = assemble(config, task, torch.device("cpu")).trainer
+    trainer = Trainer(assemble(config, task, torch.device("cpu")).training, config)
     training, head = trainer.training, trainer.training.classifier.head
     for _ in range(STEPS):
         trainer.step()

@@ -25,9 +25,10 @@ from common import print_hardware, print_table
 import tcpl_plugin
 from tcpl_plugin.cli import COMMANDS
 from tcpl_plugin.config import recipes
-from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.registry import HEADS
 from tcpl_plugin.training.assembly import assemble
 from tcpl_plugin.training.task import read_task
+from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.utils.devices import prepare_device
 
 PROJECT = Path(__file__).resolve().parents[1]
@@ -160,7 +161,7 @@ def seconds_a_step(head: str, batch_size: int) -> float:
     settings = {"source": "source", "target": "target", "backbone": BACKBONE, "image_size": SWEEP_IMAGE_SIZE}
     settings |= {"freeze_backbone": True, "head": head, "batch_size": batch_size}
     config = recipes.resolve(recipes.DEFAULT_RECIPE, settings)
-    trainer = assemble(config, read_task(config), torch.device("cpu")).trainer
+    trainer = Trainer(assemble(config, read_task(config), torch.device("cpu")).training, config)
     trainer.training.run_callbacks()
     trainer.step()
     started = time.process_time()

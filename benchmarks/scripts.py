@@ -4,7 +4,8 @@
 
 DATA holds digits (see digits_for_tllib.py), office31, aerial and pacs. A row is a script such as cdan.py, which runs
 with --fast; `cdan.py+fast=off`, which is the stock script; or a recipe such as cdan-prototype. Each `+NAME=VALUE` is
-one more of our options. Finished rows are added to --results and never run again, and a killed one is resumed.
+one more of our options, and a bare `+NAME` is a flag of the script's. Finished rows are added to --results and never
+run again, and a killed one is resumed.
 """
 
 import argparse
@@ -27,9 +28,11 @@ TASKS = {
     "usps-mnist": ("digits", "USPS", "MNIST"),
     "mnist-usps": ("digits", "MNIST", "USPS"),
     "amazon-webcam": ("office31", "amazon", "webcam"),
-    "webcam-dslr": ("office31", "webcam", "dslr"),
     "merced-rsscn": ("aerial", "merced", "rsscn"),
     "photo-art": ("pacs", "photo", "art"),
+    "webcam-dslr": ("office31", "webcam", "dslr"),
+    "usps-tail": ("digits/tail", "USPS", "MNIST"),
+    "usps-partial": ("digits/partial", "USPS", "MNIST"),
 }
 RECIPES = [f"{loss}-{head}" for loss in ("dann", "cdan", "mdd") for head in ("prototype", "memory")]
 ROWS = ["erm.py", "dann.py", "cdan.py", "mdd.py", "mcc.py", *RECIPES]
@@ -43,11 +46,11 @@ def parse() -> Namespace:
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True, help="gets each row's log folder")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("scripts.csv"))
-    parser.add_argument("--tasks", nargs="*", choices=TASKS, default=[task for task in TASKS if task != "webcam-dslr"])
+    parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS)[:5])
     parser.add_argument("--rows", nargs="+", default=ROWS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--steps", type=int, help="of a recipe; by default 2,500 on digits and 1,000 on photographs")
-    parser.add_argument("--plain-steps", type=float, default=1.5, help="a plain script's, as a multiple of those")
+    parser.add_argument("--plain-steps", type=float, default=1.5, help="of a row with no labeler, as a multiple")
     parser.add_argument("--epochs", type=int, default=2, help="among which the steps are shared")
     parser.add_argument("--pixels", type=int, default=112, help="of photographs; 224 has tllib's own transforms")
     parser.add_argument("--batch", type=int, help="by default 128 digits or 16 photographs of each domain")
@@ -55,9 +58,10 @@ def parse() -> Namespace:
 
 
 def setup_of(options: Namespace, task: str, row: str, seed: int) -> dict[str, str]:
-    is_digits = TASKS[task][0] == "digits"
+    is_digits = TASKS[task][0].startswith("digits")
     steps = options.steps or (2500 if is_digits else 1000)
-    steps = round(steps * options.plain_steps) if row.partition("+")[0].endswith(".py") else steps
+    if ".py" in row or "pseudo-labels=off" in row or row.startswith("idc-paper"):  # the labeler is what costs more
+        steps = round(steps * options.plain_steps)
     pixels, batch = 28 if is_digits else options.pixels, options.batch or (128 if is_digits else 16)
     return dict(zip(SETUP, map(str, [task, row, pixels, batch, steps, seed]), strict=True))
 
@@ -70,12 +74,13 @@ def command(options: Namespace, setup: dict[str, str], log: Path) -> list[str]:
     its += f" --epochs {options.epochs} -i {int(setup['steps']) // options.epochs}"
     if int(setup["pixels"]) != TLLIB_SIZE:
         its += " --train-resizing res. --val-resizing res."
-    if folder == "digits":  # with the rates of tllib's shell scripts
+    if folder.startswith("digits"):  # with the rates of tllib's shell scripts
         its += f" -d Digits {DIGITS} --lr {0.1 if target == 'MNIST' and script != 'mdd.py' else 0.01}"
     else:
         its += f" -d Folders -a resnet18.tv_in1k --resize-size {setup['pixels']}"
     file = Path(os.environ["TLLIB_CHECKOUT"], EXAMPLES, script)
-    ours += [*(f"--{change}" for change in changes), "--resume"]
+    ours += [*(f"--{change}" for change in changes if "=" in change), "--resume"]
+    its += "".join(f" --{change}" for change in changes if "=" not in change)
     its_words = [str(file), str(options.data / folder), *its.split(), "--log", str(log)]
     return [sys.executable, "-m", "tcpl_plugin", "tllib", *ours, "--", *its_words]
 

@@ -24,12 +24,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tcpl_plugin.backbones import create_backbone
-from tcpl_plugin.compare.methods import Method
+from tcpl_plugin.compare.grid import Method
 from tcpl_plugin.config import recipes
 from tcpl_plugin.tllib.compared import size_flags
 from tcpl_plugin.tllib.launcher import EXAMPLES, run_script
 from tcpl_plugin.training.assembly import assemble
 from tcpl_plugin.training.task import read_task
+from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.utils import devices
 
 GPU = torch.cuda.is_available()
@@ -96,7 +97,7 @@ def recipe(setup: Namespace, name: str) -> None:
     settings |= {"source": setup.office31 / "amazon", "target": setup.office31 / "webcam"}
     config = recipes.resolve(method.recipe, settings | method.settings)
     devices.prepare_device(device := devices.choose_device("auto"))
-    trainer = assemble(config, read_task(config), device).trainer
+    trainer = Trainer(assemble(config, read_task(config), device).training, config)
     trainer.training.callbacks = []
     while True:
         trainer.step()

@@ -19,11 +19,10 @@ from common import print_hardware, print_table, remembered
 from torch import Tensor, nn
 
 from tcpl_plugin.compare import shapes
-from tcpl_plugin.compare.grid import Cell, plan
-from tcpl_plugin.compare.methods import BASELINE, GROUPS
+from tcpl_plugin.compare.grid import BASELINE, GROUPS, Cell, plan
 from tcpl_plugin.config import recipes
 from tcpl_plugin.data.domains import Domain, read_domain
-from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.registry import HEADS
 from tcpl_plugin.training.builder import build_labeler, build_method, build_training
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone

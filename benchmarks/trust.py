@@ -22,14 +22,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.evaluation.accuracy import rejection_curve
-from tcpl_plugin.evaluation.confidence import empty_pictures, fit_confidence
-from tcpl_plugin.evaluation.rejection import threshold_for
-from tcpl_plugin.evaluation.shift import fit_reference, has_shifted
+from tcpl_plugin.evaluation.confidence import empty_pictures, fit_confidence, fit_reference, has_shifted
+from tcpl_plugin.evaluation.predictions import rejection_curve
 from tcpl_plugin.evaluation.verdict import measure_gain
 from tcpl_plugin.labelers.proposal import Proposal, propose
-from tcpl_plugin.nn.heads.linear import LinearHead
-from tcpl_plugin.nn.losses.mcc import Mcc
+from tcpl_plugin.nn.linear import LinearHead
+from tcpl_plugin.nn.losses import Mcc
+from tcpl_plugin.runs.accepting import threshold_for
 from tcpl_plugin.utils.sampling import UNSET
 
 STEPS, BATCH, RATE = 300, 32, 3e-3

@@ -1,6 +1,6 @@
 """Domain adaptation that shows why it answered. These names and `nn` are the public API; importing patches nothing."""
 
-from tcpl_plugin.utils.lazy import lazy_names
+from tcpl_plugin.utils import lazy_names
 
 __version__ = "0.4.0"
 
@@ -10,15 +10,15 @@ _MODULE_OF = {
     "main": "cli",
     "TcplError": "utils.errors",
     "Callback": "training.training",
-    "Loss": "nn.losses.base",
-    "Head": "nn.heads",
+    "Loss": "nn.losses",
+    "Head": "nn.head",
     "Options": "utils.options",
     "register_loss": "config.extending",
     "register_head": "config.extending",
     "register_labeler": "config.extending",
     "pseudo_label": "labelers",
     "register_backbone": "config.extending",
-    "register": "tllib.registration",
+    "register": "tllib.patches",
     "PrototypeClassifier": "nn.classifiers",
     "PrototypeMDDClassifier": "nn.classifiers",
     "MemoryBankClassifier": "nn.classifiers",

@@ -16,6 +16,7 @@ from tcpl_plugin.cli import main
 from tcpl_plugin.config import recipes
 from tcpl_plugin.training.assembly import assemble
 from tcpl_plugin.training.task import read_task
+from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.utils import devices
 
 # The same results with and without bf16 instructions, in child processes too. torch reads this at its first kernel.
@@ -94,6 +95,15 @@ def assembled(source, target):
     def build(recipe=recipes.DEFAULT_RECIPE, **changes):
         config = recipes.resolve(recipe, {"source": source, "target": target} | TINY | changes)
         return assemble(config, read_task(config), torch.device(config.device))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def trainer_of(assembled):
+    def build(*recipe, **changes):
+        experiment = assembled(*recipe, **changes)
+        return Trainer(experiment.training, experiment.config)
 
     return build
 

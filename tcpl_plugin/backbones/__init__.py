@@ -9,15 +9,13 @@ import torch
 from torch import nn
 
 from tcpl_plugin.backbones.backbone import Backbone, OwnClassifier, alike, fingerprint
-from tcpl_plugin.backbones.built_in import BUILT_IN, build_built_in
-from tcpl_plugin.backbones.checkpoint import Checkpoint
 from tcpl_plugin.backbones.hub import is_hugging_face
 from tcpl_plugin.backbones.hugging_face import build_hugging_face
 from tcpl_plugin.backbones.own import build_own, is_own, is_timm
 from tcpl_plugin.backbones.preprocessing import from_config
 from tcpl_plugin.backbones.probing import check_maps
-from tcpl_plugin.backbones.request import Request
-from tcpl_plugin.backbones.timm_models import build_timm, timm_network
+from tcpl_plugin.backbones.timm_models import BUILT_IN, Request, build_built_in, build_timm, timm_network
+from tcpl_plugin.backbones.weights import Checkpoint
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.progress import announce
 
@@ -51,7 +49,8 @@ def create_backbone(
         module: The user's module that a stored run was trained on.
         class_count: The number of the source's classes. A classifier with as many outputs becomes `own_classifier`.
     """
-    name, checkpoint = name.removeprefix("timm/"), None if weights is None else Checkpoint(weights)
+    name = name.removeprefix("timm/")
+    checkpoint = None if weights is None else Checkpoint(weights)
     own = is_own(name) if blueprint is None else "own" in blueprint
     if module is not None and not own:
         raise TcplError(f"This run's backbone is '{name}', which needs no module. Leave out backbone=.")
@@ -83,7 +82,8 @@ def create_backbone(
 
 def _say_why_unused(request: Request, layers: dict[str, int]) -> None:
     """No classifier is dropped in silence. `layers` has the outputs of each layer after the backbone."""
-    origin, outputs = request.checkpoint.path if request.checkpoint else f"'{request.name}'", list(layers.values())
+    origin = request.checkpoint.path if request.checkpoint else f"'{request.name}'"
+    outputs = list(layers.values())
     if request.checkpoint is not None and request.checkpoint.run_card:
         announce(f"Only the backbone of {origin} is used. To go on from its classifier, give --from.")
     elif request.class_count in outputs:
@@ -106,7 +106,8 @@ def _say_why_unused(request: Request, layers: dict[str, int]) -> None:
 @torch.random.fork_rng(devices=[])
 def _name_in_timm(backbone: Backbone) -> str | None:
     """The name by which timm builds this same function, if there is one. The run then opens without the module."""
-    if is_timm(network := backbone.network):
+    network = backbone.network
+    if is_timm(network):
         with suppress(KeyError, TcplError, RuntimeError, AssertionError):
             name, size = network.pretrained_cfg["architecture"], backbone.preprocessing.size
             twin = Backbone(timm_network(name, size, {}), image_size=size)

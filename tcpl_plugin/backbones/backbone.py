@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.backbones.layout import WrappedNetwork
 from tcpl_plugin.backbones.own import OwnNetwork
 from tcpl_plugin.backbones.preprocessing import from_config
-from tcpl_plugin.backbones.probing import in_eval_mode, noise_image
+from tcpl_plugin.backbones.probing import WrappedNetwork, in_eval_mode, noise_image
 from tcpl_plugin.utils.features import Features, as_maps
 
 
@@ -73,7 +72,8 @@ class Backbone(nn.Module):
         if isinstance(self.network, WrappedNetwork):
             maps, pooled = self.network.outputs(images)
         else:
-            maps = as_maps(output := self.network.forward_features(images), self.network)
+            output = self.network.forward_features(images)
+            maps = as_maps(output, self.network)
             pooled = self.network.forward_head(output, pre_logits=True) if output.ndim == 3 else None
         # Heads take both at one width, so a vector of another width gives way to the mean.
         return Features.of(maps if pooled is None or pooled.shape != maps.shape[:2] else Features(maps, pooled))

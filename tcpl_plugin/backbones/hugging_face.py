@@ -11,13 +11,11 @@ import torch
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from tcpl_plugin.backbones.checkpoint import Tensors
 from tcpl_plugin.backbones.hub import NO_FOREIGN_CODE, pretrained_model, published_config, using_transformers
-from tcpl_plugin.backbones.layout import WrappedNetwork
 from tcpl_plugin.backbones.preprocessing import as_config, from_config, from_processor
-from tcpl_plugin.backbones.probing import map_shape
-from tcpl_plugin.backbones.request import Built, Request
-from tcpl_plugin.backbones.weights import Loaded, load_weights, widths
+from tcpl_plugin.backbones.probing import WrappedNetwork, map_shape
+from tcpl_plugin.backbones.timm_models import Built, Request
+from tcpl_plugin.backbones.weights import Loaded, Tensors, load_weights, widths
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import as_maps
 
@@ -81,7 +79,8 @@ class HuggingFaceNetwork(WrappedNetwork):
                 is_bgr = bool(getattr(processor, "do_flip_channel_order", False))
                 self.pretrained_cfg = as_config(from_processor(processor, name)) | {"bgr": is_bgr}
             else:
-                config, self.pretrained_cfg = AutoConfig.for_model(**blueprint["config"]), blueprint["statistics"]
+                config = AutoConfig.for_model(**blueprint["config"])
+                self.pretrained_cfg = blueprint["statistics"]
             is_classifier = any("ForImageClassification" in kind for kind in config.architectures or ())
             self.last_layers: dict[str, int] = {"classifier": config.num_labels} if is_classifier else {}
             if pretrained:
@@ -93,7 +92,8 @@ class HuggingFaceNetwork(WrappedNetwork):
         self.model = getattr(model, "vision_model", model).float()
         if getattr(getattr(self.model, "pooler", None), "dense", None) is not None:
             self.model.pooler = None  # a ViT's is unused here, and most checkpoints leave it random
-        if missing := missing & self.model.state_dict(prefix="" if self.model is model else "vision_model.").keys():
+        missing = missing & self.model.state_dict(prefix="" if self.model is model else "vision_model.").keys()
+        if missing:
             raise TcplError(f"The weights of '{name}' lack {len(missing)} of its layers, such as '{min(missing)}'.")
         self._arguments = _at_any_size(self.model)
         self._is_mae = hasattr(config, "mask_ratio") and "noise" in inspect.signature(self.model.forward).parameters
@@ -125,7 +125,8 @@ class HuggingFaceNetwork(WrappedNetwork):
         return tensors
 
     def outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        patch, arguments = getattr(self.model.config, "patch_size", None), dict(self._arguments)
+        patch = getattr(self.model.config, "patch_size", None)
+        arguments = dict(self._arguments)
         across = images.shape[-1] // (patch if isinstance(patch, int) else 1)
         if self._is_mae:  # which sorts its patches by this
             arguments["noise"] = torch.arange(across**2, device=images.device).expand(images.shape[0], -1)

@@ -22,7 +22,8 @@ def add_adapters(backbone: Backbone, options: LoraOptions, name: str, image_size
     """Give an adapter to each linear layer that reads patches, and freeze all other weights."""
     if find_spec("peft") is None:
         raise TcplError("--tune lora needs peft. Install tcpl-plugin with its extra: [lora].")
-    if not (layers := _layers_that_read_patches(backbone, image_size)):
+    layers = _layers_that_read_patches(backbone, image_size)
+    if not layers:
         raise TcplError(
             f"--tune lora is for transformers, and '{name}' has no linear layers to adapt. "
             "Give --tune all or --tune none."
@@ -36,7 +37,8 @@ def add_adapters(backbone: Backbone, options: LoraOptions, name: str, image_size
 
 def _layers_that_read_patches(backbone: Backbone, image_size: int) -> list[str]:
     """By trial, since some attention blocks read a layer's weights without calling it, which would skip its adapter."""
-    names, called = {part: name for name, part in backbone.named_modules() if isinstance(part, nn.Linear)}, set()
+    names = {part: name for name, part in backbone.named_modules() if isinstance(part, nn.Linear)}
+    called = set()
 
     def note(part: nn.Module, inputs: Any, output: Any) -> None:
         if part in names and output.ndim > 2:
@@ -54,7 +56,8 @@ def merged(backbone: Any) -> nn.Module:
         return backbone
     plain = copy.deepcopy(backbone).cpu()
     for name in backbone.adapted_layers:
-        (layer := plain.get_submodule(name)).merge()
+        layer = plain.get_submodule(name)
+        layer.merge()
         plain.set_submodule(name, layer.get_base_layer())
     plain.adapted_layers = []
     return plain

@@ -2,21 +2,20 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.backbones.layout import WrappedNetwork, accept_rgb
 from tcpl_plugin.backbones.preprocessing import TORCHVISION, from_config
-from tcpl_plugin.backbones.probing import map_shape
-from tcpl_plugin.backbones.request import Built, Request
-from tcpl_plugin.backbones.taps import Logits, Tapped, Taps, find_classifier
-from tcpl_plugin.backbones.timm_models import timm_network
+from tcpl_plugin.backbones.probing import WrappedNetwork, accept_rgb, in_eval_mode, map_shape, noise_image
+from tcpl_plugin.backbones.timm_models import Built, Request, timm_network
 from tcpl_plugin.backbones.weights import load_weights, widths
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.features import as_maps
-from tcpl_plugin.utils.registry import Registry
+from tcpl_plugin.utils.options import Registry
 
 Builder = Callable[[bool], nn.Module]
 """Told whether to load its pretrained weights."""
@@ -26,12 +25,16 @@ GIVEN: dict[str, nn.Module] = {}
 """The last module of each class that `train` was given in this process."""
 GIVEN_PREFIX = "module:"
 
+Taps = dict[str, str]
+"""The names of layers: the linear `classifier`, and if there is one, that of the `maps` whose mean it reads."""
+
 
 def name_of(backbone: Any) -> Any:
     """Settings hold only names, so a module gets one. Anything else stays as it is."""
     if not isinstance(backbone, nn.Module):
         return backbone
-    GIVEN[name := GIVEN_PREFIX + type(backbone).__name__] = backbone
+    name = GIVEN_PREFIX + type(backbone).__name__
+    GIVEN[name] = backbone
     return name
 
 
@@ -45,7 +48,9 @@ def is_timm(module: nn.Module) -> bool:
 
 def build_own(request: Request, given: nn.Module | None) -> Built:
     """From a copy, so that training leaves the user's module as it is. `given` is for opening a stored run."""
-    blueprint, can_pool, last_layers = request.blueprint or {"own": True}, True, {}
+    blueprint = request.blueprint or {"own": True}
+    can_pool = True
+    last_layers = {}
     if given is None and blueprint.get("timm"):
         return Built(timm_network(blueprint["timm"], request.image_size, {}), blueprint)
     module: Any = copy.deepcopy(_module_named(request.name, request.pretrained, given)).to("cpu", torch.float32)
@@ -60,7 +65,8 @@ def build_own(request: Request, given: nn.Module | None) -> Built:
         can_pool = can_pool or loaded.can_pool  # now that the classifier does not count
         return Built(module, blueprint, can_pool, classifier, {"classifier": outputs} if outputs else last_layers)
 
-    network, classifier = OwnNetwork(module, request.name, request.image_size), None
+    network = OwnNetwork(module, request.name, request.image_size)
+    classifier = None
     if request.blueprint is None:
         outputs, taps = find_classifier(module, network.image_size)
         fits = outputs == request.class_count
@@ -131,3 +137,60 @@ class OwnNetwork(WrappedNetwork):
         if pooled is not None and getattr(pooled, "shape", None) != maps.shape[:2]:
             raise TcplError(f"The second output of '{self._name}' must be pooled vectors (B, {maps.shape[1]}).")
         return maps, pooled
+
+
+def find_classifier(module: nn.Module, size: int) -> tuple[int, Taps]:
+    """By trial: the width of the module's output (0 if it is no vector), and its taps if a linear layer made it."""
+    linear: list[tuple[str, Tensor, Tensor]] = []
+    maps: list[tuple[str, Tensor]] = []
+
+    def note(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(layer, nn.Linear):
+            linear.append((name, inputs[0], output))
+        elif isinstance(output, Tensor) and output.ndim == 4 and output[0, 0].numel() > 1:
+            maps.append((name, output))
+
+    with ExitStack() as hooks, in_eval_mode(module):
+        for name, layer in module.named_modules():
+            hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        output = module(noise_image(size))
+    if not isinstance(output, Tensor) or output.ndim != 2:
+        return 0, {}
+    if not linear or linear[-1][2].shape != output.shape:
+        return output.shape[1], {}
+    name, pooled, _ = linear[-1]
+    taps = {"classifier": name}
+    if maps and (mean := maps[-1][1].mean((2, 3))).shape == pooled.shape and torch.allclose(mean, pooled, 1e-4, 1e-6):
+        taps["maps"] = maps[-1][0]
+    return output.shape[1], taps
+
+
+class Tapped:
+    """Runs the module, and gives the maps, or failing those the vectors, that its classifier reads."""
+
+    def __init__(self, module: nn.Module, taps: Taps) -> None:
+        self._module, self._seen = module, dict[str, Tensor]()
+        self._reads_maps = "maps" in taps
+        module.get_submodule(taps.get("maps", taps["classifier"])).register_forward_hook(self._note)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        self._module(images)
+        return self._seen.pop("features")
+
+    def _note(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        self._seen["features"] = output if self._reads_maps else inputs[0]
+
+
+class Logits(nn.Module):
+    """The module's output, or the logarithm of that if the module ends in a softmax."""
+
+    def __init__(self, module: nn.Module, size: int) -> None:
+        super().__init__()
+        with in_eval_mode(module):
+            output = module(noise_image(size))
+        self.module = module
+        self._gives_probabilities = bool(output.min() >= 0 and (output.sum() - 1).abs() < 1e-5)
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.module(images.contiguous())
+        return output.clamp(min=torch.finfo(output.dtype).tiny).log() if self._gives_probabilities else output

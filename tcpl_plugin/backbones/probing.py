@@ -1,9 +1,10 @@
-"""Finding out by trial what a network gives, where its library promises nothing."""
+"""Finding out by trial what a network takes and gives, and wrapping it to behave as timm's do."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import combinations, product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 
 from tcpl_plugin.backbones.hub import in_brief
 from tcpl_plugin.utils.errors import TcplError, flag
+from tcpl_plugin.utils.features import as_grey, as_maps
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +20,44 @@ logger = logging.getLogger(__name__)
 LEAST_CONTRAST = 1.2
 # Padded convolutions shift a smaller grid by too large a share of the image to tell.
 SMALLEST_TELLING_GRID = 4
+
+
+class WrappedNetwork(nn.Module):
+    """A network that is not timm's, with the two attributes of timm's that `Backbone` reads."""
+
+    pretrained_cfg: dict[str, Any]
+    num_features: int
+
+    def outputs(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Maps (B, D, H, W), and pooled vectors if it has its own."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.outputs(images)[0]
+
+
+class UnpooledTimm(WrappedNetwork):
+    """A timm model as tllib's scripts build it. Any layers of its head but the classifier apply to each cell."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        network.reset_classifier(0, "")
+        self.module, self.pretrained_cfg = network, network.pretrained_cfg
+        self.num_features = getattr(network, "head_hidden_size", network.num_features)
+
+    def outputs(self, images: Tensor) -> tuple[Tensor, None]:
+        return as_maps(self.module(images), self.module), None
+
+
+def accept_rgb(network: nn.Module) -> None:
+    """A run reads RGB images. A network whose first layer takes one channel is given their grey values."""
+    first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
+    if first is not None and first.in_channels == 1 and _grey_inputs not in first._forward_pre_hooks.values():
+        first.register_forward_pre_hook(_grey_inputs)
+
+
+def _grey_inputs(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return as_grey(inputs[0])
 
 
 def noise_image(size: int, seed: int = 0) -> Tensor:

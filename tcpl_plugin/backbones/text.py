@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.backbones import hub
-from tcpl_plugin.backbones.checkpoint import Tensors
-from tcpl_plugin.data.row_store import RowStore
+from tcpl_plugin.backbones.weights import Tensors
+from tcpl_plugin.data.cache import RowStore
 from tcpl_plugin.utils.errors import TcplError
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,8 @@ def read_class_names(backbone: str, texts: Sequence[str]) -> TextScorer | None:
             return None
         weights = hub.fetched(backbone, *hub.WEIGHTS_FILES)
         store = RowStore([str(weights.resolve()), weights.stat().st_mtime_ns, list(texts)], ["texts"])
-        if not (stored := store.read("texts", ["all"]).get("all")):
+        stored = store.read("texts", ["all"]).get("all")
+        if not stored:
             stored = save(_embedded(backbone, texts))
             with suppress(TcplError):  # the cache may be read-only
                 store.write(["all"], {"texts": [stored]})
@@ -61,7 +62,8 @@ def _cosines(pooled: Tensor, texts: Tensor, projection: Tensor | None = None) ->
 def _embedded(name: str, texts: Sequence[str]) -> Tensors:
     from transformers import AutoTokenizer
 
-    if (config := hub.published_config(name)).model_type == "siglip":
+    config = hub.published_config(name)
+    if config.model_type == "siglip":
         hub.require(name, "sentencepiece")
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     model, parts = hub.pretrained_model(name, config)[0].float(), []

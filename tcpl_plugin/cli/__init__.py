@@ -17,7 +17,6 @@ from tcpl_plugin.utils.files import naming_a_full_disk
 
 ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
-# Each has a module of its name here, with `add_arguments` and `run`. Only the chosen one is imported.
 COMMANDS = {
     "demo": "adapt from printed to handwritten digits, on a CPU and with no download",
     "check": "look for faults in a source and a target, and count their classes",
@@ -36,6 +35,15 @@ COMMANDS = {
     "cache": "show how much room the cached features take, or remove them",
     "tllib": "run one of tllib's scripts, unmodified, with our heads and pseudo-labeler",
 }
+# The module that has a command's `add_NAME_arguments` and `run_NAME`, if that is not `runs`. Only one is imported.
+MODULE_OF = {
+    "demo": "train",
+    "check": "train",
+    "train": "train",
+    "compare": "compare",
+    "cache": "cache",
+    "tllib": "tllib",
+}
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
@@ -45,9 +53,9 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name == chosen:
-            module = import_module(f"{__name__}.{name}")
-            module.add_arguments(command)
-            command.set_defaults(run_command=module.run)
+            module = import_module(f"{__name__}.{MODULE_OF.get(name, 'runs')}")
+            getattr(module, f"add_{name}_arguments")(command)
+            command.set_defaults(run_command=getattr(module, f"run_{name}"))
     return parser
 
 

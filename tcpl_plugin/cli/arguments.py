@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 import yaml
 
 from tcpl_plugin.config.settings import LAYOUT_KEYS, setting_fields
-from tcpl_plugin.nn.losses.registry import LOSSES
+from tcpl_plugin.nn.registry import LOSSES
 
 if TYPE_CHECKING:
     from tcpl_plugin.runs.reader import StoredRun
@@ -42,7 +42,8 @@ def add_settings(
     for key, field in setting_fields():
         if not wanted(key) or key.startswith("trained_by."):
             continue
-        section, names = key.rpartition(".")[0] or "settings", ["from", key] if key == "from_run" else [key]
+        section = key.rpartition(".")[0] or "settings"
+        names = ["from", key] if key == "from_run" else [key]
         form: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation in (bool, bool | None):
             form = {"metavar": "on|off", "nargs": "?", "const": "on"}

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_settings, given_settings
 from tcpl_plugin.compare.compare import compare
-from tcpl_plugin.compare.grid import plan
-from tcpl_plugin.compare.methods import GROUPS
+from tcpl_plugin.compare.grid import GROUPS, plan
 from tcpl_plugin.compare.shapes import SHAPES, WHOLE
 from tcpl_plugin.report.comparison import MARKDOWN, RESULTS
 from tcpl_plugin.tllib.compared import run_script_cell
@@ -23,12 +22,13 @@ METHODS_HELP = (
 
 
 def _shard(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or not 1 <= int(match[1]) <= int(match[2]):
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise ArgumentTypeError("write it as I/N, with I from 1 to N")
     return int(match[1]), int(match[2])
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_compare_arguments(parser: ArgumentParser) -> None:
     parser.usage = "tcpl compare --source DATA --target DATA --out DIR [--methods ...] [--seeds ...] [settings]"
     parser.epilog = "--recipe, --head, --alignment, --pseudo-labels and --labeler add a method. Other flags go to all."
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="finished cells in it are not repeated")
@@ -44,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_settings(parser)
 
 
-def run(arguments: Namespace) -> None:
+def run_compare(arguments: Namespace) -> None:
     out = arguments.out.expanduser().absolute()
     settings = given_settings(arguments)
     cells = plan(out, arguments.methods, arguments.tasks, arguments.seeds, arguments.recipe, settings, arguments.shapes)
@@ -53,7 +53,6 @@ def run(arguments: Namespace) -> None:
     if rows:
         print((out / MARKDOWN).read_text(encoding="utf-8"))
     print(f"{len(rows)} of {len(cells)} cells: {out / RESULTS}")
-    if failed := [
-        f"{row['method']}, {row['task']}, seed {row['seed']}: {row['error']}" for row in rows if row["error"]
-    ]:
+    failed = [f"{row['method']}, {row['task']}, seed {row['seed']}: {row['error']}" for row in rows if row["error"]]
+    if failed:
         raise TcplError(f"Some cells failed. The same command tries them again:{bulleted(failed)}")

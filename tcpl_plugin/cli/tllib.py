@@ -5,11 +5,11 @@ from pathlib import Path
 
 from tcpl_plugin.cli.arguments import add_settings, given_settings
 from tcpl_plugin.tllib.launcher import run_script
-from tcpl_plugin.tllib.settings import is_launcher_setting
+from tcpl_plugin.tllib.scripts import is_launcher_setting
 from tcpl_plugin.utils.errors import TcplError
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_tllib_arguments(parser: ArgumentParser) -> None:
     parser.usage = "tcpl tllib [--recipe NAME|FILE] [--fast on|off] [--resume] [settings] -- SCRIPT.py ITS_ARGUMENTS"
     parser.epilog = "With no options the script runs as it is: its own classifier and loaders, in fp32."
     parser.add_argument("--recipe", metavar="NAME|FILE", help="take its head, labeler and losses, and not its schedule")
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("command", nargs=REMAINDER, metavar="-- SCRIPT.py ...", help="the command you already use")
 
 
-def run(arguments: Namespace) -> None:
+def run_tllib(arguments: Namespace) -> None:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if command and Path(command[0]).name.startswith("python") and not command[0].endswith(".py"):
         command = command[1:]

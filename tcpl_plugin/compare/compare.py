@@ -12,23 +12,20 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from tcpl_plugin.compare.grid import RESULT_FILE, Cell
-from tcpl_plugin.compare.methods import BASELINE
+from tcpl_plugin.compare.grid import BASELINE, RESULT_FILE, Cell, zero_shot
 from tcpl_plugin.compare.shapes import cut
-from tcpl_plugin.compare.zero_shot import zero_shot
 from tcpl_plugin.config.settings import DATA_KEYS, several
 from tcpl_plugin.labelers.proposal import LABELERS
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses.registry import LOSSES
+from tcpl_plugin.nn.registry import HEADS, LOSSES
 from tcpl_plugin.report.comparison import FILES, write_comparison
 from tcpl_plugin.runs.folder import LOCK_NAME
-from tcpl_plugin.runs.identity import check_unchanged, identity
+from tcpl_plugin.runs.settings import check_unchanged, identity
 from tcpl_plugin.runs.train import train_task
 from tcpl_plugin.training.task import Task, read_task
+from tcpl_plugin.utils import FORMAT
 from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.files import digest_of
-from tcpl_plugin.utils.formats import FORMAT
 from tcpl_plugin.utils.outputs import Output
 from tcpl_plugin.utils.progress import announce
 from tcpl_plugin.utils.sampling import UNSET
@@ -46,7 +43,8 @@ class Tasks(dict[tuple[Any, ...], Task]):
     """Each is read once, however many cells have it."""
 
     def of(self, cell: Cell) -> Task:
-        if (data := tuple(getattr(cell.config, key) for key in DATA_KEYS)) not in self:
+        data = tuple(getattr(cell.config, key) for key in DATA_KEYS)
+        if data not in self:
             self[data] = read_task(cell.config)
         return self[data]
 
@@ -89,7 +87,8 @@ def compare(
 
 def _stored(cell: Cell) -> Result | None:
     try:
-        result = json.loads((file := cell.folder / RESULT_FILE).read_bytes())
+        file = cell.folder / RESULT_FILE
+        result = json.loads(file.read_bytes())
     except (FileNotFoundError, ValueError):  # a damaged result is made again from its run
         return None
     if result.get("format") != FORMAT:
@@ -99,10 +98,11 @@ def _stored(cell: Cell) -> Result | None:
 
 def _current(cell: Cell, task: Task) -> Result | None:
     """The cell's stored result, unless it is of other inputs."""
-    if (result := _stored(cell)) is None:
+    result = _stored(cell)
+    if result is None:
         return None
     before, now = result["identity"], _identity(cell, task)
-    if "error" in result:  # the change may be what mends it
+    if "error" in result:  # the change may be what fixes it
         return result if before == now else None
     check_unchanged(before, {key: value for key, value in now.items() if key not in REDONE}, cell.folder)
     return result if all(before.get(key) == now[key] for key in REDONE) else None
@@ -112,7 +112,8 @@ def _identity(cell: Cell, task: Task) -> dict[str, Any]:
     def contents(*paths: Path | str | None) -> list[str]:
         return [Path(path).read_bytes().hex() for path in paths if path is not None and Path(path).is_file()]
 
-    config, test = cell.config, task.test and [task.test[0].digests, task.test[1].tolist()]
+    config = cell.config
+    test = task.test and [task.test[0].digests, task.test[1].tolist()]
     lists = contents(*several(config.target), config.test)  # which also say how their images were drawn
     named: Any = [(HEADS, config.head), (LABELERS, config.labeler), *((LOSSES, name) for name in config.alignments)]
     modules = [inspect.getmodule(parts[name]) for parts, name in named if name in parts.keys() - parts.built_in]
@@ -184,7 +185,7 @@ def _row(cell: Cell, task: Task, result: Result) -> dict[str, Any]:
         "changed_percent": changed and 100 * changed,
         "sampling_error": _sampling_error(task),
         "title": cell.title,
-        "backbone": config.backbone + " (frozen)" * config.freeze_backbone,
+        "backbone": f"{config.backbone} (frozen)" if config.freeze_backbone else config.backbone,
         "reads_class_names": cell.reads_class_names,
         "shape": cell.shape,
         "error": result.get("error"),

@@ -34,7 +34,8 @@ def rank_runs(runs: Sequence[Path], target: Data | None = None, **opening: Any) 
         run = StoredRun(path, **opening)
         if sorted(run.card.classes.names) != sorted(first.card.classes.names):
             raise TcplError(f"{path} has other classes than {runs[0]}, so the two cannot be ranked together.")
-        truth, draw = run.card.classes.labels(domain).numpy(), draw_of(run.target_record, domain)
+        truth = run.card.classes.labels(domain).numpy()
+        draw = draw_of(run.target_record, domain)
         usable &= (draw.random | draw.plain) & (truth != UNSET) & ~trained_on(run.target_record, keys_of(domain))
         if not usable.any():
             raise TcplError(
@@ -46,7 +47,8 @@ def rank_runs(runs: Sequence[Path], target: Data | None = None, **opening: Any) 
     marks = np.stack(right)[:, usable].astype(int)
     best, *others = order = np.argsort(-marks.sum(1), kind="stable").tolist()
     leads = {runs[n]: measure_gain_on_sample(marks[n], marks[best], np.ones_like(marks[n])) for n in others}
-    if close := [str(path) for path, lead in leads.items() if lead["verdict"] != "helped"]:
+    close = [str(path) for path, lead in leads.items() if lead["verdict"] != "helped"]
+    if close:
         logger.warning(
             "The lead of %s is too close to trust, and the labels that chose it flatter it: measure it on a fresh "
             "sample. These may be as good:%s",

@@ -72,7 +72,8 @@ def kept_rows(shape: str, names: Sequence[str], digests: Sequence[str], order: S
     taken, kept = Counter[str](), []
     for row in rows:
         taken[names[row]] += 1
-        kept += [row] * (taken[names[row]] <= room.get(names[row], 0))
+        if taken[names[row]] <= room.get(names[row], 0):
+            kept.append(row)
     return sorted(kept)
 
 
@@ -88,7 +89,8 @@ def cut(config: Config, task: Task, shape: str, folder: Path, output: Output) ->
     # Test images follow the target's class shares, but there is no reason to have few of them, or copies.
     roles = {OPEN: ["source"], SMALL: ["target"], BURSTS: ["target"]}.get(shape, ["target", "test"])
     order, lists = class_order(shape, names[roles[0]], config.seed), {}
-    if len(order) < (fewest := FEWEST_CLASSES.get(shape, 1)):
+    fewest = FEWEST_CLASSES.get(shape, 1)
+    if len(order) < fewest:
         raise TcplError(f"The shape '{shape}' needs {fewest} classes or more, and the {roles[0]} has {len(order)}.")
     for role, (domain, _) in labelled.items():
         rows = kept_rows(shape if role in roles else WHOLE, names[role], domain.digests, order, config.seed)

@@ -10,12 +10,11 @@ from tcpl_plugin.backbones.own import BACKBONES, Builder
 from tcpl_plugin.config.recipes import recipe_names
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.labelers.proposal import AUTO, LABELERS, Labeler
-from tcpl_plugin.nn.heads import HEADS, Head
-from tcpl_plugin.nn.losses.base import Loss
-from tcpl_plugin.nn.losses.registry import LOSSES
+from tcpl_plugin.nn.head import Head
+from tcpl_plugin.nn.losses import Loss
+from tcpl_plugin.nn.registry import HEADS, LOSSES
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.options import Options
-from tcpl_plugin.utils.registry import Registry
+from tcpl_plugin.utils.options import Options, Registry
 
 # What has a meaning wherever a part's name can stand: in a recipe, a method of `compare`, or a call of `train`.
 RESERVED = {"none", "format", "extends", "default", "pl", "out", "recipe", "resume", "overwrite", "callbacks"}

@@ -1,4 +1,4 @@
-"""Every setting of a run. Each component brings its own section."""
+"""The settings of the training loop and of its optimizer."""
 
 import functools
 import math
@@ -10,15 +10,14 @@ from pydantic import AfterValidator, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from tcpl_plugin.backbones.lora import LoraOptions
-from tcpl_plugin.config.training import TrainingOptions
 from tcpl_plugin.data.scaling import Range
 from tcpl_plugin.data.views import MEMORY_GIB
 from tcpl_plugin.labelers.criteria import CommitteeOptions
 from tcpl_plugin.labelers.proposal import AUTO, LABELERS
 from tcpl_plugin.nn.augment import AugmentOptions
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses.registry import LOSSES
-from tcpl_plugin.nn.losses.tsallis import TsallisOptions
+from tcpl_plugin.nn.losses import TsallisOptions
+from tcpl_plugin.nn.registry import HEADS, LOSSES
+from tcpl_plugin.utils.devices import Precision
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.utils.options import Options
 
@@ -26,6 +25,54 @@ FOR_ANY_LABELER = ("committee.refreshes", "committee.weight")
 LAYOUT_KEYS = ("path_column", "label_column", "class_level")
 READING_KEYS = ("data_root", "skip_bad", *LAYOUT_KEYS, "pixel_range", "target_pixel_range")
 DATA_KEYS = ("source", "target", "labels", "from_run", "test", "dataset", *READING_KEYS)
+ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+class OptimizerOptions(Options):
+    name: Literal["adamw", "sgd"] = "adamw"
+    """AdamW, or SGD with momentum."""
+    lr: float = Field(default=1e-3, gt=0)
+    """Learning rate of the head, before the schedule."""
+    backbone_factor: float = Field(default=0.1, ge=0)
+    """A pretrained backbone's learning rate, as a multiple of the head's."""
+    weight_decay: float = Field(default=0.01, ge=0)
+    """Weight decay."""
+    momentum: float = Field(default=0.9, gt=0, lt=1)
+    """SGD's momentum."""
+    nesterov: bool = True
+    """Whether SGD's momentum is Nesterov's."""
+    schedule: Literal["cosine", "inverse", "staged", "constant"] = "cosine"
+    """cosine: down to 0. inverse: tllib's (1 + gamma · step)^-power. staged: a tenth at each fifth of the run."""
+    gamma: float | None = Field(default=1e-3, ge=0)
+    """Of the inverse schedule. null is 10 / steps, as in the DANN and SHOT papers."""
+    power: float = Field(default=0.75, ge=0)
+    """Of the inverse schedule."""
+    warmup: float = Field(default=0, ge=0, le=1)
+    """Share of the steps over which the learning rate rises in a line to the schedule's."""
+
+
+class TrainingOptions(Options):
+    steps: int = Field(default=3000, ge=1)
+    """Training steps."""
+    epochs: float | None = Field(default=None, gt=0)
+    """Passes over the source, in place of a count of steps."""
+    source_free_epochs: float = Field(default=0, ge=0)
+    """End with this many passes over the target alone, and the head's classifier frozen, as SHOT does."""
+    batch_size: int = Field(default=32, ge=2)
+    """Images of each domain in a step, in each process."""
+    seed: int = Field(default=0, ge=0)
+    """Seed of the starting weights, the batches and the views."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    precision: Precision = "auto"
+    """Of the backbone. auto is bf16 where the processor has it, and else fp16 on a GPU and fp32 on a CPU."""
+    compile: bool | None = None
+    """Compile the step. By default: on a GPU, when the backbone trains for 1,000 steps or more."""
+    source_view: Literal["weak", "strong"] = "weak"
+    """The view of the source that is trained on."""
+    freeze_batch_norm: bool = False
+    """While a pretrained backbone trains, its batch norm keeps the statistics that it started with."""
+    optimizer: OptimizerOptions = OptimizerOptions()
 
 
 def _rising(limits: Range) -> Range:
@@ -35,7 +82,6 @@ def _rising(limits: Range) -> Range:
 
 
 PixelRange = Annotated[Range, AfterValidator(_rising)]
-ColumnName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 def several(paths: Path | tuple[Path, ...] | None) -> tuple[Path, ...]:
@@ -225,7 +271,8 @@ def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
 
 def check_keys(settings: dict[str, Any], where: str) -> None:
     known = [key for key, _ in setting_fields()]
-    if unknown := [f"'{key}'.{suggestion(key, known)}" for key in settings if key not in known]:
+    unknown = [f"'{key}'.{suggestion(key, known)}" for key in settings if key not in known]
+    if unknown:
         raise TcplError(
             f"Unknown settings in {where}:{bulleted(unknown)}\n`tcpl train --help` lists all that there are, and "
             "CHANGELOG.md those that have gone. A part of your own must be registered first."
@@ -248,7 +295,8 @@ def build_config(settings: dict[str, Any]) -> Config:
             faults.setdefault(key, []).append(fault["msg"].removeprefix("Input ").removeprefix("Value error, "))
         lines = [f"{key} is {settings[key]!r}, but {' or '.join(reasons)}" for key, reasons in faults.items()]
         raise TcplError(f"Some settings have values that cannot be used:{bulleted(lines)}") from error
-    if config.committee.proposer not in (proposers := ["model", *LABELERS]):
+    proposers = ["model", *LABELERS]
+    if config.committee.proposer not in proposers:
         raise TcplError(f"committee.proposer is '{config.committee.proposer}', but should be {' or '.join(proposers)}.")
     if config.tune is not None and config.freeze_backbone != (config.tune == "none"):
         raise TcplError(

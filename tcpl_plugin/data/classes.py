@@ -4,16 +4,16 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from tcpl_plugin.data.decoding import Item
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.items import Item
-from tcpl_plugin.data.labels import joins_classes
+from tcpl_plugin.data.tables import class_name, joins_classes, read_records, read_text
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 from tcpl_plugin.utils.sampling import UNSET
 
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 UNKNOWN = "(unknown)"
 # Above that of any two words which merely share an ending, such as eosinophil and basophil.
 TYPO_CLOSENESS = 0.85
+
+_SENTENCE = re.compile(r"(an?|the) .*|.*\.", re.IGNORECASE | re.DOTALL)
 
 
 def _letters(name: str) -> str:
@@ -92,7 +94,8 @@ class Classes:
     def with_new(self, names: Iterable[str | None], origin: Path) -> "Classes":
         """These classes, and after them any others among `names`."""
         new = sorted(set(filter(None, names)) - {*self.names, UNKNOWN})
-        if listed := self._checked(origin, new, self.predicted_names):
+        listed = self._checked(origin, new, self.predicted_names)
+        if listed:
             logger.warning("%s adds these classes:%s", origin, listed)
         following = {name: max(self.numbers.values(), default=0) + 1 + n for n, name in enumerate(new)}
         return Classes([*self.names, *new], self.numbers and self.numbers | following)
@@ -152,9 +155,11 @@ class Classes:
         if _all_numbers(self.names) or _all_numbers(domain.numbers):
             if set(filter(None, names)) != set(self.names):
                 self._check_first_number(domain)
-            if len(by_number := self._by_number(domain)) > len(set(names) & set(self.names)):
+            by_number = self._by_number(domain)
+            if len(by_number) > len(set(names) & set(self.names)):
                 names = [name and by_number.get(name, f"no. {domain.numbers.get(name)}") for name in domain.names]
-        found, position_of = sorted(set(filter(None, names))), {name: n for n, name in enumerate(self.names)}
+        found = sorted(set(filter(None, names)))
+        position_of = {name: n for n, name in enumerate(self.names)}
         if domain.why_unlabelled:
             logger.warning("%s Its images count as unlabelled.", domain.why_unlabelled)
         if found and position_of.keys().isdisjoint(found):
@@ -164,8 +169,10 @@ class Classes:
                 *(domain.origin, found[0], self.names[0]),
             )
             return torch.full((len(domain),), UNSET)
-        unknown, absent = [name for name in found if name not in position_of], sorted(position_of.keys() - found)
-        if listed := self._checked(domain.origin, unknown, absent):
+        unknown = [name for name in found if name not in position_of]
+        absent = sorted(position_of.keys() - found)
+        listed = self._checked(domain.origin, unknown, absent)
+        if listed:
             logger.warning(
                 "%s has classes that the source lacks. Their images count as wrong unless --unknown on finds them:%s",
                 *(domain.origin, listed),
@@ -173,10 +180,12 @@ class Classes:
         return torch.tensor([UNSET if name is None else position_of.get(name, len(self.names)) for name in names])
 
     def required_labels(self, domain: Domain) -> Tensor:
-        replace(domain, names=(names := self._names_in(domain))).check_labelled()
+        names = self._names_in(domain)
+        replace(domain, names=names).check_labelled()
         if domain.drawn:  # a sheet of ours, filled in by hand
             self._refuse_typos(domain, names)
-        if (labels := self.labels(domain)).max() == UNSET:
+        labels = self.labels(domain)
+        if labels.max() == UNSET:
             raise TcplError(f"No image in {domain.origin} has one of the run's classes. Use class folders or a list.")
         return labels
 
@@ -186,11 +195,11 @@ class Classes:
         Only case and separators make a misspelling certain. Any other name may be a new class, and so may a letter.
         """
         spelt = {_letters(name): name for name in self.names if len(name) > 1}
-        if misspelt := [
-            f"'{name}'. Did you mean '{spelt[_letters(name)]}'?" for name in new if _letters(name) in spelt
-        ]:
+        misspelt = [f"'{name}'. Did you mean '{spelt[_letters(name)]}'?" for name in new if _letters(name) in spelt]
+        if misspelt:
             raise TcplError(f"{origin} spells some classes otherwise. Rename them:{bulleted(misspelt)}")
-        if several := [f"'{name}'" for name in new if joins_classes(name, self.names)]:
+        several = [f"'{name}'" for name in new if joins_classes(name, self.names)]
+        if several:
             raise TcplError(
                 f"These labels in {origin} name several classes. Give one class an image:{bulleted(several)}"
             )
@@ -199,7 +208,8 @@ class Classes:
     def _refuse_typos(self, domain: Domain, names: list[str | None]) -> None:
         """A slip in a typed label would become a class, or count as an error. A folder's name is no slip."""
         typed = {name for name, path in zip(names, domain.paths, strict=True) if name and name not in path.parts}
-        if typos := [f"'{n}'.{meant}" for n in sorted(typed - {*self.names}) if (meant := _meant(n, self.names))]:
+        typos = [f"'{n}'.{meant}" for n in sorted(typed - {*self.names}) if (meant := _meant(n, self.names))]
+        if typos:
             raise TcplError(
                 f"These labels in {domain.origin} look mistyped. Correct them. If one is a new class, give it a less "
                 f"similar name, or put its images in a folder of that name:{bulleted(typos)}"
@@ -213,3 +223,36 @@ class Classes:
                 f"{domain.origin} counts its classes from {min(theirs)} and the source from {min(ours)}, and there "
                 "are no names to match them by. Number them alike, or give class names in a CSV file."
             )
+
+
+def class_texts(names: Sequence[str], file: Path | None = None) -> list[str]:
+    """A class that the file leaves out, or leaves empty, is described by its own name."""
+    given = {} if file is None else _read(file, names)
+    texts = [given.get(name) or re.sub(r"[_-]|(?<=[a-z])(?=[A-Z])", " ", name).lower() for name in names]
+    return [text if _SENTENCE.fullmatch(text) else f"a photo of a {text}." for text in map(_plain, texts)]
+
+
+def _read(file: Path, names: Sequence[str]) -> dict[str, str]:
+    if not file.is_file():
+        raise TcplError(f"{file} does not exist. Give --class-names a CSV file of class,text.")
+    class_of, titles = {_plain(name): name for name in names}, ["class", "text"]
+    texts, faults = dict[str, str](), list[str]()
+    for line, cells in read_records(file, read_text(file), lambda cell: _plain(cell) in class_of).items():
+        row = dict(zip(titles, map(_plain, cells), strict=False))
+        name, words = row.get("class", ""), row.get("text", "")
+        header = [cell.lower() for cell in cells]
+        if {"class", "text"} <= set(header):
+            titles, faults = header, []  # whatever stands above a header is a title or a remark
+        elif name not in class_of:
+            faults.append(f"line {line}: '{name}' is no class of the source.{suggestion(name, names)}")
+        elif any(cells[len(titles) :]):
+            faults.append(f"line {line}: it has too many cells. Put quotes around the text.")
+        elif texts.setdefault(class_of[name], words) != words:
+            faults.append(f"line {line}: '{name}' has another text already.")
+    if faults or not any(texts.values()):
+        raise TcplError(f"{file} must have rows of class,text, under that header or none.{bulleted(faults)}")
+    return texts
+
+
+def _plain(text: str) -> str:
+    return " ".join(class_name(text).split())

@@ -14,9 +14,9 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import Subset
 
+from tcpl_plugin.data.decoding import Item, NotAnImageError, Pixels, image_and_label, is_image
 from tcpl_plugin.data.images import as_rgb
 from tcpl_plugin.data.inspection import Inspection
-from tcpl_plugin.data.items import Item, NotAnImageError, Pixels, image_and_label, is_image
 from tcpl_plugin.data.scaling import levels_of
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.progress import progress_bar
@@ -75,7 +75,8 @@ def file_of(dataset: Any, index: int) -> Path | None:
 
 def class_names(dataset: Any) -> list[str] | None:
     """Its `classes`, unless they no longer say what its labels mean, because a `target_transform` renumbers those."""
-    classes, renumber = getattr(dataset, "classes", None), getattr(dataset, "target_transform", None) or int
+    classes = getattr(dataset, "classes", None)
+    renumber = getattr(dataset, "target_transform", None) or int
     with suppress(TypeError, LookupError):
         names = [str(classes[number]) for number in range(len(classes))]  # type: ignore[arg-type, index]
         if len(set(names)) == len(names) > 0 and all(_number(renumber(n)) == n for n in range(len(names))):
@@ -93,7 +94,9 @@ def read_dataset(
     if not len(dataset):
         raise TcplError(f"{origin} is an empty {type(dataset).__name__}.")
     items = [Item.of(dataset, n, file_of(dataset, n) or origin / str(start + n)) for n in range(len(dataset))]
-    found, names, numbered = Inspection([], {}, {}), list[str | None](), set[tuple[str, int]]()
+    found = Inspection([], {}, {})
+    names = list[str | None]()
+    numbered = set[tuple[str, int]]()
     classes: dict[int, list[str] | None] = {}
     with progress_bar("checking images", len(items)) as advance:
         for item in items:
@@ -118,7 +121,8 @@ def _inspect(item: Item, found: Inspection) -> Any:
         found.digests.append("")
         found.faults[item] = f"cannot be read ({error!r})"
         return None
-    found.digests.append(digest := _digest(pixels))
+    digest = _digest(pixels)
+    found.digests.append(digest)
     if isinstance(pixels, np.ndarray) and (levels := levels_of(pixels)):
         found.levels[digest] = levels
     if item.index < READ_TWICE and not isinstance(item.dataset, list) and _digest(item.read()[0]) != digest:
@@ -145,7 +149,8 @@ def _number(label: Any) -> int | None:
 def _class(item: Item, label: Any, classes: list[str] | None) -> tuple[str | None, int | None]:
     if label is None or isinstance(label, str):
         return label or None, None
-    if (number := _number(label)) is None:
+    number = _number(label)
+    if number is None:
         raise TcplError(f"The label of {item} is {label!r:.80}. A label is an integer or a class's name, or -1.")
     if classes is not None and number >= len(classes):
         raise TcplError(f"The label of {item} is {number}, but its dataset's `classes` has {len(classes)} names.")

@@ -8,17 +8,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tcpl_plugin.data.columns import NO_CHOICE, Columns
 from tcpl_plugin.data.datasets import is_path, pieces, read_dataset
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, MISSING, names_an_image
 from tcpl_plugin.data.folders import check_level, check_not_splits, folder_classes, list_folder
 from tcpl_plugin.data.inspection import Inspection, inspect_files
-from tcpl_plugin.data.labels import Row, names_of_numbers
-from tcpl_plugin.data.lists import OTHER_FORMATS, read_list
-from tcpl_plugin.data.locating import locate
-from tcpl_plugin.data.metadata import METADATA_FILES, check_no_other_classes, has_class_column, metadata_rows
-from tcpl_plugin.data.pixel_ranges import domain_scale
-from tcpl_plugin.data.scaling import NO_SCALE, PLAIN, Levels, Range, Scale
+from tcpl_plugin.data.lists import (
+    METADATA_FILES,
+    OTHER_FORMATS,
+    check_no_other_classes,
+    has_class_column,
+    locate,
+    metadata_rows,
+    read_list,
+)
+from tcpl_plugin.data.scaling import NO_SCALE, PLAIN, Levels, Range, Scale, domain_scale
+from tcpl_plugin.data.tables import NO_CHOICE, Columns, Row, names_of_numbers
 from tcpl_plugin.utils.errors import TcplError, bulleted
 
 CORRECTED = "corrected"
@@ -162,7 +166,8 @@ def _from_disk(
     found = inspect_files(domain.paths, plain)
     faults |= {path: f"{why} (line {rows[path][0].line})" if rows[path] else why for path, why in found.faults.items()}
     for path, own in rows.items():
-        if len(lines := {label: row.line for row in own for label in row.classes}) > 1:
+        lines = {label: row.line for row in own for label in row.classes}
+        if len(lines) > 1:
             where = " and ".join(map(str, sorted(set(lines.values()))))
             faults.setdefault(path, f"has the labels {' and '.join(lines)}, on line {where}. Give one class an image")
     return domain, found._replace(faults=faults)
@@ -267,5 +272,6 @@ def _warn_of_copies(domain: Domain) -> None:
     for path, name, digest in zip(domain.paths, domain.names, domain.digests, strict=True):
         if name is not None:
             copies[digest][name] = path
-    if twice := [" and ".join(map(str, paths.values())) for paths in copies.values() if len(paths) > 1]:
+    twice = [" and ".join(map(str, paths.values())) for paths in copies.values() if len(paths) > 1]
+    if twice:
         logger.warning("These files are one image in different classes. Keep one of each:%s", bulleted(twice))

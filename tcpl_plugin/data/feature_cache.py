@@ -9,21 +9,20 @@ import random
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from tcpl_plugin.data.cache_folder import size_in_words
-from tcpl_plugin.data.row_store import RowStore
+from tcpl_plugin.data.cache import RowStore, size_in_words
 from tcpl_plugin.data.scaling import Scale
-from tcpl_plugin.data.views import ImageViews
+from tcpl_plugin.data.views import ImageViews, gathered
 from tcpl_plugin.utils.devices import autocast, repeatable
-from tcpl_plugin.utils.features import Features
+from tcpl_plugin.utils.features import Encoded, Features, send
 from tcpl_plugin.utils.files import FullDiskError, cache_folder
 from tcpl_plugin.utils.progress import progress_bar
 from tcpl_plugin.utils.sampling import generator_for
-from tcpl_plugin.utils.transfer import send
 
 logger = logging.getLogger(__name__)
 
@@ -119,10 +118,12 @@ class EncodedView:
     def _read(self, column: str, indices: list[int]) -> Tensor:
         shape, dtype = self.encoder.columns[column]
         pinned = self.encoder.device.type == "cuda" and column == "maps"
-        rows, unsound = torch.empty(len(indices), *shape, dtype=dtype, pin_memory=pinned), []
+        rows = torch.empty(len(indices), *shape, dtype=dtype, pin_memory=pinned)
+        unsound = []
         stored = self.store.read(column, {self.rows[index] for index in indices})
         for position, (index, row) in enumerate(zip(indices, rows.numpy(), strict=True)):
-            if value := stored.get(self.rows[index]):
+            value = stored.get(self.rows[index])
+            if value:
                 row[:] = np.frombuffer(value, row.dtype).reshape(shape)
             else:
                 unsound.append(position)
@@ -152,7 +153,8 @@ def fill(views: Sequence[EncodedView]) -> None:
         for number, (view, batch) in enumerate(work):
             for coming, its_batch in work[number : number + 2]:
                 coming.images.prefetch(torch.tensor(coming.missing(its_batch), dtype=torch.long))
-            if indices := view.missing(batch):
+            indices = view.missing(batch)
+            if indices:
                 view.encode(indices)
             advance(len(batch))
 
@@ -164,9 +166,50 @@ def _in_batches(indices: list[int]) -> list[list[int]]:
 def _check_room(count: int, size: int) -> None:
     folder = cache_folder()
     existing = next(path for path in [folder, *folder.absolute().parents] if path.exists())
-    if size > (free := shutil.disk_usage(existing).free):
+    free = shutil.disk_usage(existing).free
+    if size > free:
         raise FullDiskError(
             f"Caching {count:,} views of these images needs {size_in_words(size)} in {folder}, which has "
             f"{size_in_words(free)} free. Make room (`tcpl cache --clear` empties the cache), set TCPL_CACHE to a "
             "folder on a larger disk, or lower --image-size."
         )
+
+
+class CachedViews:
+    """The weak view is the clean one. An image's strong views are fixed, so that all runs share them.
+
+    Args:
+        stored: The clean view, and then the strong ones.
+        only_pooled: Hold the pooled vectors in memory, give each as a map of one cell, and read no maps.
+    """
+
+    def __init__(self, stored: Sequence[EncodedView], only_pooled: bool = False) -> None:
+        self._stored, self._only_pooled, self.device = stored, only_pooled, stored[0].encoder.device
+        self._views: Sequence[Callable[[Tensor], Features]] = stored
+        if only_pooled:
+            self._views = [partial(self._as_one_cell, view.pooled(torch.arange(len(self)))) for view in stored]
+
+    def __len__(self) -> int:
+        return len(self._stored[0].rows)
+
+    def pooled(self) -> "CachedViews":
+        return self if self._only_pooled else CachedViews(self._stored, only_pooled=True)
+
+    def prefetch(self, indices: Tensor) -> None:
+        """The operating system keeps the files in memory as far as they fit."""
+
+    def clean(self, indices: Tensor) -> Features:
+        return self._views[0](indices)
+
+    def weak(self, indices: Tensor, generator: Generator) -> Features:
+        return self.clean(indices)
+
+    def strong(self, indices: Tensor, generator: Generator, member: int | None = None) -> Encoded:
+        if member is not None:
+            return self._views[1 + member](indices)
+        members = torch.randint(len(self._views) - 1, indices.shape, generator=generator)
+        return gathered(members, lambda number, places: self._views[1 + number](indices[places]))
+
+    def _as_one_cell(self, vectors: Tensor, indices: Tensor) -> Features:
+        rows = send(vectors[indices], self.device)
+        return Features(rows[:, :, None, None], rows)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, UNREAD_SUFFIXES
-from tcpl_plugin.data.labels import class_name, means_unlabelled
+from tcpl_plugin.data.tables import class_name, means_unlabelled
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.outputs import PAGE_PICTURES, recorded
 
@@ -25,7 +25,8 @@ def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     files = sorted(_files(folder))
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     others = [path for path in files if path.suffix.lower() not in IMAGE_SUFFIXES]
-    if unread := [str(path) for path in others if path.suffix.lower() in UNREAD_SUFFIXES]:
+    unread = [str(path) for path in others if path.suffix.lower() in UNREAD_SUFFIXES]
+    if unread:
         logger.warning("Images in these formats are left out. Convert them to JPEG or PNG:%s", bulleted(unread))
     return images, others
 
@@ -47,7 +48,8 @@ def folder_classes(folder: Path, images: list[Path], level: int = 1) -> list[str
 
 
 def check_not_splits(folder: Path, names: list[str | None]) -> None:
-    if len(found := sorted(set(filter(None, names)))) > 1 and {name.lower() for name in found} <= SPLITS:
+    found = sorted(set(filter(None, names)))
+    if len(found) > 1 and {name.lower() for name in found} <= SPLITS:
         raise TcplError(f"The folders in {folder} ({', '.join(found)}) are splits, not classes. Give one of them.")
 
 
@@ -57,7 +59,8 @@ def check_level(folder: Path, images: list[Path]) -> None:
     pairs = {
         (t[shared], t[-1]) for t in trails if t[shared:] and t[-1] != t[shared] and t[-1].lower() not in _NO_CLASSES
     }
-    if len(common := sorted(name for name, count in Counter(name for _, name in pairs).items() if count > 1)) > 1:
+    common = sorted(name for name, count in Counter(name for _, name in pairs).items() if count > 1)
+    if len(common) > 1:
         raise TcplError(
             f"The folders in {folder} ({', '.join(sorted({top for top, _ in pairs})[:10])}) may not be classes: the "
             f"same sub-folders lie under each ({', '.join(common[:10])}). If those are the classes, add --class-level "
@@ -68,7 +71,8 @@ def check_level(folder: Path, images: list[Path]) -> None:
 
 def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Links are followed, unless they lead back up. What is hidden, and what we wrote, is passed over."""
-    if (real := folder.resolve()) in above:
+    real = folder.resolve()
+    if real in above:
         return
     if not os.access(folder, os.R_OK):
         yield folder

@@ -13,10 +13,9 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from tcpl_plugin.data.decoding import stored_pixels
-from tcpl_plugin.data.items import Item
+from tcpl_plugin.data.decoding import Item, stored_pixels
 from tcpl_plugin.data.scaling import NO_SCALE, Scale, to_picture
-from tcpl_plugin.utils.transfer import send
+from tcpl_plugin.utils.features import send
 
 THUMBNAIL_SIDE = 224
 # A longer strip loses its ends before it is resized, or one thin image could fill the memory.
@@ -113,7 +112,8 @@ class Preprocessing:
 
     def square(self, image: Image.Image) -> Image.Image:
         """An RGB image resized and cut to `side` by `side`. The model's input is its `centre`."""
-        if self.crop_mode == "center" and max(image.size) > (longest := LONGEST_ASPECT * min(image.size)):
+        longest = LONGEST_ASPECT * min(image.size)
+        if self.crop_mode == "center" and max(image.size) > longest:
             left, top = (max(0, length - longest) // 2 for length in image.size)
             image = image.crop((left, top, image.width - left, image.height - top))
         resized = self._resize(image, self._resized_size(*image.size))

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tcpl_plugin.data.cache import RowStore
 from tcpl_plugin.data.decoding import UnreadableImageError, stored_pixels
-from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.scaling import Levels, levels_of
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError
@@ -36,7 +36,8 @@ class Inspection(NamedTuple):
 def inspect_files(paths: Sequence[Path], plain: bool = False) -> Inspection:
     """An image that was found sound is remembered in the cache by its digest, and not decoded for a check again."""
     title = "plainly read images" if plain else "sound images"
-    digests, store = [file_digest(path) for path in paths], RowStore([title, CHECKS_VERSION], ["levels"])
+    digests = [file_digest(path) for path in paths]
+    store = RowStore([title, CHECKS_VERSION], ["levels"])
     known = {digest: json.loads(value) for digest, value in store.read("levels", digests).items()}
     new = {path: digest for path, digest in zip(paths, digests, strict=True) if digest not in known}
     faults, sound = {}, {}

@@ -1,14 +1,33 @@
-"""Reading and writing the rows of tllib's image lists (`path number` on each line) and of tables."""
+"""tllib's image lists (`path number` on each line) and tables of images: their rows, and the files that these name."""
 
 import os
 import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
-from tcpl_plugin.data.columns import NO_CHOICE, Columns, NoLabelsError, Table, is_a_title
 from tcpl_plugin.data.decoding import IMAGE_SUFFIXES, names_an_image
-from tcpl_plugin.data.labels import Row, classes_in
-from tcpl_plugin.data.tables import SEPARATORS, read_csv, read_json_lines, read_text
+from tcpl_plugin.data.folders import list_folder
+from tcpl_plugin.data.tables import (
+    CLASS_TITLES,
+    NO_CHOICE,
+    NOT_UTF8,
+    PATH_TITLES,
+    SEPARATORS,
+    Columns,
+    NoLabelsError,
+    Row,
+    Table,
+    classes_in,
+    is_a_title,
+    read_csv,
+    read_json_lines,
+    read_text,
+    title_key,
+)
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.files import csv_text
 
@@ -27,13 +46,21 @@ _UNTYPED = re.compile(r"[\x00-\x1f]")
 # After the path: a tab, a number and then more, or two numbers at the end, such as a box's.
 _SEVERAL_CELLS = re.compile(r".*\t.*|-?\d+[\s,;].*|.*([\s,;]+-?[\d.]+){2}")
 
+# Label Studio exports the address that it serves a file at. It renames an upload, and keeps none of its folders.
+_LOCAL_FILE = re.compile(r".*/data/local-files/?\?d=(.+)")
+_UPLOAD = re.compile(r".*/upload/(?:\d+/)?[0-9a-f]{8}-([^/]+)")
+
+METADATA_FILES = ("metadata.csv", "metadata.jsonl")
+
 
 def read_list(file: Path, choice: Columns = NO_CHOICE) -> tuple[list[Row], str]:
     """The rows, and a message if the table's classes could not be read."""
     table, choice = _table(file, choice)
     if not table.rows:
         return [], ""
-    column, blank, why_unlabelled = table.path_column(choice), [""] * len(table.rows), ""
+    column = table.path_column(choice)
+    blank = [""] * len(table.rows)
+    why_unlabelled = ""
     try:
         cells = table.labels(choice, column)
     except NoLabelsError as error:
@@ -42,7 +69,8 @@ def read_list(file: Path, choice: Columns = NO_CHOICE) -> tuple[list[Row], str]:
     meaning = classes_in(file, set(cells), {name for path in paths for name in path.parent.parts})
     drawn = next(map(table.cells, table.titled("drawn")), blank)
     rows = list(map(Row, table.rows, paths, cells, map(meaning.__getitem__, cells), drawn))
-    if broken := [f"line {row.line}" for row in rows if not row.path.name or _UNTYPED.search(f"{row.path}{row.cell}")]:
+    broken = [f"line {row.line}" for row in rows if not row.path.name or _UNTYPED.search(f"{row.path}{row.cell}")]
+    if broken:
         raise TcplError(
             f"In {file} each row needs an image's path, and no line break or tab in a cell:{bulleted(broken)}"
         )
@@ -57,7 +85,8 @@ def _path(file: Path, cell: str) -> PurePosixPath:
 
 def _table(file: Path, choice: Columns) -> tuple[Table, Columns]:
     """The file as a table, and the choice of columns that applies to it: none, for a plain list."""
-    if (suffix := file.suffix.lower()) in OTHER_FORMATS:
+    suffix = file.suffix.lower()
+    if suffix in OTHER_FORMATS:
         raise TcplError(f"{file} is not read, since it is {OTHER_FORMATS[suffix]}")
     text = read_text(file)
     if suffix == ".jsonl":
@@ -89,7 +118,8 @@ def _has_columns(line: str, choice: Columns) -> bool:
 
 def _path_and_label(line: str) -> list[str]:
     """A line of a plain list, whose path and class may both hold spaces."""
-    numbered, named = _PATH_THEN_NUMBER.fullmatch(line), _PATH_THEN_NAME.fullmatch(line)
+    numbered = _PATH_THEN_NUMBER.fullmatch(line)
+    named = _PATH_THEN_NAME.fullmatch(line)
     if names_an_image(line.strip('"')):
         return [line.strip('"'), ""]
     if numbered and (names_an_image(numbered[1].strip('"')) or not named):
@@ -103,3 +133,105 @@ def list_text(paths: Iterable[Path], numbers: Iterable[int]) -> str:
 
 def table_text(paths: Iterable[Path], names: Iterable[str | None]) -> str:
     return csv_text(["path", "label"], zip(map(str, paths), names, strict=True))
+
+
+def locate(file: Path, paths: list[PurePosixPath], root: Path | None) -> list[Path]:
+    """From the list's folder or the folder above it, or under `root` if most are not there."""
+    paths = [PurePosixPath(unquote(local[1])) if (local := _LOCAL_FILE.fullmatch(str(p))) else p for p in paths]
+    folder = Path(os.path.abspath(file)).parent
+    sample = paths[:: max(1, len(paths) // 100)]
+    finder = _Finder()
+    found = {base: sum(bool(finder.find(base / path)) for path in sample) for base in (folder, folder.parent)}
+    base = max(found, key=found.__getitem__)
+    # One root serves both domains, whose files often have the same names: a list that is right must not follow it.
+    if root is not None and 2 * found[base] <= len(sample):
+        return [finder.under(root, path) for path in paths]
+    return [finder.find(base / path) or base / path for path in paths]
+
+
+class _Finder:
+    """A name may lack its extension, or spell its accents otherwise than the file system does."""
+
+    def __init__(self) -> None:
+        self._listings: dict[Path, dict[str, list[Path]]] = {}
+        self._uploads: dict[str, list[Path]] = defaultdict(list)
+
+    def find(self, path: Path) -> Path | None:
+        if os.path.isfile(path):
+            return path
+        files = [file for file in self._called(path) if file.is_file()]
+        if len(files) > 1:
+            raise TcplError(f"{path} may be {' or '.join(sorted(file.name for file in files))}. Give its extension.")
+        return files[0] if files else None
+
+    def under(self, root: Path, path: PurePosixPath) -> Path:
+        """The longest tail of `path` that is a file under `root`."""
+        parts = [part for part in path.parts if part.strip("/")]
+        tails = (self.find(root.joinpath(*parts[start:])) for start in range(len(parts)))
+        return next(filter(None, tails), None) or self._uploaded(root, path) or root.joinpath(*parts)
+
+    def _uploaded(self, root: Path, path: PurePosixPath) -> Path | None:
+        upload = _UPLOAD.fullmatch(unquote(str(path)))
+        if not upload or not root.is_dir():
+            return None
+        if not self._uploads:
+            for file in list_folder(root)[0]:
+                self._uploads[re.sub(r"[^-\w.]", "", file.name.replace(" ", "_"))].append(file)
+        files = self._uploads[upload[1]]
+        if len(files) > 1:
+            raise TcplError(
+                f"{path} may be {files[0]} or {files[1]}. Give --data-root a folder that has only one of them, or "
+                "Label Studio's own folder of uploads."
+            )
+        return files[0] if files else None
+
+    def _called(self, path: Path) -> list[Path]:
+        if path.parent not in self._listings:
+            is_there = path.parent == path or os.path.isdir(path.parent)
+            listing = defaultdict(list)
+            for folder in [path.parent] if is_there else self._called(path.parent):
+                with suppress(OSError):
+                    for entry in folder.iterdir():
+                        for name in {entry.name, entry.stem if entry.suffix.lower() in IMAGE_SUFFIXES else entry.name}:
+                            listing[_spelling(name)].append(entry)
+            self._listings[path.parent] = listing
+        return self._listings[path.parent].get(_spelling(path.name), [])
+
+
+def _spelling(name: str) -> str:
+    """A browser or a spreadsheet saves a byte that is not UTF-8 as the replacement character."""
+    return NOT_UTF8.sub("\ufffd", unicodedata.normalize("NFC", name))
+
+
+def has_class_column(table: Path, choice: Columns) -> bool:
+    """Whether one of its first lines has titles for paths and for classes. A table of captions has not."""
+    with table.open(encoding="utf-8-sig", errors="replace") as stream:
+        lines = [set(map(title_key, re.split("[,;:\t]", line))) - {""} for line in stream.readlines(1000)]
+    paths = {*PATH_TITLES, title_key(choice.path or "")}
+    classes = {*CLASS_TITLES, title_key(choice.label or "")}
+    return any(titles & paths and titles & classes for titles in lines)
+
+
+def metadata_rows(tables: list[Path], images: list[Path], choice: Columns) -> tuple[dict[Path, list[Row]], str]:
+    """Each image's rows, found by its path or else by a name that no other has; and why they lack labels, if known."""
+    found, why_unlabelled = {path: list[Row]() for path in images}, ""
+    counts = Counter(path.stem for path in images)
+    by_stem = {path.stem: found[path] for path in images if counts[path.stem] == 1}
+    for table in tables:
+        rows, why = read_list(table, choice)
+        why_unlabelled = why_unlabelled or why
+        for row, path in zip(rows, locate(table, [row.path for row in rows], None), strict=True):
+            found.get(path, by_stem.get(row.path.stem, []) if len(row.path.parts) == 1 else []).append(row)
+    return found, why_unlabelled
+
+
+def check_no_other_classes(tables: list[Path], images: list[Path], names: list[str | None]) -> None:
+    """A column whose title we do not know may hold the classes, if it groups the images otherwise than `names`."""
+    labels = []
+    with suppress(TcplError):  # it is some other table
+        labels = [own[0].cell if own else "" for own in metadata_rows(tables, images, NO_CHOICE)[0].values()]
+    if 1 < len(set(labels)) <= len(labels) / 2 and len(set(zip(labels, names, strict=True))) > len(set(names)):
+        raise TcplError(
+            f"{tables[0]} groups the images otherwise than their folders do. If it has the classes, name their column "
+            "with --label-column. If the folders are the classes, add --class-level 1."
+        )

@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from tcpl_plugin.data.cache import RowStore
+from tcpl_plugin.data.decoding import Item
 from tcpl_plugin.data.feature_cache import row_name
 from tcpl_plugin.data.images import open_image
 from tcpl_plugin.data.inspection import file_digest
-from tcpl_plugin.data.items import Item
-from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.scaling import Scale
 from tcpl_plugin.labelers.graph import nearest
 from tcpl_plugin.utils import ranks
@@ -34,6 +34,10 @@ NOISE_CORRELATION, NOISE_REACH = 0.15, 2
 OUTLIERS_SHOWN = 12
 LOOKS_VERSION = 1
 """Part of the cache's key: raise it when `_look` changes."""
+
+MOST_GROUPS = 12
+LEAST_MEAN_SIZE = 4
+SILHOUETTE_SAMPLE = 1000
 
 
 class Health(NamedTuple):
@@ -137,3 +141,22 @@ def _fault(image: Image.Image) -> str:
     shifts = np.mgrid[: NOISE_REACH + 1, -NOISE_REACH : NOISE_REACH + 1].reshape(2, -1).T
     together = max(abs(np.vdot(centred, np.roll(centred, shift, (0, 1)))) for shift in shifts if shift.any())
     return "noise" if together < NOISE_CORRELATION * np.square(centred).sum() else ""
+
+
+def groups_of(features: Tensor) -> list[list[int]]:
+    """The largest group first, and in each the most typical row first. The silhouette chooses how many there are."""
+    # Slow to import, and few reports have such images.
+    from sklearn.cluster import KMeans
+    from sklearn.metrics import silhouette_score
+
+    points = F.normalize(features - features.mean(0), dim=1)
+    counts = range(2, min(MOST_GROUPS, len(points.unique(dim=0)) // LEAST_MEAN_SIZE) + 1)
+    splits = [torch.from_numpy(KMeans(count, n_init=2, random_state=0).fit_predict(points.numpy())) for count in counts]
+    members = max(
+        splits,
+        key=lambda split: silhouette_score(points, split, sample_size=SILHOUETTE_SAMPLE, random_state=0),
+        default=torch.zeros(len(points)),
+    )
+    groups = [(members == group).nonzero()[:, 0] for group in members.unique()]
+    ordered = [rows[(points[rows] - points[rows].mean(0)).norm(dim=1).argsort()].tolist() for rows in groups]
+    return sorted(ordered, key=len, reverse=True)

@@ -1,11 +1,15 @@
 """Whether adapting helped. Only labels can say, and only on the answers that it changed do two models differ."""
 
+import hashlib
+import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tcpl_plugin.data.domains import CORRECTED, Domain
 from tcpl_plugin.utils.sampling import UNSET
 
 LEVEL = 0.05
@@ -15,6 +19,11 @@ PRIOR = 0.5
 SIMULATIONS = 20_000
 LABELS_TO_CHECK = 20
 UNMEASURED: dict[str, Any] = {"verdict": "unsure", "gain": None, "gain_interval": None}
+
+RANDOM = "random"
+CHOSEN = "chosen"
+"""For images that `suggest` picked, to teach the model."""
+_CELL = re.compile(r"(random|changed in [0-9a-f]{8}) no\. (\d+)")
 
 
 def measure_gain(before: np.ndarray, after: np.ndarray, truth: np.ndarray, sampled: np.ndarray) -> dict[str, Any]:
@@ -31,12 +40,12 @@ def measure_gain(before: np.ndarray, after: np.ndarray, truth: np.ndarray, sampl
     Returns:
         `verdict`, `gain` and `gain_interval`, in points on all N. The interval holds the gain 9 times in 10 or more.
     """
-    settled = int((after == truth).sum() - (before == truth).sum())
-    unsettled = int(((before != after) & (truth == UNSET)).sum())
+    known_wins = int((after == truth).sum() - (before == truth).sum())
+    unlabelled = int(((before != after) & (truth == UNSET)).sum())
     if (truth[sampled] != UNSET).any():
-        net_wins = settled + _net_wins(before[sampled], after[sampled], truth[sampled], unsettled)
-    elif (truth != UNSET).any() and (not unsettled or abs(settled) > unsettled):
-        net_wins = settled + np.array([0, -unsettled, unsettled])
+        net_wins = known_wins + _net_wins(before[sampled], after[sampled], truth[sampled], unlabelled)
+    elif (truth != UNSET).any() and (not unlabelled or abs(known_wins) > unlabelled):
+        net_wins = known_wins + np.array([0, -unlabelled, unlabelled])
     else:
         return dict(UNMEASURED)
     return _verdict(net_wins / len(truth))
@@ -64,7 +73,8 @@ def _net_wins(before: np.ndarray, after: np.ndarray, truth: np.ndarray, count: i
         return one_sided if one_sided > 0 >= two_sided else two_sided
 
     estimate = (won - lost) / (won + lost + tied) * (1 if count is None else count)
-    low, high = lower_limit(won, lost + skipped), -lower_limit(lost, won + skipped)
+    low = lower_limit(won, lost + skipped)
+    high = -lower_limit(lost, won + skipped)
     return np.array([estimate, min(low, estimate), max(high, estimate)])
 
 
@@ -109,3 +119,42 @@ def in_words(metrics: dict[str, Any], run: Path | str | None = None) -> str:
             f"  tcpl suggest {shlex.quote(str(run))} --changed --count {count} --out changed.csv",
         ]
     return "\n".join(lines)
+
+
+class Draw(NamedTuple):
+    """Marks (N,) on a labelled domain's images."""
+
+    random: np.ndarray
+    """SampledBatch at random from all images. They measure accuracy, and the gain over the baseline."""
+    changed: np.ndarray
+    """SampledBatch at random from the answers that this run changed. They measure only the gain."""
+    plain: np.ndarray
+    """The file does not say how they were drawn. If all of them are labelled, they count as `random` too."""
+
+
+def changed_pool(digests: Iterable[str]) -> str:
+    """Names a set of changed answers, so that a sample of them is not taken for one of another run's."""
+    return f"changed in {hashlib.sha256(' '.join(sorted(digests)).encode()).hexdigest()[:8]}"
+
+
+def cells(pool: str, count: int) -> list[str]:
+    """The column `drawn`, for a sample of `RANDOM` or of a `changed_pool`."""
+    return [f"{pool} no. {place}" for place in range(1, count + 1)]
+
+
+def read_draw(domain: Domain, changed: Iterable[str] = ()) -> Draw:
+    """`changed` holds the digests of the answers that the run changed.
+
+    The rows after the last one with a label were not reached, and are no part of a sample.
+    """
+    column = domain.drawn or [""] * len(domain)
+    found = [_CELL.fullmatch(cell) for cell in column]
+    places = np.array([int(match[2]) if match else 0 for match in found])
+    plain = (places == 0) & np.array([cell not in (CHOSEN, CORRECTED) for cell in column])
+    labelled = np.array([name is not None for name in domain.names])
+
+    def reached(pool: str) -> np.ndarray:
+        members = np.array([bool(match and match[1] == pool) for match in found])
+        return members & (places <= places[members & labelled].max(initial=0))
+
+    return Draw(reached(RANDOM) | (plain & labelled[plain].all()), reached(changed_pool(changed)), plain)

@@ -1,14 +1,14 @@
 """Labelers: features in, pseudo-labels out."""
 
-from tcpl_plugin.utils.lazy import lazy_names
+from tcpl_plugin.utils import lazy_names
 
 _MODULE_OF = {
     "clustering": "clusters",
-    "committee": "committee_vote",
-    "label_propagation": "propagation",
+    "committee": "criteria",
+    "label_propagation": "clusters",
     "pseudo_label": "proposal",
     "selective_pseudo_labeling": "spl",
-    "source_only": "propagation",
+    "source_only": "clusters",
 }
 __all__ = list(_MODULE_OF)
 __getattr__ = lazy_names(__name__, _MODULE_OF)

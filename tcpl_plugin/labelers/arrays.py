@@ -28,7 +28,8 @@ class Arrays(NamedTuple):
 
 
 def checked(source_features: Array, source_labels: Array, target_features: Array) -> Arrays:
-    source, target = matrix(source_features, "source_features"), matrix(target_features, "target_features")
+    source = matrix(source_features, "source_features")
+    target = matrix(target_features, "target_features")
     if source.shape[1] != target.shape[1]:
         raise TcplError(
             f"source_features have {source.shape[1]} columns and target_features {target.shape[1]}. "
@@ -57,7 +58,8 @@ def matrix(values: Array, name: str) -> Tensor:
         raise TcplError(
             f"{name} must have one row of numbers for each image, not the shape {tuple(found.shape)}.{advice}"
         )
-    if not (is_finite := found.norm(dim=1).isfinite()).all():
+    is_finite = found.norm(dim=1).isfinite()
+    if not is_finite.all():
         raise TcplError(f"{name} must be finite, but row {int(is_finite.int().argmin())} is not.")
     return found
 
@@ -81,7 +83,8 @@ def as_probabilities(answer: Array, size: int, num_classes: int, labeler: str) -
         if not (found.isfinite() & (found >= 0)).all():
             raise fault("numbers that are negative or not finite (logits need a softmax)")
         return F.normalize(found, p=1, dim=1)
-    if (is_wrong := (found != found.round()) | (found < UNSET) | (found >= num_classes)).any():
+    is_wrong = (found != found.round()) | (found < UNSET) | (found >= num_classes)
+    if is_wrong.any():
         raise fault(f"the label {float(found[is_wrong][0]):g}")
     return (found[:, None] == torch.arange(num_classes)).float()
 

@@ -1,6 +1,8 @@
-"""The target's nearest-neighbour graph, in an embedding that both domains share."""
+"""Both domains in one embedding, and the target's nearest-neighbour graph in it."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -47,7 +49,8 @@ def nearest(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The largest inner products of each query with the keys, and which keys give them."""
     # Filled in place: small results left between the large products would keep the heap from being reused.
     rows, count = max(1, PRODUCTS_AT_A_TIME // len(keys)), min(count, len(keys))
-    values, indices = queries.new_empty(len(queries), count), queries.new_empty(len(queries), count, dtype=torch.long)
+    values = queries.new_empty(len(queries), count)
+    indices = queries.new_empty(len(queries), count, dtype=torch.long)
     for part, *found in zip(queries.split(rows), values.split(rows), indices.split(rows), strict=True):
         torch.topk(part @ keys.T, count, out=tuple(found))
     return values, indices
@@ -90,7 +93,8 @@ class Graph:
     def __init__(self, target: Tensor, source: Tensor | None = None) -> None:
         source, size = target[:0] if source is None else source, len(target)
         count = min(NEIGHBOURS, size + len(source) - 1)
-        found, points = torch.empty(size, count, dtype=torch.long), torch.cat([target, source])
+        found = torch.empty(size, count, dtype=torch.long)
+        points = torch.cat([target, source])
         for region in _regions(points):
             asking = region[region < size]
             found[asking] = region[nearest(points[asking], points[region], count + 1)[1][:, 1:]]
@@ -124,9 +128,54 @@ class _Sums:
 
     def __init__(self, size: int, rows: Tensor, columns: Tensor, weights: Tensor) -> None:
         order, counts = rows.argsort(stable=True), rows.bincount(minlength=size)
-        self.columns, self.weights, self.starts = columns[order], weights[order], counts.cumsum(0) - counts
+        self.columns = columns[order]
+        self.weights = weights[order]
+        self.starts = counts.cumsum(0) - counts
 
     def __call__(self, values: Tensor) -> Tensor:
         return F.embedding_bag(
             self.columns, values.contiguous(), self.starts, mode="sum", per_sample_weights=self.weights
         )
+
+
+def group_means(values: Tensor, groups: Tensor, count: int | None = None) -> Tensor:
+    """(G, N): the mean of the rows of `values` in each group, and 0 for a group with none."""
+    sizes = groups.bincount(minlength=count or 0)
+    return values.new_zeros(len(sizes), values.shape[1]).index_add_(0, groups, values).div_(sizes.clamp(min=1)[:, None])
+
+
+@dataclass
+class Space:
+    source: Tensor
+    """(S, W) unit vectors. There may be none."""
+    labels: Tensor
+    """(S,)."""
+    target: Tensor
+    """(G, W) unit vectors, one for each group of near-copies."""
+    groups: Tensor
+    """(T,). Each target image's row of `target`."""
+
+    @classmethod
+    def of(cls, source: Tensor, labels: Tensor, target: Tensor) -> "Space":
+        """From pooled features (S, D) and (T, D)."""
+        embed = Embedding.fit(source, target)
+        points = embed(target)
+        groups = near_copies(points)
+        if groups.max() + 1 < len(target):  # the copies have had too much say in the axes
+            target = group_means(target, groups)
+            embed = Embedding.fit(source, target)
+            points = embed(target)
+        return cls(embed(source), labels, points, groups)
+
+    def merged(self, values: Tensor) -> Tensor:
+        """From a row for each target image to a row for each group."""
+        return group_means(values, self.groups)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph(self.target, self.source)
+
+    @cached_property
+    def smoothed(self) -> Tensor:
+        """(G, W). Each point, moved half way to the mean of its neighbourhood."""
+        return F.normalize(self.target + self.graph.smoothed(self.target), dim=1)

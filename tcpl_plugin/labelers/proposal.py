@@ -12,17 +12,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.labelers.arrays import Array, as_probabilities, checked
-from tcpl_plugin.labelers.clusters import clustered, clustering
-from tcpl_plugin.labelers.committee_vote import committee
-from tcpl_plugin.labelers.graph import nearest
+from tcpl_plugin.labelers.clusters import clustered, clustering, label_propagation, propagated, source_only
+from tcpl_plugin.labelers.criteria import committee
+from tcpl_plugin.labelers.graph import Space, nearest
 from tcpl_plugin.labelers.probe import fit_probe, text_scale
-from tcpl_plugin.labelers.propagation import label_propagation, propagated, source_only
-from tcpl_plugin.labelers.space import Space
 from tcpl_plugin.labelers.spl import selective_pseudo_labeling
-from tcpl_plugin.labelers.teaching import corrections, taught
 from tcpl_plugin.labelers.unknown import unknown_class
+from tcpl_plugin.labelers.user_labels import corrections, spread_labels
 from tcpl_plugin.utils.errors import TcplError, suggestion
-from tcpl_plugin.utils.registry import Registry
+from tcpl_plugin.utils.options import Registry
 from tcpl_plugin.utils.sampling import UNSET
 
 AUTO = "auto"
@@ -51,6 +49,23 @@ class Proposal(NamedTuple):
     """(T,). The answers before adapting."""
     labeler: str
     """The labeler that gave the labels."""
+
+
+class Hints(NamedTuple):
+    """What a user of our trainer may add to the two domains."""
+
+    text: Callable[[Tensor], Tensor] | None = None
+    """From features to their cosines (N, C) with the class names."""
+    unknown: bool = False
+    """Whether to look for images of no known class."""
+    given: Tensor | None = None
+    """(T,). The user's labels of target images, C for an unknown class, and otherwise UNSET."""
+    suggested: Sequence[int] = ()
+    """The rows of `given` that are known to have been picked without regard to the model's mistakes."""
+    corrected: Sequence[int] = ()
+    """Those that are known to be corrections of them."""
+    labelled: tuple[Tensor, Tensor] | None = None
+    """The features and labels of the user's labelled images, which need not be in the target."""
 
 
 @dataclass
@@ -90,13 +105,8 @@ def propose(
     labeler: str = AUTO,
     even: bool = False,
     baseline: Tensor | None = None,
-    text: Callable[[Tensor], Tensor] | None = None,
-    given: Tensor | None = None,
-    suggested: Sequence[int] = (),
-    corrected: Sequence[int] = (),
-    labelled: tuple[Tensor, Tensor] | None = None,
-    unknown: bool = False,
     seed: int = 0,
+    hints: Hints | None = None,
 ) -> Proposal:
     """`pseudo_label`, with all else that a training may know.
 
@@ -107,16 +117,13 @@ def propose(
         labeler: A name in LABELERS. AUTO is our clustering, or whichever is right on most of the given labels.
         even: The target is known to have about as many images of each class.
         baseline: Logits (T, C) of the model to start from, in place of a source-only probe.
-        text: From features to their cosines (N, C) with the class names.
-        given: (T,). The user's labels of target images, C for an unknown class, and otherwise UNSET.
-        suggested: The rows of `given` that are known to have been picked without regard to the model's mistakes.
-        corrected: Those that are known to be corrections of them.
-        labelled: The features and labels of the user's labelled images, which need not be in the target.
-        unknown: Whether to look for images of no known class.
     """
-    size, classes = len(target), labels.unique() if len(labels) else torch.arange(num_classes)
+    text, unknown, given, suggested, corrected, labelled = hints or Hints()
+    size = len(target)
+    classes = labels.unique() if len(labels) else torch.arange(num_classes)
     logits = fit_probe(source, labels, num_classes, seed)(target) if baseline is None else baseline
-    before, given = logits.argmax(1), torch.full((size,), UNSET) if given is None else given
+    before = logits.argmax(1)
+    given = torch.full((size,), UNSET) if given is None else given
     if labelled is not None:
         target, logits, given = _with_labelled(target, logits, given, *labelled)
     if not torch.isin(before, torch.cat([classes, given])).all():  # what is left of a source lacks some classes
@@ -145,7 +152,7 @@ def propose(
         is_unknown = unknown_class(space, space.merged(found).argmax(1))[space.groups]
         probabilities[is_unknown] = F.one_hot(torch.tensor(num_classes)).float()
     if (fair != UNSET).any():
-        probabilities = taught(problem.space.smoothed[problem.space.groups], probabilities, fair)
+        probabilities = spread_labels(problem.space.smoothed[problem.space.groups], probabilities, fair)
     probabilities[given != UNSET] = F.one_hot(given[given != UNSET], num_classes + 1).float()
     probabilities = probabilities[:size]
     if not unknown:  # then only the images that the user called unknown are kept out of training
@@ -189,7 +196,8 @@ def pseudo_label(
     Example:
         labels = tcpl_plugin.pseudo_label(source_features, source_labels, target_features)
     """
-    if labeler not in (names := [AUTO, *LABELERS]):
+    names = [AUTO, *LABELERS]
+    if labeler not in names:
         raise TcplError(f"No labeler is called '{labeler}'.{suggestion(labeler, names)} There are {', '.join(names)}.")
     if class_shares not in ("unknown", "even"):
         raise TcplError(f"class_shares is 'unknown' or 'even', not {class_shares!r}.")

@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.labelers.arrays import Array, checked
-from tcpl_plugin.labelers.graph import Embedding
-from tcpl_plugin.labelers.space import group_means
+from tcpl_plugin.labelers.graph import Embedding, group_means
 
 KMEANS_STEPS = 5
 

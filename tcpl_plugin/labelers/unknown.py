@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tcpl_plugin.labelers.graph import LARGEST_SEARCH, nearest
-from tcpl_plugin.labelers.space import Space, group_means
+from tcpl_plugin.labelers.graph import LARGEST_SEARCH, Space, group_means, nearest
 
 TYPICAL = 0.8
 """The quantile that stands for an image of a known class. Each likeness is measured as a share of it."""

@@ -1,6 +1,10 @@
-"""The parts as plain torch modules: tensors in and out, with no trainer and no configuration."""
+"""The parts as plain torch modules: tensors in and out, with no trainer and no configuration.
 
-from tcpl_plugin.utils.lazy import lazy_names
+TCPL's equations 1 to 4 are in `prototypes`, and `pseudo_labeler` applies equation 5. IDC's read and write are in
+`memory`. `classifiers` puts a head behind tllib's contract.
+"""
+
+from tcpl_plugin.utils import lazy_names
 
 _MODULE_OF = {
     "PrototypeClassifier": "classifiers",
@@ -11,21 +15,21 @@ _MODULE_OF = {
     "DropInMDDClassifier": "classifiers",
     "ConsistencyPseudoLabeler": "pseudo_labeler",
     "PseudoLabeler": "pseudo_labeler",
-    "PrototypeHead": "heads.prototype",
-    "MemoryHead": "heads.memory",
-    "ExampleHead": "heads.examples",
-    "LinearHead": "heads.linear",
-    "Examples": "heads.evidence",
-    "Features": "heads.base",
-    "HeadOutput": "heads.base",
-    "Step": "heads.base",
-    "Cdan": "losses.cdan",
-    "Dann": "losses.dann",
-    "Mcc": "losses.mcc",
-    "Mdd": "losses.mdd",
-    "disparity_loss": "losses.mdd",
-    "Shot": "losses.shot",
-    "Tsallis": "losses.tsallis",
+    "PrototypeHead": "prototypes",
+    "MemoryHead": "memory",
+    "ExampleHead": "examples",
+    "LinearHead": "linear",
+    "Examples": "head",
+    "Features": "head",
+    "HeadOutput": "head",
+    "Step": "head",
+    "Cdan": "losses",
+    "Dann": "losses",
+    "Mcc": "losses",
+    "Mdd": "losses",
+    "disparity_loss": "losses",
+    "Shot": "losses",
+    "Tsallis": "losses",
 }
 __all__ = list(_MODULE_OF)
 __getattr__ = lazy_names(__name__, _MODULE_OF)

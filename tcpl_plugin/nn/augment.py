@@ -11,8 +11,8 @@ from pydantic import Field, PositiveFloat
 from torch import Generator, Tensor
 from torch.nn import functional as F
 
+from tcpl_plugin.utils.features import send
 from tcpl_plugin.utils.options import Options
-from tcpl_plugin.utils.transfer import send
 
 GREY = 128
 # The ranges of `distorted_view`. The zoom goes both ways, since a target may be seen from nearer or from farther.
@@ -70,5 +70,6 @@ def cutout(images: Tensor, boxes: Tensor, fill: float = GREY) -> Tensor:
     """Paint boxes (B, 4) grey. They are fractions: left, top, right, bottom."""
     down, across = ((torch.arange(side, device=boxes.device) + 0.5) / side for side in images.shape[2:])
     left, top, right, bottom = boxes[..., None].unbind(1)
-    rows, columns = (down >= top) & (down < bottom), (across >= left) & (across < right)
+    rows = (down >= top) & (down < bottom)
+    columns = (across >= left) & (across < right)
     return images.masked_fill(rows[:, None, :, None] & columns[:, None, None], fill)

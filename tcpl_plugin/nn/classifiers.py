@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tcpl_plugin.nn.heads import HEADS, ExampleHead, Head
-from tcpl_plugin.nn.heads.base import HeadOutput, Step
-from tcpl_plugin.nn.heads.memory import IDC_PAPER
-from tcpl_plugin.nn.heads.prototype import TCPL_PAPER
-from tcpl_plugin.nn.losses.mdd import Mdd, MddOptions
+from tcpl_plugin.nn.examples import ExampleHead
+from tcpl_plugin.nn.head import Head, HeadOutput, Step
+from tcpl_plugin.nn.losses import Mdd, MddOptions
+from tcpl_plugin.nn.memory import IDC_PAPER
+from tcpl_plugin.nn.prototypes import TCPL_PAPER
+from tcpl_plugin.nn.registry import HEADS
+from tcpl_plugin.utils import FORMAT
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.features import as_maps
-from tcpl_plugin.utils.formats import FORMAT
 from tcpl_plugin.utils.options import checked_options
 
 PAPERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -197,7 +198,7 @@ class DropInClassifier(nn.Module):
         return loss
 
     def project(self, source_loader: Iterable[Any], val_transform: Any = None, *, target: Any = None) -> None:
-        """Tie the prototypes, slots or examples to real source images. Then `explain` and `save` work.
+        """Project the prototypes, slots or examples onto real source images. Then `explain` and `save` work.
 
         Args:
             source_loader: A DataLoader of (image, label) pairs, or a list of such batches.
@@ -307,7 +308,8 @@ class DropInClassifier(nn.Module):
         return options
 
     def _new_head(self) -> Head:
-        kind, stored = HEADS[self.head_name], self._stored_defaults.get(self.head_name, {})
+        kind = HEADS[self.head_name]
+        stored = self._stored_defaults.get(self.head_name, {})
         options = checked_options(kind.options_type, self._defaults | stored | self._options, self.head_name)
         head = kind(self.backbone.out_features, self.num_classes, options)
         if isinstance(head, ExampleHead):
@@ -426,6 +428,10 @@ class DropInMDDClassifier(DropInClassifier):
 class PrototypeClassifier(DropInClassifier):
     """TCPL's prototype head, for your own loop or for dann.py, cdan.py and their kin.
 
+    A class's score is z_c = scale · Σ_m max_b cos(b, p_cm), over the image's patches b and the class's M prototypes.
+    From images (B, 3, H, W), training mode gives z (B, C) and features (B, `features_dim`), and eval mode gives z. The
+    arguments are `DropInClassifier`'s. After Gao, Ma and Xu, arXiv 2310.08071.
+
     Example:
         classifier = tcpl_plugin.PrototypeClassifier(timm.create_model("resnet18", pretrained=True), 31, per_class=5)
     """
@@ -445,6 +451,10 @@ class PrototypeMDDClassifier(DropInMDDClassifier):
 
 class MemoryBankClassifier(DropInClassifier):
     """IDC's memory head, for your own loop or for dann.py and its kin.
+
+    A class's score is P_c = mean of value · (cosine + 1) / 2, over the k best slots of its bank. From images
+    (B, 3, H, W), training mode gives a linear classifier's logits (B, C) and features (B, `features_dim`), and eval
+    mode gives P (B, C). The arguments are `DropInClassifier`'s. After Zhang, Yao, Qiu and Mei, arXiv 2211.08249.
 
     Example:
         classifier = tcpl_plugin.MemoryBankClassifier(backbone, 31, slots=128)

@@ -58,7 +58,7 @@ class FeatureQueue(nn.Module):
     @torch.no_grad()
     def propose(self, num_classes: int, labeler: str, even: bool, unknown: bool, seed: int) -> None:
         """Have a registered labeler label the target's rows, which become the anchors. It runs on the CPU."""
-        from tcpl_plugin.labelers.proposal import propose  # here, since the parts import quickly without it
+        from tcpl_plugin.labelers.proposal import Hints, propose  # here, since the parts import quickly without it
 
         count = _rows_in_use(num_classes)
         source, target = (rows[:count].float().cpu() for rows in (self.source, self.target))
@@ -70,8 +70,17 @@ class FeatureQueue(nn.Module):
             return
         with torch.autocast("cpu", enabled=False):
             start = _cosines_to_class_means(source, labels, target, num_classes) * SHARPNESS
-            how = {"labeler": labeler, "even": even, "unknown": unknown, "seed": seed}
-            found = propose(source, labels, target, num_classes, baseline=start, **how)  # type: ignore[arg-type]
+            found = propose(
+                source,
+                labels,
+                target,
+                num_classes,
+                labeler=labeler,
+                even=even,
+                baseline=start,
+                seed=seed,
+                hints=Hints(unknown=unknown),
+            )
         confidence = torch.where(found.labels == num_classes, 1, found.probabilities.amax(1))
         centre, spare = target.mean(0), CAPACITY - len(target)
         self.centre.copy_(centre)
@@ -122,6 +131,7 @@ def _folded(features: Tensor) -> Tensor:
 
 def _cosines_to_class_means(source: Tensor, labels: Tensor, target: Tensor, num_classes: int) -> Tensor:
     """(T, C). A class that the queue lacks gets less than any cosine."""
-    centre, sizes = torch.cat([source, target]).mean(0), labels.bincount(minlength=num_classes)
+    centre = torch.cat([source, target]).mean(0)
+    sizes = labels.bincount(minlength=num_classes)
     sums = source.new_zeros(num_classes, WIDTH).index_add(0, labels, F.normalize(source - centre, dim=1))
     return (F.normalize(target - centre, dim=1) @ F.normalize(sums, dim=1).T).masked_fill(sizes == 0, -2)

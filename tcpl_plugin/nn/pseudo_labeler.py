@@ -12,12 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from tcpl_plugin.labelers.criteria import CommitteeOptions, Predictions, criteria_met
 from tcpl_plugin.nn.augment import AugmentOptions, distorted_view
 from tcpl_plugin.nn.feature_queue import FeatureQueue
-from tcpl_plugin.nn.losses.tsallis import TsallisOptions, weighted_tsallis_entropy
+from tcpl_plugin.nn.losses import TsallisOptions, weighted_tsallis_entropy
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError, suggestion
+from tcpl_plugin.utils.features import send
 from tcpl_plugin.utils.options import checked_options
 from tcpl_plugin.utils.sampling import UNSET, generator_for
-from tcpl_plugin.utils.transfer import send
 
 TCPL_PAPER = {
     "proposer": "model",
@@ -223,7 +223,7 @@ class ConsistencyPseudoLabeler(nn.Module):
         generator = generator_for(seed, f"{domain} views {rank}", steps)
         view = distorted_view
         if self.options.augmentation == "fixmatch":
-            from tcpl_plugin.nn.operations import fixmatch_view as view  # which only the published settings need
+            from tcpl_plugin.nn.fixmatch import fixmatch_view as view  # which only the published settings need
         with torch.autocast(inputs.device.type, enabled=False):
             views = [view(inputs.float(), self.augment, generator) for _ in range(count)]
         return [torch.empty_like(inputs).copy_(one) for one in views]  # in the batch's own type and layout

@@ -8,11 +8,19 @@ from typing import Any
 import numpy as np
 
 from tcpl_plugin.data.images import Box
-from tcpl_plugin.report import tint
-from tcpl_plugin.report.commands import Commands
 from tcpl_plugin.report.explanation import INEXACT_MAPS, MOST_SHOWN, SHOWN, Explanation, Picture, Term, shown
-from tcpl_plugin.report.site import Site
-from tcpl_plugin.report.wording import NO_GRID, head_in_words, wording_of
+from tcpl_plugin.report.site import (
+    NO_GRID,
+    RUNNER_UP_TINT,
+    TINT,
+    TINT_OPACITY,
+    Commands,
+    Site,
+    contrast_tints,
+    head_in_words,
+    tint_strength,
+    wording_of,
+)
 
 SCORES_KEPT = 40
 """A card keeps the scores of this many classes, so that a page does not grow with classes × images."""
@@ -53,8 +61,8 @@ class Cards:
             "pictures": [self._site.copy(file) for file in self._pictures],
             "shown": SHOWN,
             "mostShown": MOST_SHOWN,
-            "tint": [*tint.COLOUR, tint.OPACITY],
-            "against": [*tint.AGAINST, tint.OPACITY],
+            "tint": [*TINT, TINT_OPACITY],
+            "against": [*RUNNER_UP_TINT, TINT_OPACITY],
             "head": head_in_words(self._head),
             "unit": wording_of(self._head).unit,
             "marks": self._marks_in_words(explained),
@@ -72,7 +80,7 @@ class Cards:
         if any(side.region is not None for side in sides):
             sentences.append(wording.box)
         maps = [(side.map, term.picture.even) for term in terms for side in (term, term.picture)]
-        if any(values is not None and _levels(tint.strength(values, even)).any() for values, even in maps):
+        if any(values is not None and _levels(tint_strength(values, even)).any() for values, even in maps):
             sentences.append(wording.tint)
         if not all(item.exact_maps for item in explained):
             sentences.append(INEXACT_MAPS)
@@ -84,7 +92,8 @@ class Cards:
     def _case(self, case: Case) -> dict[str, Any]:
         record = self._image(case.path) | {name: getattr(case, name) for name in ("label", "truth", "wrong", "before")}
         record["confidence"] = round(case.confidence, 5)
-        if (item := case.explanation) is None:
+        item = case.explanation
+        if item is None:
             return record
         best = (-item.scores).argsort(kind="stable")[:SCORES_KEPT].tolist()
         kept = dict.fromkeys([*best, *(self._numbers[name] for name in item.rivals)])
@@ -95,7 +104,9 @@ class Cards:
             "rest": round(item.rest, 4),
             "seen": _rounded(item.seen),
             "margin": round(item.contrast.margin, 4),
-            "contrast": None if item.contrast.map is None else [_rows(side) for side in tint.sides(item.contrast.map)],
+            "contrast": None
+            if item.contrast.map is None
+            else [_rows(side) for side in contrast_tints(item.contrast.map)],
             "evidence": [self._term(item.nearest, term, n < drawn) for n, term in enumerate(item.evidence)],
             "weakest": [self._term(item.nearest, term) for term in item.weakest],
             "rivals": [
@@ -140,7 +151,7 @@ def _levels(strength: np.ndarray) -> np.ndarray:
 
 
 def _digits(values: np.ndarray | None, even: float) -> list[str] | None:
-    return None if values is None else _rows(tint.strength(values, even))
+    return None if values is None else _rows(tint_strength(values, even))
 
 
 def _rows(strength: np.ndarray) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from tcpl_plugin.report.lettering import lettered
+from tcpl_plugin.report.figure import lettered
 from tcpl_plugin.utils.outputs import Output
 
 FILES = RESULTS, MARKDOWN, LATEX, PLOT = "results.csv", "results.md", "results.tex", "results.png"
@@ -67,7 +67,8 @@ def _scored_tables(rows: Rows, baseline: str, prefix: str) -> list[Table]:
     if len(_distinct(rows, "shape")) > 1:
         tables.append(_by_shape(prefix + "Accuracy by shape, %", rows, baseline))
     for key, title in OTHER_SCORES.items():
-        if scored := {row["task"] for row in rows if row[key] is not None}:
+        scored = {row["task"] for row in rows if row[key] is not None}
+        if scored:
             tables.append(_by_task(prefix + title, [row for row in rows if row["task"] in scored], key))
     return tables
 
@@ -131,7 +132,8 @@ def _by_shape(title: str, rows: Rows, baseline: str) -> Table:
     groups["Mean"] = list(shapes)
     table = _table(title, rows, [_column(heading, rows, tasks, "accuracy") for heading, tasks in groups.items()])
     scored = [row for row in rows if row["accuracy"] is not None]
-    if base := {(row["task"], row["seed"]): row["accuracy"] for row in scored if row["method"] == baseline}:
+    base = {(row["task"], row["seed"]): row["accuracy"] for row in scored if row["method"] == baseline}
+    if base:
         table.lines[0].append("Worst, against source only")
         for line, method in zip(table.lines[1:], _titles(rows), strict=True):
             own = {(row["task"], row["seed"]): row["accuracy"] for row in scored if row["method"] == method}
@@ -141,13 +143,15 @@ def _by_shape(title: str, rows: Rows, baseline: str) -> Table:
 
 
 def _table(title: str, rows: Rows, columns: list[Column]) -> Table:
-    seeds, titles, best = len(_distinct(rows, "seed")), _titles(rows), set[tuple[int, int]]()
+    seeds = len(_distinct(rows, "seed"))
+    titles = _titles(rows)
+    best = set[tuple[int, int]]()
 
     def entry(values: list[float]) -> str:
         if not values:
             return "-"
         spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
-        return f"{mean(values):.1f}{spread}" + f" ({len(values)} of {seeds})" * (len(values) < seeds)
+        return f"{mean(values):.1f}{spread}" + (f" ({len(values)} of {seeds})" if len(values) < seeds else "")
 
     found = [[values(method) for _, values in columns] for method in titles]
     for column, entries in enumerate(zip(*found, strict=True), 1):
@@ -155,7 +159,7 @@ def _table(title: str, rows: Rows, columns: list[Column]) -> Table:
         best |= {(line, column) for line in shown if len(shown) > 1 and shown[line] == max(shown.values())}
     lines = [["Method", *(heading for heading, _ in columns)]]
     lines += [[name, *map(entry, entries)] for name, entries in zip(titles.values(), found, strict=True)]
-    spread = f" (mean ± standard deviation over {seeds} seeds)" * (seeds > 1)
+    spread = f" (mean ± standard deviation over {seeds} seeds)" if seeds > 1 else ""
     return Table(f"{title}{spread}. Backbone: {'; '.join(_distinct(rows, 'backbone'))}", lines, best)
 
 
@@ -177,7 +181,8 @@ def _latex(table: Table) -> str:
     for line, column in table.best:
         cells[line][column] = rf"\textbf{{{cells[line][column]}}}"
     header, *body = (" & ".join(line) + r" \\" for line in cells)
-    caption, columns = table.title.translate(escapes), "l" + "r" * (len(table.lines[0]) - 1)
+    caption = table.title.translate(escapes)
+    columns = "l" + "r" * (len(table.lines[0]) - 1)
     opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}"]
     ruled = [r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
     return "\n".join([*opening, *ruled, r"\end{tabular}", r"\end{table}", ""])
@@ -189,7 +194,8 @@ def _plot(title: str, rows: Rows, key: str) -> Figure:
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
     for position, method in enumerate(titles):
-        if values := _by_seed(rows, method, tasks, key):
+        values = _by_seed(rows, method, tasks, key)
+        if values:
             axes.plot(values, [position] * len(values), "|", color="#586274", markersize=10)
             axes.plot(mean(values), position, "o", color="C0")
             axes.annotate(f"{mean(values):.1f}", (max(values), position), (7, -3), textcoords="offset points")

@@ -1,10 +1,11 @@
-"""An explanation as the pages, the figures and Python users receive it."""
+"""An explanation, and a head's evidence beside its matches, as the pages, the figures and Python users get them."""
 
 import io
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from tcpl_plugin.data.images import Box
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
@@ -131,7 +132,8 @@ class Explanation:
         self._draw(file, dpi=200)
 
     def _repr_png_(self) -> bytes:
-        self._draw(buffer := io.BytesIO(), dpi=90)
+        buffer = io.BytesIO()
+        self._draw(buffer, dpi=90)
         return buffer.getvalue()
 
     def _draw(self, file: str | Path | io.BytesIO, dpi: int) -> None:
@@ -139,3 +141,25 @@ class Explanation:
 
         # The page grows to hold whatever is drawn, however long a class's name is.
         draw_explanation(self).savefig(file, dpi=dpi, bbox_inches="tight")
+
+
+@dataclass(frozen=True)
+class Panel:
+    image: Image.Image
+    """The square that the model sees."""
+    caption: str
+    box: Box | None = None
+    other_class: str = ""
+    """The image's label, if it has one and that is not the row's class."""
+
+
+Row = list[list[Panel]]
+"""The panels of each group of columns."""
+
+
+@dataclass(frozen=True)
+class Plate:
+    groups: list[tuple[str, int]]
+    """Each group's title, and how many columns it has."""
+    rows: dict[str, list[Row]]
+    """By the class's name."""

@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 
-from tcpl_plugin.report.figure import BOX_COLOUR
-from tcpl_plugin.report.lettering import lettered
-from tcpl_plugin.report.panels import Panel, Plate
+from tcpl_plugin.report.explanation import Panel, Plate
+from tcpl_plugin.report.figure import BOX_COLOUR, lettered
 
 # In inches.
 WIDTH = 7.0

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from tcpl_plugin.config.settings import build_config
 from tcpl_plugin.data.domains import Data, Domain
 from tcpl_plugin.data.views import batches
-from tcpl_plugin.evaluation.faithfulness import PERTURBATIONS, SHOWN, Probe, share_nearer
-from tcpl_plugin.nn.heads.evidence import EvidenceHead, Examples
+from tcpl_plugin.evaluation.explanations import PERTURBATIONS, SHOWN, Probe, share_nearer
+from tcpl_plugin.nn.head import EvidenceHead, Examples
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.encoding import frozen_views, preprocessing_of, starting_backbone
 from tcpl_plugin.training.passes import collect, pooled_features
@@ -68,9 +68,12 @@ def audit(
     if sample < 1:
         raise TcplError("--sample must be 1 or more.")
     origins, images = run.head.origins(), run.read(data).in_content_order()  # which is a random order
-    images, labelled = images.subset(range(min(sample, len(images)))), _source(run, source)
-    preprocessing, views = run.card.preprocessing, run.views(images.paths, images.scale)
-    generator, swapped = generator_for(0, "audit"), _with_random_pictures(run, labelled)
+    images = images.subset(range(min(sample, len(images))))
+    labelled = _source(run, source)
+    preprocessing = run.card.preprocessing
+    views = run.views(images.paths, images.scale)
+    generator = generator_for(0, "audit")
+    swapped = _with_random_pictures(run, labelled)
     found, cited = defaultdict[str, list[Tensor]](list), []
     for rows in batches("auditing", views):
         pixels = preprocessing.centre(views.pixels[rows]).cpu()
@@ -100,13 +103,17 @@ def _nearness(
         name: row for row, path in enumerate(source.paths) for name in (source.digests[row], path)
     }
     rows = [(*at, row_of.get(run.store.digest(*key), row_of.get(run.store.original(*key)))) for *at, key in cited]
-    if not (rows := [row for row in rows if row[2] is not None]):
+    rows = [row for row in rows if row[2] is not None]
+    if not rows:
         return None
-    (image, label, picture), labels = torch.tensor(rows).T, run.card.classes.labels(source)
+    image, label, picture = torch.tensor(rows).T
+    labels = run.card.classes.labels(source)
     count = max(FEWEST_PEERS, 2 * len(images) // len(label.unique()))
     peers = {c: (labels == c).nonzero()[:count, 0] for c in label.unique().tolist()}
     needed = torch.cat([picture, *peers.values()]).unique()
-    of_images, of_source, shares = encode(images), encode(source.subset(needed.tolist())), []
+    of_images = encode(images)
+    of_source = encode(source.subset(needed.tolist()))
+    shares = []
     for c, others in peers.items():
         pictures = (of_source[torch.searchsorted(needed, part)] for part in (picture[label == c], others))
         shares.append(share_nearer(of_images[image[label == c]], *pictures))
@@ -131,7 +138,8 @@ def _judges(run: StoredRun, second: str | None) -> dict[str, Callable[[Domain], 
     if second in (None, run.card.backbone):
         return judges
     try:
-        backbone = starting_backbone(config := build_config({"backbone": second}), run.device)
+        config = build_config({"backbone": second})
+        backbone = starting_backbone(config, run.device)
     except TcplError as error:
         if second != SECOND_BACKBONE:
             raise

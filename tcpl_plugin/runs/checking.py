@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tcpl_plugin.data.decoding import Item
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.items import Item
-from tcpl_plugin.evaluation.accuracy import wilson_interval
-from tcpl_plugin.evaluation.draws import Draw, read_draw
-from tcpl_plugin.evaluation.predictions import Predictions, score
-from tcpl_plugin.evaluation.verdict import UNMEASURED, measure_gain, measure_gain_on_sample
-from tcpl_plugin.runs.lineage import DIGEST_LENGTH, TargetRecord
-from tcpl_plugin.runs.model_file import ModelCard
+from tcpl_plugin.evaluation.predictions import Predictions, score, wilson_interval
+from tcpl_plugin.evaluation.verdict import UNMEASURED, Draw, measure_gain, measure_gain_on_sample, read_draw
 from tcpl_plugin.runs.reader import StoredRun
-from tcpl_plugin.training.given_labels import digests_in
+from tcpl_plugin.runs.records import TargetRecord
+from tcpl_plugin.training.classifier import ModelCard
+from tcpl_plugin.training.task import DIGEST_LENGTH, digests_in
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.sampling import UNSET
 
@@ -62,10 +60,13 @@ def check(
     record: TargetRecord, card: ModelCard, domain: Domain, labels: np.ndarray, predictions: Predictions
 ) -> Checked:
     """`labels` are the domain's, as positions in `true_names` or UNSET. Images that were trained on never judge."""
-    keys, after, draw = keys_of(domain), predictions.classes, draw_of(record, domain)
+    keys = keys_of(domain)
+    after = predictions.classes
+    draw = draw_of(record, domain)
     is_source = set(keys) <= set(record.source)  # whoever asks for that means it
-    taught = trained_on(record, keys) & (not is_source)
-    draw, truth = Draw(*(marks & ~taught for marks in draw)), np.where(taught, UNSET, labels)
+    is_trained_on = trained_on(record, keys) & (not is_source)
+    draw = Draw(*(marks & ~is_trained_on for marks in draw))
+    truth = np.where(is_trained_on, UNSET, labels)
     known, fair = truth != UNSET, draw.random | draw.plain
     scores = score(predictions, np.where(fair, truth, UNSET), card.classes.true_names, card.calibration)
     before = np.array([record.baseline.get(key, UNSET) for key in keys])
@@ -86,7 +87,7 @@ def check(
             verdict["baseline_accuracy"] = 100 * float((baseline == truth)[fair & known].mean())
     counts = {
         "are the source's, so this is the accuracy on training images": known & is_source,
-        "were trained on, and are left out": taught & (labels != UNSET),
+        "were trained on, and are left out": is_trained_on & (labels != UNSET),
         "are changed answers, which measure the gain but no accuracy. For that, use `tcpl suggest --random`": (
             draw.changed & known
         ),

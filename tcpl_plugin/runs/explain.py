@@ -10,15 +10,14 @@ from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Box, image_size, in_pixels
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import Views, batches
-from tcpl_plugin.evaluation.contrast import contrast_maps
-from tcpl_plugin.nn.heads import ExampleHead, MemoryHead
-from tcpl_plugin.nn.heads.evidence import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
-from tcpl_plugin.nn.heads.example_maps import hottest_boxes, pools_by_mean
-from tcpl_plugin.nn.heads.memory import EVEN_SIMILARITY
+from tcpl_plugin.evaluation.explanations import contrast_maps
+from tcpl_plugin.nn.examples import ExampleHead
+from tcpl_plugin.nn.head import DOMAINS, SOURCE, TARGET, Evidence, with_evidence
+from tcpl_plugin.nn.memory import EVEN_SIMILARITY, MemoryHead
+from tcpl_plugin.nn.patches import hottest_boxes, pools_by_mean
 from tcpl_plugin.report.explanation import Contrast, Explanation, Picture, Rival, Term
-from tcpl_plugin.runs.evidence_store import EvidenceStore
-from tcpl_plugin.runs.model_file import ModelCard
-from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.runs.records import EvidenceStore
+from tcpl_plugin.training.classifier import Classifier, ModelCard
 from tcpl_plugin.training.encoding import cached_encode
 from tcpl_plugin.training.passes import collect, evaluating
 from tcpl_plugin.utils.errors import TcplError, suggestion
@@ -47,11 +46,17 @@ class Explainer:
     """Explains the answers of a classifier that takes images. `store` has the pictures that its head cites."""
 
     def __init__(self, classifier: Classifier, card: ModelCard, store: EvidenceStore, frozen: bool = False) -> None:
-        self.classifier, self.head, self.card, self.store = classifier, with_evidence(classifier.head), card, store
-        self.names, self.preprocessing, self.origins = card.classes.names, card.preprocessing, self.head.origins()
+        self.classifier = classifier
+        self.head = with_evidence(classifier.head)
+        self.card = card
+        self.store = store
+        self.names = card.classes.names
+        self.preprocessing = card.preprocessing
+        self.origins = self.head.origins()
         self._size = cache(image_size)
         # A run keeps no feature maps, so a cited picture's are made from its copy, which has 8 bits.
-        prepare, device = self.preprocessing.scaled(NO_SCALE), self.origins.images.device
+        prepare = self.preprocessing.scaled(NO_SCALE)
+        device = self.origins.images.device
         encode = cached_encode(classifier.backbone, self.preprocessing.size) if frozen else classifier.encode
         self._encoded = lru_cache(PICTURES_REMEMBERED)(lambda file: encode(prepare(file)[None].to(device)))
 
@@ -74,7 +79,9 @@ class Explainer:
         Beside the runner-up's, each explanation has the evidence of the classes in `why_not`, and in its own entry of
         `rivals`. Only the winner and `why_not` get maps on their cited pictures, each of which must be encoded.
         """
-        (classifier, views), asked, explanations = encoded, self.numbers(why_not), []
+        classifier, views = encoded
+        asked = self.numbers(why_not)
+        explanations = []
         with evaluating(self.classifier):
             for indices in batches("explaining", views):
                 batch = classifier.encode(views.clean(indices))
@@ -92,7 +99,9 @@ class Explainer:
     def picture(self, label: int, unit: int, spread: Tensor | None = None, even: float = 0) -> Picture:
         """The training image behind an example, a prototype or a slot. `spread` (H, W) is a map on it."""
         key, boxes = self.origins.key(label, unit), self.origins.boxes
-        size, box = self._size(file := self.store.picture(*key)), None if boxes is None else boxes[label, unit]
+        file = self.store.picture(*key)
+        size = self._size(file)
+        box = None if boxes is None else boxes[label, unit]
         if spread is not None:
             box = hottest_boxes(spread[None, None] - even / spread.numel())[0, 0]
         return Picture(
@@ -114,9 +123,11 @@ class Explainer:
 
     def _one(self, images: Domain, row: int, own: Features, asked: list[int], others: list[int]) -> Explanation:
         head, decision = self.head, self.classifier.decide(own, self.head(own))
-        scores, size = decision.scores[0].cpu(), image_size(images.paths[row], images.scale)
+        scores = decision.scores[0].cpu()
+        size = image_size(images.paths[row], images.scale)
         winner, runner_up = scores.argsort(descending=True, stable=True)[:2].tolist()
-        classes, found = torch.arange(len(scores), device=own.pooled.device)[:, None], {}
+        classes = torch.arange(len(scores), device=own.pooled.device)[:, None]
+        found = {}
         for label in dict.fromkeys([winner, *asked, runner_up, *others]):
             terms = self._terms(
                 head.evidence(own, classes[label]), label, size, own if label in (winner, *asked) else None
@@ -156,7 +167,8 @@ class Explainer:
         terms, columns = [], [part[0].tolist() for part in evidence[:3]]
         for position in (evidence.units[0] != UNSET).nonzero()[:, 0].tolist():
             unit, similarity, weight = (column[position] for column in columns)
-            region, spread = self.region(None if evidence.boxes is None else evidence.boxes[0, position], size), None
+            region = self.region(None if evidence.boxes is None else evidence.boxes[0, position], size)
+            spread = None
             if own is not None and self.has_grid and isinstance(self.head, ExampleHead | MemoryHead):
                 cited = self._encoded(self.store.picture(*self.origins.key(label, unit)))
                 spread = self.head.cited_map(own.pooled, cited, similarity) * weight

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tcpl_plugin.backbones.hub import in_brief
-from tcpl_plugin.nn.heads.evidence import EvidenceHead, evidence_images
+from tcpl_plugin.nn.head import EvidenceHead, evidence_images
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.devices import without_tf32
@@ -71,7 +71,8 @@ def export(run: StoredRun, out: Path) -> list[Path]:
 def image_contents(run: StoredRun) -> str:
     """A sentence on what the exported file holds of any image."""
     held, confidence = [], run.classifier.confidence
-    if cited := evidence_images(run.classifier.head):
+    cited = evidence_images(run.classifier.head)
+    if cited:
         held.append(f"feature vectors of the {len(cited):,} images that its evidence cites")
     if confidence is not None and confidence.keys is not None:
         held.append(f"{len(confidence.keys):,} embeddings of target images and of class means, for its confidence")
@@ -86,9 +87,11 @@ def image_contents(run: StoredRun) -> str:
 @without_tf32()  # torch.export fails on flags that disagree, and changes those that it reads
 def _traced(run: StoredRun) -> Any:
     run.classifier.backbone.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    model, size = _WithEvidence(run.classifier).eval(), run.card.preprocessing.size
+    model = _WithEvidence(run.classifier).eval()
+    size = run.card.preprocessing.size
     example = (torch.zeros(2, 3, size, size, device=run.device),)
-    shapes, names = ({0: torch.export.Dim.AUTO},), list(model.named_outputs(*example))
+    shapes = ({0: torch.export.Dim.AUTO},)
+    names = list(model.named_outputs(*example))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of packages that we do not use
     fault = "its backbone works on a fixed number of images"
     with warnings.catch_warnings(action="ignore", category=FutureWarning):

@@ -12,9 +12,8 @@ from filelock import FileLock, Timeout
 
 from tcpl_plugin.runs.migrate import migrate
 from tcpl_plugin.utils.errors import TcplError, damaged, flag
-from tcpl_plugin.utils.files import naming_a_full_disk
+from tcpl_plugin.utils.files import naming_a_full_disk, uninterrupted
 from tcpl_plugin.utils.outputs import PAGE_PICTURES, RECORD, Output
-from tcpl_plugin.utils.signals import uninterrupted
 
 LOCK_NAME = ".tcpl-lock"
 CONFIG_HEADING = "# The settings of a tcpl run. This file is also a recipe."
@@ -135,7 +134,8 @@ class RunFolder:
             unedited = [self.model, self.checkpoint, self.metrics, self.log]
             files = [*unedited, self.config, self.report, self.labels, self.source_features, self.target_record]
             files.append(self.evidence / "paths.json")
-            if listed := RUN_OUTPUT.files_in(self.path):
+            listed = RUN_OUTPUT.files_in(self.path)
+            if listed:
                 ours = [file for file in unedited if file in listed]  # even if they have been damaged since
             elif self.is_run and self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADING.encode()):
                 ours = [*files, *(file for pattern in _OTHER_FILES for file in self.path.glob(pattern))]  # no manifest

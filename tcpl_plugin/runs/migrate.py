@@ -13,8 +13,8 @@ import torch
 
 from tcpl_plugin.config.recipes import recipe_names, shipped
 from tcpl_plugin.config.settings import with_implied
+from tcpl_plugin.utils import FORMAT
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.formats import FORMAT
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,8 @@ def _announce_changes(recipe: Stored, found: int, file: Path | str) -> None:
     settings = _extended(recipe) | with_implied(recipe)
     if found == 2 and settings.get("pseudo_labels") and settings.get("labeler", "consensus") == "consensus":
         logger.warning("%s adapts by release 0.2's consensus. Today's default labeler takes its place.", file)
-    if gone := [key for key, value in _REMOVED_SETTINGS.items() if recipe.get(key, value) != value]:
+    gone = [key for key, value in _REMOVED_SETTINGS.items() if recipe.get(key, value) != value]
+    if gone:
         logger.warning("%s sets %s, which this release does without. See CHANGELOG.md.", file, " and ".join(gone))
 
 

@@ -2,10 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
-from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor, nn
@@ -15,48 +13,18 @@ from tcpl_plugin.backbones.backbone import alike
 from tcpl_plugin.backbones.hugging_face import portable_state
 from tcpl_plugin.backbones.lora import merged
 from tcpl_plugin.backbones.own import how_to_bring
-from tcpl_plugin.data.classes import Classes
-from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.data.scaling import Scale
-from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.registry import HEADS
 from tcpl_plugin.runs.folder import RUN_OUTPUT
 from tcpl_plugin.runs.migrate import migrate
-from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.confidence import Confidence
-from tcpl_plugin.utils.devices import Precision
+from tcpl_plugin.training.classifier import Classifier, Confidence, ModelCard
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.formats import FORMAT
 
 METADATA_KEY = "tcpl"
 
 
-class ModelCard(BaseModel):
-    format: int = FORMAT
-    classes: Classes
-    preprocessing: Preprocessing
-    backbone: str
-    head: str
-    head_options: dict[str, Any]
-    blueprint: dict[str, Any] | None = None
-    """The architecture of a Hugging Face backbone, or a note that the backbone is a user's own."""
-    sample: list[list[float]] | None = None
-    """What a user's own backbone made of a fixed image, to tell whether the code that opens the run is the same."""
-    pooled_output: bool = False
-    """Whether the head was trained on the backbone's own pooled output."""
-    calibration: list[list[float]] | None = None
-    """The linear classifier's isotonic calibration, if source images were held out for it."""
-    unknown: bool = False
-    """Whether it predicts that an image is of none of its classes."""
-    labelled_target: list[int] = []
-    """The images among the evidence's "source" that are labelled images of the target."""
-    precision: Precision = "fp32"
-    """What the backbone computed in during training. A frozen one that had fp32 has it on every processor."""
-    scales: dict[str, Scale]
-    """Those of the "source" and the "target"."""
-
-
 def save_model(file: Path, classifier: Classifier, card: ModelCard) -> None:
-    if isinstance(backbone := classifier.backbone, Backbone) and backbone.is_own:
+    backbone = classifier.backbone
+    if isinstance(backbone, Backbone) and backbone.is_own:
         card = card.model_copy(update={"sample": backbone.sample(card.preprocessing.size).tolist()})
     state = portable_state(classifier.on(merged(backbone)))
     # Copied, since safetensors refuses tied weights.
@@ -72,7 +40,8 @@ def load_model(file: Path, device: torch.device, module: nn.Module | None = None
             description = json.loads((stored.metadata() or {}).get(METADATA_KEY, "{}"))
         # Read, not mapped: Windows cannot replace a file while any tensor maps it.
         description = migrate("model", description | {"tensors": load(file.read_bytes())}, file)
-        tensors, card = description.pop("tensors"), ModelCard.model_validate(description)
+        tensors = description.pop("tensors")
+        card = ModelCard.model_validate(description)
         if card.head not in HEADS:
             raise TcplError(
                 f"{file} has the head '{card.head}', which is not registered here. "

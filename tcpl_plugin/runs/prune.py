@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ import torch
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.inspection import file_digest
 from tcpl_plugin.evaluation.predictions import predict, target_metrics
-from tcpl_plugin.nn.heads.evidence import evidence_images
+from tcpl_plugin.nn.head import evidence_images
 from tcpl_plugin.runs.checking import check, keys_of
 from tcpl_plugin.runs.explain import citations
+from tcpl_plugin.runs.finish import write_run
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.runs.lineage import DIGEST_LENGTH, TargetRecord, read_source_features
 from tcpl_plugin.runs.reader import StoredRun
-from tcpl_plugin.runs.writer import RunContents, write_run
+from tcpl_plugin.runs.records import EvidenceStore, StoredLabels, TargetRecord, read_source_features
+from tcpl_plugin.training.task import DIGEST_LENGTH
 from tcpl_plugin.utils.errors import TcplError, bulleted, suggestion
 
 
@@ -46,17 +48,21 @@ def prune(
         raise TcplError("Say what to remove, with --images, --units or --fraction.")
     if not 0 <= fraction < 1:
         raise TcplError("--fraction lies between 0 and 1, such as 0.5.")
-    head, in_use, metrics = run.head, run.units_in_use(), run.folder.read_metrics()
+    head = run.head
+    in_use = run.units_in_use()
+    metrics = run.folder.read_metrics()
     run.store.check(head)
     originals = {key: run.store.original(*key) for key in evidence_images(head)}
     suspects = metrics.get("suspect_labels") or []
     paths = _paths_named(images, [*originals.values(), *map(Path, suspects)], run)
     names, doomed = run.unit_names(in_use), torch.zeros_like(in_use)
-    if unknown := [f"'{name}'.{suggestion(name, names)}" for name in units if name not in names]:
+    unknown = [f"'{name}'.{suggestion(name, names)}" for name in units if name not in names]
+    if unknown:
         raise TcplError(f"The run has no such evidence. Name each piece as CLASS:NUMBER:{bulleted(unknown)}")
     pieces = zip(names, evidence_images(head), strict=True)
     doomed[in_use] = torch.tensor([name in units or originals[key] in paths for name, key in pieces])
-    if emptied := list(compress(run.card.classes.names, in_use.any(1) & ~(in_use & ~doomed).any(1))):
+    emptied = list(compress(run.card.classes.names, in_use.any(1) & ~(in_use & ~doomed).any(1)))
+    if emptied:
         raise TcplError(f"Each class must keep some evidence, and these would have none:{bulleted(emptied)}")
     domain, folder = run.training_domain("target", target), RunFolder(out)
     with folder.writing(inputs=[*run.inputs(), domain.origin, *domain.paths]):
@@ -87,19 +93,14 @@ def prune(
         pruned |= {digest[:DIGEST_LENGTH] for digest in map(file_digest, uncited) if digest}
         if suspects:
             metrics["suspect_labels"] = [path for path in suspects if path not in pruned]
-        contents = RunContents(
-            run.config(),
-            run.classifier,
-            run.card,
-            metrics | {"pruned": {"from": str(run.folder.path), **change}},
-            lambda store: store.copy_from(run.store, head),
-            replace(record, pruned=sorted(pruned)),
-            None if images else read_source_features(run.folder.source_features),  # they describe those images too
-            run.labels,
-            run.folder.read_log(),
-        )
+        metrics["pruned"] = {"from": str(run.folder.path), **change}
+        record = replace(record, pruned=sorted(pruned))
+        source = None if images else read_source_features(run.folder.source_features)  # they describe those images too
+        config, log = run.config(), run.folder.read_log()
+        fill = partial(EvidenceStore.copy_from, other=run.store, head=head)
         folder.clear()
-        write_run(folder, contents)
+        StoredLabels(folder).write(run.labels)
+        write_run(folder, config, run.classifier, run.card, metrics, fill, log, record, source)
     return change
 
 
@@ -119,7 +120,8 @@ def _paths_named(images: Sequence[Path], known: Iterable[Path], run: StoredRun) 
 def _measured(run: StoredRun, domain: Domain) -> tuple[np.ndarray, TargetRecord, dict[str, Any]]:
     """The answers of the run's head as it stands, the record that holds them, and the metrics that depend on them."""
     predictions, classes = predict(*run.encoded(domain)), run.card.classes
-    answers, names = predictions.classes, classes.predicted_names if run.card.unknown else classes.names
+    answers = predictions.classes
+    names = classes.predicted_names if run.card.unknown else classes.names
     record = replace(run.target_record, answers=dict(zip(keys_of(domain), answers.tolist(), strict=True)))
     checked = check(record, run.card, domain, classes.labels(domain).numpy(), predictions)
     shares = np.bincount(answers, minlength=len(names)) / len(answers)

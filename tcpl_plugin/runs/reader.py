@@ -10,23 +10,20 @@ import torch
 from torch import nn
 
 from tcpl_plugin.config.settings import LAYOUT_KEYS, Config, build_config, several
-from tcpl_plugin.data.columns import Columns
+from tcpl_plugin.data.decoding import Item
 from tcpl_plugin.data.domains import Data, Domain, Images, read_domain
-from tcpl_plugin.data.items import Item
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
+from tcpl_plugin.data.tables import Columns
 from tcpl_plugin.data.views import ImageViews, Views
 from tcpl_plugin.nn.augment import AugmentOptions
-from tcpl_plugin.nn.heads.evidence import EvidenceHead, with_evidence
+from tcpl_plugin.nn.head import EvidenceHead, with_evidence
 from tcpl_plugin.runs import settings
-from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.runs.labels import StoredLabels
-from tcpl_plugin.runs.lineage import TargetRecord
 from tcpl_plugin.runs.model_file import load_model
+from tcpl_plugin.runs.records import EvidenceStore, StoredLabels, TargetRecord
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_views
-from tcpl_plugin.training.given_labels import Labels
-from tcpl_plugin.training.task import read_role
+from tcpl_plugin.training.task import Labels, read_role
 from tcpl_plugin.utils.devices import choose_device, keep_freed_memory
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.sampling import UNSET
@@ -44,12 +41,14 @@ class StoredRun:
     ) -> None:
         """`reading` holds any of the settings `path_column`, `label_column`, `class_level` and `pixel_range`."""
         self._reading = build_config(reading).model_dump(include=set(reading), exclude_none=True)
-        self.folder, self.skip_bad = RunFolder(Path(path).expanduser().absolute()), skip_bad
+        self.folder = RunFolder(Path(path).expanduser().absolute())
+        self.skip_bad = skip_bad
         if not self.folder.model.is_file():
             unfinished = self.folder.checkpoint.exists()
-            mend = "Finish it with `tcpl train --resume`." if unfinished else "Give the --out folder of `tcpl train`."
-            raise TcplError(f"{self.folder.path} is not a finished run: it has no {self.folder.model.name}. {mend}")
-        self.device, self.data_root = choose_device(device), None if data_root is None else Path(data_root).absolute()
+            advice = "Finish it with `tcpl train --resume`." if unfinished else "Give the --out folder of `tcpl train`."
+            raise TcplError(f"{self.folder.path} is not a finished run: it has no {self.folder.model.name}. {advice}")
+        self.device = choose_device(device)
+        self.data_root = None if data_root is None else Path(data_root).absolute()
         if self.device.type == "cpu":
             keep_freed_memory()
         self.classifier, self.card = load_model(self.folder.model, self.device, backbone)

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from tcpl_plugin.data.domains import Data, Images
-from tcpl_plugin.evaluation.accuracy import rejected
-from tcpl_plugin.evaluation.predictions import predict
+from tcpl_plugin.evaluation.predictions import predict, rejected
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.accepting import differs_from_target, least_confidence, read_sample
+from tcpl_plugin.runs.cases import explain
 from tcpl_plugin.runs.checking import check, recognised
-from tcpl_plugin.runs.pages.explained import explain
-from tcpl_plugin.runs.pages.matches import SAMPLE, figure
+from tcpl_plugin.runs.figure import SEARCHED_IMAGES, figure
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.outputs import Output
@@ -108,7 +107,8 @@ class Run:
         Images that were trained on are left out. `accuracy` is None for a file of `suggest` that is not `--random`.
         `gain` is None unless the images are the run's target's or its test's, of which it has the baseline's answers.
         """
-        stored, domain = self._stored, recognised(self._stored, self._stored.read(data))
+        stored = self._stored
+        domain = recognised(self._stored, self._stored.read(data))
         labels = stored.card.classes.required_labels(domain).numpy()
         scores, verdict, notes = check(
             stored.target_record, stored.card, domain, labels, predict(*stored.encoded(domain))
@@ -136,7 +136,7 @@ class Run:
         out: str | Path | None = None,
         source: Data | None = None,
         target: Data | None = None,
-        sample: int = SAMPLE,
+        sample: int = SEARCHED_IMAGES,
     ) -> "Figure":
         """A Matplotlib figure of the prototypes, slots or examples, beside the images that match them.
 

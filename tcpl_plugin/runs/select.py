@@ -1,16 +1,16 @@
-"""Choosing the source images that matter most for the target."""
+"""Choosing the source images that matter most for the target, after the IDC paper."""
 
 import logging
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tcpl_plugin.data.domains import Domain, read_domain
 from tcpl_plugin.data.lists import list_text, table_text
 from tcpl_plugin.data.views import PASS_BATCH
-from tcpl_plugin.evaluation.selection import mean_similarity, most_important
-from tcpl_plugin.nn.heads import MemoryHead
+from tcpl_plugin.nn.memory import MemoryHead
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.training.encoding import starting_backbone
 from tcpl_plugin.training.passes import collect, pooled_features
@@ -22,6 +22,9 @@ from tcpl_plugin.utils.sampling import generator_for
 logger = logging.getLogger(__name__)
 
 MEASURES = ("random", "imagenet", "adapted", "idc")
+
+STRATEGIES = ("top", "proportional", "mixed")
+EVEN_SHARE = 0.9
 
 
 def select(
@@ -38,12 +41,14 @@ def select(
     """Write the chosen images as a tllib list or a CSV file, the most important first, and return their count."""
     if not 0 < fraction <= 1:
         raise TcplError("--fraction is a share of the source: above 0 and at most 1, such as 0.1.")
-    has_values, classes = isinstance(run.classifier.head, MemoryHead), run.card.classes
+    has_values = isinstance(run.classifier.head, MemoryHead)
+    classes = run.card.classes
     if measure == "idc" and not has_values:
         raise TcplError("The idc measure needs a run with --head memory. Use --measure imagenet for this one.")
     if scores is not None and scores.resolve() == out.resolve():
         raise TcplError("--out and --scores name the same file. Give each its own.")
-    domain, other = run.training_domain("source", source), run.training_domain("target", target)
+    domain = run.training_domain("source", source)
+    other = run.training_domain("target", target)
     kept = ~is_pruned(domain, run.target_record.pruned)
     domain = domain.subset(kept.nonzero()[:, 0].tolist())
     output = Output("select", [*(source or []), target, *domain.paths, *other.paths, *run.inputs()])
@@ -55,8 +60,10 @@ def select(
     importance = _importance(run, measure or ("idc" if has_values else "imagenet"), domain, labels, other)
     rows = most_important(importance, labels, max(1, round(fraction * len(domain))), strategy).tolist()
     names = [classes.names[label] for label in labels.tolist()]
-    paths, chosen = [domain.paths[row] for row in rows], [names[row] for row in rows]
-    if lost := sorted(set(names) - set(chosen)):
+    paths = [domain.paths[row] for row in rows]
+    chosen = [names[row] for row in rows]
+    lost = sorted(set(names) - set(chosen))
+    if lost:
         logger.warning("No image of these classes was chosen:%s", bulleted(lost))
     is_table = out.suffix.lower() == ".csv"
     output.write_list(out, table_text(paths, chosen) if is_table else list_text(paths, map(classes.number, chosen)))
@@ -83,3 +90,27 @@ def _importance(run: StoredRun, measure: str, source: Domain, labels: Tensor, ta
         for rows in torch.arange(len(source)).split(PASS_BATCH):
             importance[rows] *= head.source_values(features[rows].to(run.device), labels[rows].to(run.device)).cpu()
     return importance
+
+
+def mean_similarity(source_features: Tensor, target_features: Tensor) -> Tensor:
+    """Each source image's mean (cosine + 1) / 2 to all target images: one product with their mean unit feature."""
+    centre = F.normalize(target_features, dim=1).mean(0)
+    return (source_features @ centre / source_features.norm(dim=1).clamp(min=1e-12) + 1) / 2
+
+
+def most_important(importance: Tensor, labels: Tensor, count: int, strategy: str) -> Tensor:
+    """`count` rows, the most important first. Each class has a quota, and the best that are left fill the rest.
+
+    The quotas are none for `top`, each class's share of the source for `proportional`, and for `mixed` 90% of
+    `count` split evenly, with at least one each if that goes round.
+    """
+    sizes = labels.bincount()
+    order = importance.argsort(descending=True, stable=True)
+    even = sizes.clamp(max=max(int(EVEN_SHARE * count / len(sizes)), int(count >= len(sizes))))
+    shares, remainders = sizes * count // len(labels), sizes * count % len(labels)
+    shares[remainders.argsort(descending=True, stable=True)[: count - int(shares.sum())]] += 1
+    chosen = torch.zeros(len(order), dtype=torch.bool)
+    for label, quota in enumerate({"top": 0 * sizes, "proportional": shares, "mixed": even}[strategy].tolist()):
+        chosen[(labels[order] == label).nonzero()[:quota]] = True
+    chosen[(~chosen).nonzero()[: count - int(chosen.sum())]] = True
+    return order[chosen]

@@ -1,19 +1,25 @@
-"""Settings in files: a user's recipe, and a run's config.yaml."""
+"""Settings in files, and the check that a run is resumed, or a result reused, only for the very same inputs."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from tcpl_plugin.backbones import fingerprint
+from tcpl_plugin.backbones.own import GIVEN
 from tcpl_plugin.config import recipes
-from tcpl_plugin.config.settings import Config, build_config, check_keys
+from tcpl_plugin.config.settings import DATA_KEYS, Config, build_config, check_keys, flattened
 from tcpl_plugin.labelers.proposal import AUTO, LABELERS
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses.registry import LOSSES
+from tcpl_plugin.nn.registry import HEADS, LOSSES
 from tcpl_plugin.runs.folder import CONFIG_HEADING, RUN_OUTPUT, RunFolder
 from tcpl_plugin.runs.migrate import migrate
-from tcpl_plugin.utils.errors import TcplError, damaged
-from tcpl_plugin.utils.formats import FORMAT
+from tcpl_plugin.training.task import Task
+from tcpl_plugin.utils import FORMAT
+from tcpl_plugin.utils.errors import TcplError, bulleted, damaged
+
+# A run may be resumed on another machine, where these differ. Data, weights and class names are compared by content.
+FREE_TO_CHANGE = {*DATA_KEYS, "weights", "class_names", "device", "compile", "image_cache_gib", "report", "trained_by"}
 
 
 def read_recipe(recipe: str | Path) -> tuple[str, dict[str, Any]]:
@@ -39,8 +45,10 @@ def stored(file: Path) -> Config:
     own = _read(file, quietly=True)[1]
     if not ("trained_by.task" in own or own.keys() >= {"alignment", "mcc.temperature"}):  # which are written late
         raise damaged(file)
-    named = alignment if isinstance(alignment := own.get("alignment", "none"), list) else [alignment]
-    if absent := [name for name in named if name not in ("none", *LOSSES)]:
+    alignment = own.get("alignment", "none")
+    named = alignment if isinstance(alignment, list) else [alignment]
+    absent = [name for name in named if name not in ("none", *LOSSES)]
+    if absent:
         own = {key: value for key, value in own.items() if key.partition(".")[0] not in absent}
         own["alignment"] = [name for name in named if name not in absent]
     if own.get("committee.proposer") not in ("model", *LABELERS):
@@ -66,11 +74,35 @@ def save(config: Config, folder: RunFolder) -> None:
 
 
 def _read(file: Path, quietly: bool = False) -> tuple[str, dict[str, Any]]:
-    own, folder = migrate("recipe", {"format": FORMAT} | recipes.read_yaml(file), file, quietly), RunFolder(file.parent)
+    own = migrate("recipe", {"format": FORMAT} | recipes.read_yaml(file), file, quietly)
+    folder = RunFolder(file.parent)
     del own["format"]
-    names_a_run = isinstance(place := own.get("labels"), str) and (
-        RunFolder(Path(place)).is_run or not Path(place).exists()
-    )
+    place = own.get("labels")
+    names_a_run = isinstance(place, str) and (RunFolder(Path(place)).is_run or not Path(place).exists())
     if file == folder.config and folder.labels.is_file() and names_a_run:
         own["labels"] = folder.path.absolute()  # it may have been moved or copied
     return str(own.pop("extends", recipes.DEFAULT_RECIPE)), own
+
+
+def identity(config: Config, task: Task) -> dict[str, Any]:
+    idle = {*HEADS, *LOSSES} - {config.head, *config.alignments}
+    settings = flattened(config.model_dump(mode="json", exclude=FREE_TO_CHANGE | idle))
+    settings["the earlier run"] = config.from_run and _digest(RunFolder(config.from_run).model)
+    settings["the weights file"] = _digest(config.weights)
+    settings["the class names"] = _digest(config.class_names)
+    for name in ("config.json", "preprocessor_config.json") if config.weights else ():
+        settings[f"the weights' {name}"] = _digest(config.weights and config.weights.with_name(name))
+    if config.freeze_backbone and config.backbone in GIVEN and not (config.from_run or config.weights):
+        settings["the module"] = fingerprint(GIVEN[config.backbone])[:8]  # no checkpoint holds a frozen backbone
+    return settings | task.identity()
+
+
+def _digest(file: Path | None) -> str | None:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:8] if file is not None and file.is_file() else None
+
+
+def check_unchanged(before: dict[str, Any], now: dict[str, Any], run: Path) -> None:
+    shared = before.keys() & now.keys()  # a later version may have more settings
+    changes = sorted(f"{key} was {before[key]}, and is now {now[key]}" for key in shared if before[key] != now[key])
+    if changes:
+        raise TcplError(f"{run} cannot be resumed with changes. Undo them, or choose another --out:{bulleted(changes)}")

@@ -8,18 +8,17 @@ from random import SystemRandom
 from typing import Literal
 
 import torch
+from torch import Tensor
 
-from tcpl_plugin.data.columns import NO_CHOICE
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.tables import read_csv, read_text
-from tcpl_plugin.evaluation.draws import CHOSEN, RANDOM, cells, changed_pool
+from tcpl_plugin.data.tables import NO_CHOICE, read_csv, read_text
 from tcpl_plugin.evaluation.predictions import predict
-from tcpl_plugin.evaluation.suggestion import worth_labelling
-from tcpl_plugin.nn.heads.evidence import EvidenceHead
-from tcpl_plugin.report.labelling_pages import Worksheet, write_labelling
+from tcpl_plugin.evaluation.verdict import CHOSEN, RANDOM, cells, changed_pool
+from tcpl_plugin.labelers.graph import LARGEST_SEARCH, Embedding, Graph
+from tcpl_plugin.nn.head import EvidenceHead
+from tcpl_plugin.report.pages import Worksheet, write_labelling
+from tcpl_plugin.runs.cases import cases_of, commands_for, explainer_of
 from tcpl_plugin.runs.checking import changed_answers, keys_of
-from tcpl_plugin.runs.pages.answers import cases_of, commands_for
-from tcpl_plugin.runs.pages.explained import explainer_of
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.outputs import Output
@@ -42,13 +41,17 @@ def suggest(
     if count < 1 or out.suffix.lower() != ".csv":
         raise TcplError("Give --count 1 or more, and --out a name that ends in .csv.")
     domain = run.training_domain("target", target)
-    output, page = Output("suggest", [*domain.paths, *run.inputs(), *labels]), out.with_suffix(".html")
+    output = Output("suggest", [*domain.paths, *run.inputs(), *labels])
+    page = out.with_suffix(".html")
     is_spent = out in output.files_in(out.parent) and _is_stored(run, out)
-    output.check(page, *[out] * (not is_spent))
+    output.check(page)
+    if not is_spent:
+        output.check(out)
     keys, record = keys_of(domain), run.target_record
     taken = {*record.labelled, *record.source, *record.held_out}
     if labels:
-        taken.update(compress(keys_of(others := run.read(labels)), others.names))
+        others = run.read(labels)
+        taken.update(compress(keys_of(others), others.names))
     if draw == "useful":
         taken |= _in_random_sheets(run, [file for file in output.files_in(out.parent) if file != out])
     wanted = _changed(run, domain) if draw == "changed" else set(keys)
@@ -81,7 +84,8 @@ def suggest(
 def _is_stored(run: StoredRun, file: Path) -> bool:
     """Whether the run holds all that a person has added to this sheet, which may then be replaced."""
     with suppress(TcplError):
-        sheet, titles = run.read(file), read_csv(file, read_text(file), NO_CHOICE).titles
+        sheet = run.read(file)
+        titles = read_csv(file, read_text(file), NO_CHOICE).titles
         given = {
             (key, name) for key, name in zip(sheet.digests, run.card.classes.given_names(sheet), strict=True) if name
         }
@@ -91,7 +95,8 @@ def _is_stored(run: StoredRun, file: Path) -> bool:
 
 
 def _most_useful(run: StoredRun, domain: Domain, free: list[int], count: int) -> list[int]:
-    found, passed_over = predict(*run.encoded(domain)), torch.ones(len(domain), dtype=torch.bool)
+    found = predict(*run.encoded(domain))
+    passed_over = torch.ones(len(domain), dtype=torch.bool)
     passed_over[free] = False
     return worth_labelling(torch.from_numpy(found.pooled), passed_over, count, run.config().seed)
 
@@ -100,9 +105,11 @@ def _changed(run: StoredRun, domain: Domain) -> set[str]:
     record = run.target_record
     if not record.baseline or not record.answers:
         raise TcplError(f"{run.folder.path} has no changed answers on record. To measure its accuracy, use --random.")
-    if not (changed := changed_answers(record)):
+    changed = changed_answers(record)
+    if not changed:
         raise TcplError("Adapting changed no answer, so the run is exactly as accurate on its target as its baseline.")
-    if missing := changed.difference(keys_of(domain)):
+    missing = changed.difference(keys_of(domain))
+    if missing:
         raise TcplError(
             f"{domain.origin} lacks {len(missing)} of the {len(changed)} images whose answers changed, so a sample "
             "would not be fair. Give the run's whole target with --target."
@@ -117,3 +124,22 @@ def _in_random_sheets(run: StoredRun, files: list[Path]) -> set[str]:
             sheet = run.read(file)
             found.update(compress(keys_of(sheet), (cell.startswith(RANDOM) for cell in sheet.drawn)))
     return found
+
+
+def worth_labelling(pooled: Tensor, labelled: Tensor, count: int, seed: int) -> list[int]:
+    """At most `count` images that are not marked as `labelled`, the most telling first."""
+    from sklearn.cluster import KMeans
+
+    points = Embedding.fit(pooled)(pooled)
+    graph = Graph(points)
+    points = (points + graph.smoothed(points)) / 2
+    # A label also answers for its neighbours.
+    weights = 1 / (1 + 10 * graph.from_target(labelled.float()[:, None])[:, 0])
+    free = (~labelled).nonzero()[: max(LARGEST_SEARCH, 4 * count), 0]
+    points, weights = points[free], weights[free]
+    groups = KMeans(min(count, len(points.unique(dim=0))), n_init=3, random_state=seed)
+    members = torch.from_numpy(groups.fit_predict(points.numpy(), sample_weight=weights.numpy())).long()
+    distances = (points - torch.from_numpy(groups.cluster_centers_)[members]).norm(dim=1)
+    by_weight = torch.zeros(groups.n_clusters).index_add(0, members, weights).argsort(descending=True, stable=True)
+    centres = [int(distances.masked_fill(members != group, torch.inf).argmin()) for group in by_weight]
+    return free[list(dict.fromkeys(centres + distances.argsort(descending=True).tolist()))[:count]].tolist()

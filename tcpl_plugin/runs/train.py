@@ -10,21 +10,18 @@ import torch
 
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.domains import Images
-from tcpl_plugin.evaluation.accuracy import fit_calibration
+from tcpl_plugin.evaluation.predictions import fit_calibration
 from tcpl_plugin.runs import settings as stored_settings
-from tcpl_plugin.runs.checkpoints import load_checkpoint, save_checkpoint
-from tcpl_plugin.runs.finish import Trained, finish
+from tcpl_plugin.runs.finish import finish
 from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
-from tcpl_plugin.runs.identity import check_unchanged, identity
-from tcpl_plugin.runs.labels import StoredLabels
-from tcpl_plugin.runs.model_file import ModelCard
-from tcpl_plugin.runs.parent import Parent
-from tcpl_plugin.runs.request import Request
-from tcpl_plugin.training.assembly import Assembly, assemble
-from tcpl_plugin.training.encoding import backbone_precision
-from tcpl_plugin.training.loop import History, run_to_end
+from tcpl_plugin.runs.records import StoredLabels, load_checkpoint, save_checkpoint
+from tcpl_plugin.runs.request import EarlierRun, read_request, resolve_request
+from tcpl_plugin.runs.settings import check_unchanged, identity
+from tcpl_plugin.training.assembly import assemble, held_out
+from tcpl_plugin.training.builder import Experiment
 from tcpl_plugin.training.passes import collect
 from tcpl_plugin.training.task import Task
+from tcpl_plugin.training.trainer import History, Trainer, run_to_end
 from tcpl_plugin.training.training import Callback
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import choose_device, prepare_device
@@ -68,13 +65,16 @@ def train(
     if resume and folder.model.exists() and not folder.checkpoint.exists():
         raise TcplError(f"{folder.path} is finished, and has no checkpoint to resume. Use it as it is, or --overwrite.")
     if recipe is None and resume and folder.checkpoint.exists():
-        stored_settings.stored(recipe := folder.config)  # which must be whole
+        recipe = folder.config
+        stored_settings.stored(recipe)  # which must be whole
     data = {name: value for name, value in {"source": source, "target": target}.items() if value is not None}
-    request = Request.of(recipe, settings | data)
-    if request.parent is not None and request.parent.run.folder.path.resolve() == folder.path.resolve():
+    config, parent = resolve_request(recipe, settings | data)
+    if parent is not None and parent.run.folder.path.resolve() == folder.path.resolve():
         raise TcplError("--from leaves its run as it is. Give --out a new folder.")
-    how = {"resume": resume, "overwrite": overwrite, "parent": request.parent, "callbacks": callbacks}
-    return train_task(request.config, request.read(), folder.path, recipe=recipe, **how)
+    task = read_request(config, parent, settings | data)
+    return train_task(
+        config, task, folder.path, resume=resume, overwrite=overwrite, parent=parent, callbacks=callbacks, recipe=recipe
+    )
 
 
 def train_task(
@@ -84,7 +84,7 @@ def train_task(
     *,
     resume: bool = False,
     overwrite: bool = False,
-    parent: Parent | None = None,
+    parent: EarlierRun | None = None,
     callbacks: Sequence[Callback] = (),
     recipe: str | Path | None = None,
 ) -> dict[str, Any]:
@@ -92,18 +92,21 @@ def train_task(
     folder, device = RunFolder(out), choose_device(config.device)
     resumes = resume and folder.checkpoint.exists()
     prepare_device(device)
-    if lost := 0 if resumes else len(StoredLabels(folder).read().keys() - task.labels_given.keys()):
+    lost = 0 if resumes else len(StoredLabels(folder).read().keys() - task.labels_given.keys())
+    if lost:
         raise TcplError(
             f"{out} holds {lost} labels that the new run would lose. To keep them, add {out} to --labels or choose "
             f"another --out. To discard them, delete {folder.labels.parent}."
         )
     keep = [folder.config] if resumes or _describes(folder, config) else []
-    keep += [folder.checkpoint] * resumes  # reading it tells best what is wrong with it
-    keep += folder.labels.parent.glob("*") if folder.labels.is_file() else []
+    if resumes:
+        keep.append(folder.checkpoint)  # reading it tells best what is wrong with it
+    if folder.labels.is_file():
+        keep += folder.labels.parent.glob("*")
     inputs = [Path(recipe).expanduser() if recipe else None, *config.inputs, *task.files]
     holding = folder.writing(overwrite or resumes, inputs, keep, advice=", or add --resume or --overwrite")
     try:
-        with ranks.together(device), holding if ranks.rank() == 0 else nullcontext():
+        with ranks.process_group(device), holding if ranks.rank() == 0 else nullcontext():
             config = config.with_steps(len(task.source), len(task.target), ranks.count())
             return _run(config, task, folder, device, parent, callbacks, None if resumes else keep)
     except (MemoryError, RuntimeError) as error:
@@ -124,16 +127,18 @@ def _run(
     task: Task,
     folder: RunFolder,
     device: torch.device,
-    parent: Parent | None,
+    parent: EarlierRun | None,
     callbacks: Sequence[Callback],
     keep: list[Path] | None,
 ) -> dict[str, Any]:
     """Replace what the folder holds but `keep`, once it is clear that training can start. With None, resume it."""
     history = History(identity(config, task) | {"the number of processes": ranks.count()})
-    if state := load_checkpoint(folder.checkpoint) if keep is None else None:
+    state = load_checkpoint(folder.checkpoint) if keep is None else None
+    if state:
         check_unchanged(state["history"]["identity"], history.identity, folder.path)
-    assembly = assemble(config, task, device, parent.model() if parent else None)
-    trainer, training = assembly.trainer, assembly.trainer.training
+    experiment = assemble(config, task, device, parent.model() if parent else None)
+    training = experiment.training
+    trainer = Trainer(training, config)
     if state:
         trainer.load_state_dict(state["trainer"])
         history = History(**state["history"] | {"identity": history.identity})
@@ -151,32 +156,21 @@ def _run(
         return {}
     metrics = {"steps": config.steps, "resumed_from_step": resumed_from, "seconds": history.seconds}
     metrics["images_per_second"] = config.steps * trainer.images_per_step / history.seconds
-    backbone: Any = assembly.classifier.backbone
-    card = ModelCard(
-        classes=task.classes,
-        preprocessing=assembly.preprocessing,
-        scales=task.scales,
-        labelled_target=list(task.labelled_target),
-        backbone=config.backbone,
-        blueprint=backbone.blueprint,
-        pooled_output=backbone.pooled_output,
-        precision=backbone_precision(config, device),
-        head=config.head,
-        head_options=assembly.classifier.head.options.model_dump(mode="json"),
-        calibration=_linear_calibration(assembly),
-    )
-    return finish(Trained(config, task, assembly.classifier, card, training, test=assembly.test), folder, metrics)
+    experiment.card.calibration = _linear_calibration(experiment)
+    return finish(experiment, folder, metrics)
 
 
-@ranks.alone()
-def _linear_calibration(assembly: Assembly) -> list[list[float]] | None:
+@ranks.rank_zero_only()
+def _linear_calibration(experiment: Experiment) -> list[list[float]] | None:
     """IDC's baseline for rejection: the head's linear classifier, calibrated on source images that were held out."""
-    training, head, held_out = assembly.trainer.training, assembly.classifier.head, assembly.held_out.nonzero()[:, 0]
+    training, head = experiment.training, experiment.classifier.head
+    rows = held_out(experiment.config, experiment.task).nonzero()[:, 0]
 
     def answer(encoded: Features) -> list[torch.Tensor]:
         logits = head.linear_logits(head(encoded))
         return [] if logits is None else list(logits.cpu().double().softmax(1).max(1))
 
-    if not (found := collect("calibrating", training.classifier, training.source, answer, held_out)):
+    found = collect("calibrating", training.classifier, training.source, answer, rows)
+    if not found:
         return None
-    return fit_calibration(found[0].numpy(), (found[1] == training.labels[held_out]).numpy())
+    return fit_calibration(found[0].numpy(), (found[1] == training.labels[rows]).numpy())

@@ -3,8 +3,9 @@
 import copy
 import logging
 import time
+import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -17,35 +18,30 @@ from tcpl_plugin.config.settings import Config, build_config, flattened
 from tcpl_plugin.data.domains import Images
 from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.nn.classifiers import DropInClassifier, State, taken
-from tcpl_plugin.nn.heads import PrototypeHead
-from tcpl_plugin.nn.heads.base import HeadOutput
-from tcpl_plugin.nn.heads.evidence import EvidenceHead
+from tcpl_plugin.nn.head import EvidenceHead, HeadOutput
+from tcpl_plugin.nn.prototypes import PrototypeHead
 from tcpl_plugin.nn.pseudo_labeler import ConsistencyPseudoLabeler
 from tcpl_plugin.report.explanation import Explanation
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.migrate import migrate
-from tcpl_plugin.tllib.batches import Batches, Drawn, IndexedBatches, over_its_subset
+from tcpl_plugin.tllib.batches import Batches, IndexedBatches, SampledBatch, over_its_subset
 from tcpl_plugin.tllib.datasets import LoopDataset
-from tcpl_plugin.tllib.explaining import LoopExplainer
-from tcpl_plugin.tllib.extra_loss import ExtraLoss
 from tcpl_plugin.tllib.loop_data import LoopData
-from tcpl_plugin.tllib.saving import save_run
-from tcpl_plugin.tllib.settings import IN_ATTACH
+from tcpl_plugin.tllib.saving import LoopExplainer, save_run
+from tcpl_plugin.tllib.scripts import IN_ATTACH
 from tcpl_plugin.tllib.transforms import mirrors, preprocessing_of, without_random_steps
 from tcpl_plugin.training.builder import build_method, build_training
-from tcpl_plugin.training.callbacks import Projection
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.labelling import LabelerInputs
-from tcpl_plugin.training.method import Method
-from tcpl_plugin.training.passes import find_suspects
-from tcpl_plugin.training.training import LOG_EVERY, Training
+from tcpl_plugin.training.passes import Projection, find_suspects
+from tcpl_plugin.training.training import LOG_EVERY, Method, Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError, suggestion
 from tcpl_plugin.utils.features import as_grey
 
-__all__ = ["Attachment", "attach", "explain", "migrate", "project", "save"]
-
 logger = logging.getLogger(__name__)
+
+__all__ = ["Attachment", "attach", "explain", "migrate", "project", "save"]
 
 
 def attach(
@@ -85,7 +81,8 @@ def project(classifier: DropInClassifier, batches: Iterable[Any], transform: Any
         if transform is None and own_transforms:
             transform = without_random_steps(own_transforms[0])
         data = loop_data(dataset, target, transform, classifier.num_classes)
-        if absent := sorted({*range(data.num_classes)} - {*data.labels.tolist()}):
+        absent = sorted({*range(data.num_classes)} - {*data.labels.tolist()})
+        if absent:
             logger.warning("`project` was given no image of the classes %s, which are now never the answer.", absent)
         Attachment(classifier, data, {"pseudo_labels": False, "image_cache_gib": 0})
     classifier.attachment.project()
@@ -119,7 +116,7 @@ class _Grey(nn.Module):
 
 
 class Attachment:
-    """Ties a classifier to its images, and with `batches` to the steps of its loop. It starts work when needed."""
+    """Joins a classifier to its images, and with `batches` to the steps of its loop. It starts work when needed."""
 
     def __init__(
         self,
@@ -146,7 +143,8 @@ class Attachment:
         self.images_seen, self.seconds, self.saw_target = 0, 0.0, batches is None
         self.resumed_from, self._records = 0, list[dict[str, Any]]()
         self.awaits_backward, self._callbacks_due, self._is_copy = False, True, False
-        self._stepped_on, self._began = None if batches is None else batches.latest, 0.0
+        self._stepped_on = None if batches is None else batches.latest
+        self._began = 0.0
         loaded = classifier._progress if classifier.attachment is None else {}
         self._loaded = loaded if batches is not None else {}
         classifier.attachment, classifier._progress = self, {}
@@ -176,9 +174,10 @@ class Attachment:
     def training(self) -> Training:
         self._views_device = self.device
         source, target = self.data.views(self.config, self.device)
-        inputs, seed = LabelerInputs(takes_baseline=False), torch.initial_seed() % 2**63
+        inputs = LabelerInputs(takes_baseline=False)
         method = self.method.to(self.device)
-        training = build_training(self.config, method, source, self.data.labels, target, inputs, seed=seed)
+        training = build_training(self.config, method, source, self.data.labels, target, inputs)
+        training.seed = torch.initial_seed() % 2**63
         training.records = self._records
         self._restore(training)
         is_before_training = self.batches is not None and training.steps_done == 0
@@ -190,7 +189,8 @@ class Attachment:
         """The outputs for `inputs`, which carry our losses; None if the latest source batch has had its step."""
         if self.batches is None:
             return None
-        if (latest := self.batches.latest) is self._stepped_on or latest is None:
+        latest = self.batches.latest
+        if latest is self._stepped_on or latest is None:
             if not self._began and not self._is_copy:
                 raise TcplError("Draw the source batches from the iterator that `attach` returned.")
             self.saw_target = True
@@ -215,14 +215,15 @@ class Attachment:
                 known["target_images"] = self.data.target_rows[self.target_batches.latest.indices]
         output, losses, figures = self.method(training.batch(brought, **known))
         training.count_step(losses | figures)
-        self.images_seen, self.seconds = self.images_seen + len(output.logits), time.monotonic() - self._began
+        self.images_seen = self.images_seen + len(output.logits)
+        self.seconds = time.monotonic() - self._began
         self._callbacks_due, self.explainer = True, None
         del losses["source"]  # the loop has its own
         return self._carrying(output.rows(0, len(inputs)), losses)
 
     @torch.inference_mode(False)
     def before_validation(self) -> None:
-        """Tie the evidence to real images. A loop validates before it saves, so its checkpoints can explain."""
+        """Project the evidence onto real images. A loop validates before it saves, so its checkpoints explain."""
         # pada.py validates between a forward pass and its backward pass, which needs the weights as they were.
         if self._began and self._callbacks_due and not self.awaits_backward:
             training, due = self.training, Projection.steps(self.training)
@@ -256,7 +257,8 @@ class Attachment:
         if not self.has_started and self._loaded:
             return self._loaded
         numbers = {"data": 0, "step": 0, "seed": 0, "callbacks_due": self._callbacks_due, "saw_target": self.saw_target}
-        suspects, answers = torch.full((len(self.data.source_dataset),), -1), torch.full((self.data.target_size,), -1)
+        suspects = torch.full((len(self.data.source_dataset),), -1)
+        answers = torch.full((self.data.target_size,), -1)
         if self.has_started:
             training = self.training
             training.store_pseudo_labels()
@@ -293,7 +295,8 @@ class Attachment:
                 return
             del loaded["suspects"], loaded["pseudo_labels"]  # each has a row for an image
         training.steps_done, training.seed = int(loaded["step"]), int(loaded["seed"])
-        self._callbacks_due, self.saw_target = bool(loaded["callbacks_due"]), bool(loaded["saw_target"])
+        self._callbacks_due = bool(loaded["callbacks_due"])
+        self.saw_target = bool(loaded["saw_target"])
         if "suspects" in loaded and (loaded["suspects"] >= 0).all():
             training.suspects = loaded["suspects"].cpu().bool()
         if "pseudo_labels" in loaded:
@@ -302,7 +305,7 @@ class Attachment:
         if self.method.labeler is not None:
             self.method.labeler.load_state_dict(taken(loaded, "labeler."), strict=False)
 
-    def _begins_with(self, inputs: Tensor, drawn: Drawn) -> bool:
+    def _begins_with(self, inputs: Tensor, drawn: SampledBatch) -> bool:
         """A copy, such as a mean teacher, may be shown other images. For the classifier itself that is an error."""
         # Comparing waits for the device, so it is done only as often as the losses are read.
         is_compared = self._is_copy or not self._began or self.training.steps_done % LOG_EVERY == 0
@@ -325,3 +328,47 @@ class Attachment:
         output.logits.register_hook(lambda gradient: setattr(self, "awaits_backward", False))
         self.awaits_backward = True
         return output
+
+
+@dataclass(eq=False)
+class _Offer:
+    loss: Tensor | None
+    """None once the loop has taken it, or a backward pass has."""
+
+
+class ExtraLoss:
+    """tllib's loops have no slot for another loss, so ours is added to the outputs unless the loop takes it."""
+
+    def __init__(self) -> None:
+        self._offers: list[weakref.ref[_Offer]] = []  # each lives as long as the graph of its outputs
+        self._latest: _Offer | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExtraLoss, ()  # a graph cannot be copied
+
+    def carrier(self, loss: Tensor) -> Tensor:
+        """A zero to add to the outputs. A backward pass through it minimises `loss` at weight 1."""
+        kind = loss.device.type
+        in_fp16 = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+        offer = self._latest = _Offer(loss)
+        self._offers = [*(earlier for earlier in self._offers if earlier()), weakref.ref(offer)]
+
+        def weight(gradient: Tensor) -> Tensor:
+            is_untaken, offer.loss = offer.loss is not None, None
+            if is_untaken and in_fp16:
+                raise TcplError(
+                    "A GradScaler would undo our unscaled losses. Add classifier.extra_loss() to your loss."
+                )
+            return torch.full_like(gradient, is_untaken)
+
+        zero = loss - loss.detach()
+        zero.register_hook(weight)
+        return zero
+
+    def take(self) -> Tensor | int:
+        """The sum of the losses that are on offer."""
+        total: Tensor | int = 0
+        for offer in (reference() for reference in self._offers):
+            if offer is not None and offer.loss is not None:
+                total, offer.loss = total + offer.loss, None
+        return total

@@ -8,7 +8,7 @@ from typing import Any
 from tcpl_plugin.compare.grid import Cell
 from tcpl_plugin.config.settings import READING_KEYS, several
 from tcpl_plugin.tllib.launcher import run_script
-from tcpl_plugin.tllib.settings import is_launcher_setting, script_config
+from tcpl_plugin.tllib.scripts import is_launcher_setting, script_config
 from tcpl_plugin.training.task import read_task
 from tcpl_plugin.utils.devices import choose_device
 from tcpl_plugin.utils.errors import TcplError
@@ -57,7 +57,8 @@ def _settings(cell: Cell) -> dict[str, Any]:
     config = cell.config
     settings: dict[str, Any] = {"report": config.report, "weights": config.weights}
     settings |= {key: getattr(config, key) or None for key in READING_KEYS} | cell.method.settings
-    if foreign := [key for key in settings if not is_launcher_setting(key)]:
+    foreign = [key for key in settings if not is_launcher_setting(key)]
+    if foreign:
         raise TcplError(f"A script has no setting '{foreign[0]}'. Give it its own flags with --script-args.")
     if config.class_shares == "even" and script_config(settings).pseudo_labels:
         settings["class_shares"] = "even"
@@ -69,5 +70,6 @@ def _arguments(cell: Cell) -> list[str]:
     flags: list[object] = ["/", "-d", "Folders", "-s", *config.sources, "-t", *several(config.target)]
     flags += ["-a", config.backbone, "--per-class-eval", "--epochs", 1, "-i", config.steps, "-b", config.batch_size]
     flags += ["--seed", config.seed, "--log", cell.folder]
-    flags += ["--scratch"] * (not config.pretrained and config.weights is None)
+    if not config.pretrained and config.weights is None:
+        flags.append("--scratch")
     return list(map(str, [*flags, *size_flags(config.image_size or TLLIB_IMAGE_SIZE), *cell.script_arguments]))

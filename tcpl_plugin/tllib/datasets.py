@@ -1,12 +1,14 @@
-"""The images and labels behind a dataset that someone else's loop trains on."""
+"""The images and labels behind a dataset of someone else's loop, and users' own images as a tllib dataset."""
 
 import copy
 import hashlib
+import logging
 import random
 import zlib
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,22 +18,85 @@ from torch.utils.data import Dataset
 from torchvision.datasets.folder import default_loader, pil_loader
 from torchvision.datasets.vision import StandardTransform
 
+from tcpl_plugin.config.settings import Config, build_config
+from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.datasets import class_names, file_of, innermost
+from tcpl_plugin.data.decoding import image_and_label, is_image
+from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import as_rgb, open_image
-from tcpl_plugin.data.items import image_and_label, is_image
 from tcpl_plugin.data.scaling import NO_SCALE, PLAIN
-from tcpl_plugin.tllib.folders import Folders
+from tcpl_plugin.training.task import read_role
 from tcpl_plugin.utils.errors import TcplError, bulleted
 from tcpl_plugin.utils.sampling import UNSET
 
+logger = logging.getLogger(__name__)
+
+# Cross-entropy passes over this label, so the scripts' validation survives an unlabelled target.
+IGNORED_LABEL = -100
+
 ITEMS_TRIED = 8
+
+
+class Folders(Dataset[tuple[Any, int]]):
+    """`ROOT -d Folders -s NAME -t NAME`: each name is a folder or an image list under ROOT.
+
+    tllib builds each domain alone, the source first. So unless `prepare` was told of them all, the first domain read
+    under a root sets the classes, and the later ones are matched to them by name.
+    """
+
+    _classes_under: ClassVar[dict[Path, Classes]] = {}
+    _domains: ClassVar[dict[Path, tuple[Domain, list[int]]]] = {}
+
+    @classmethod
+    def prepare(cls, root: str, role: str, tasks: Sequence[str], config: Config) -> None:
+        """Read the sources or the targets as `tcpl train` does, with one set of classes and one scale for them all."""
+        origins, key = [Path(root, task) for task in tasks], Path(root).resolve()
+        joined = read_role(config, role, origins)
+        if role == "source":
+            cls._classes_under[key] = Classes.of_source(joined)
+        for origin, part in zip(origins, joined.parts(), strict=True):
+            cls._domains[origin] = _labelled(part, cls._classes_under[key])
+
+    def __init__(
+        self, root: str, task: str, download: bool = False, transform: Callable[[Any], Any] | None = None
+    ) -> None:
+        origin, key = Path(root, task), Path(root).resolve()
+        if origin not in self._domains:
+            self.prepare(root, "target" if key in self._classes_under else "source", [task], build_config({}))
+        domain, labels = self._domains[origin]
+        self.classes, self.transform, self.scale = self._classes_under[key].names, transform, domain.scale
+        self.true_labels, known = labels, range(len(self.classes))
+        self.samples = [(p, n if n in known else IGNORED_LABEL) for p, n in zip(domain.paths, labels, strict=True)]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        path, label = self.samples[index]
+        image = open_image(path, self.scale)
+        return (image if self.transform is None else self.transform(image)), label
+
+
+def _labelled(domain: Domain, classes: Classes) -> tuple[Domain, list[int]]:
+    domain = domain.in_content_order()
+    labels = classes.labels(domain).tolist()
+    count = sum(not 0 <= label < len(classes.names) for label in labels)
+    if count:
+        logger.warning(
+            "%d of the %d images in %s have no label of the source's. A target needs none to train, but the script's "
+            "validation counts them as wrong and may print `Loss nan`, so its accuracies and its `best` checkpoint "
+            "mislead. Use `latest`; our latest_acc1 counts only the labelled images.",
+            *(count, len(labels), domain.origin),
+        )
+    return domain, labels
 
 
 def fingerprints(dataset: Any, with_labels: bool) -> Tensor:
     """A number for each of a dataset's files, from its name, size and label. It stays the same if the folder moves."""
     numbers = []
     for index in range(len(dataset)):
-        if file := file_of(dataset, index):
+        file = file_of(dataset, index)
+        if file:
             part, row = innermost(dataset, index)
             label = image_and_label(part.samples[row])[1] if with_labels else None
             size = file.stat().st_size if file.exists() else None
@@ -47,12 +112,14 @@ class LoopDataset:
             raise TcplError(f"The {role} must be a Dataset that has a length and images (of a DataLoader, .dataset).")
         self.dataset, self.role, self.val_transform = dataset, role, val_transform
         self.own_transforms: list[Any] = []
-        self.bare, self.first_part = _untransformed(dataset, self.own_transforms), innermost(dataset, 0)[0]
+        self.bare = _untransformed(dataset, self.own_transforms)
+        self.first_part = innermost(dataset, 0)[0]
         self.scale = self.first_part.scale if isinstance(self.first_part, Folders) else NO_SCALE
         if getattr(self.first_part, "loader", None) in (default_loader, pil_loader):
             self.scale = PLAIN
         self.examples = {n: self.read(n)[0] for n in np.linspace(0, len(self) - 1, ITEMS_TRIED, dtype=int).tolist()}
-        if not is_image(first := self.examples[0]):
+        first = self.examples[0]
+        if not is_image(first):
             raise TcplError(
                 f"Without its transform, the {role} gives a {type(first).__name__}. An item must be a PIL image, an "
                 "array or a tensor, or a tuple that begins with one and its label."
@@ -141,7 +208,8 @@ class LoopDataset:
     def class_names(self, count: int) -> list[str]:
         """Its `classes`, or else the images' folders, or else numbers."""
         listed = (class_names(self.first_part) or [])[:count]
-        by_folder, is_a_list = self.folder_names, hasattr(self.first_part, "data_list_file")
+        by_folder = self.folder_names
+        is_a_list = hasattr(self.first_part, "data_list_file")
         # A user's own image lists need not number the classes as tllib does, and some of tllib's do not either.
         if len(by_folder) > 1 and (is_a_list or len(listed) < count):
             if all(listed[label : label + 1] == [name] for label, name in by_folder.items()) and len(listed) == count:

@@ -15,23 +15,28 @@ from torch.nn import functional as F
 from tcpl_plugin.config.settings import READING_KEYS, flattened
 from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.nn.classifiers import DropInClassifier, DropInMDDClassifier, TimmFeatures, options_it_has
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.tllib import record
+from tcpl_plugin.nn.registry import HEADS
 from tcpl_plugin.tllib.attachment import Attachment
-from tcpl_plugin.tllib.backbones import script_backbone
-from tcpl_plugin.tllib.batches import Batches, IndexedBatches
-from tcpl_plugin.tllib.datasets import LoopDataset, fingerprints
-from tcpl_plugin.tllib.epochs import Epochs
-from tcpl_plugin.tllib.fast import FastBatches, FastLoader, speed_up, training_precision
-from tcpl_plugin.tllib.folders import Folders
-from tcpl_plugin.tllib.log_folder import LogFolder
+from tcpl_plugin.tllib.batches import Batches, FastBatches, FastLoader, IndexedBatches, speed_up, training_precision
+from tcpl_plugin.tllib.datasets import Folders, LoopDataset, fingerprints
 from tcpl_plugin.tllib.loop_data import LoopData
+from tcpl_plugin.tllib.patches import script_backbone
+from tcpl_plugin.tllib.resuming import Epochs, LogFolder
 from tcpl_plugin.tllib.saving import check_can_be_saved, save_run
-from tcpl_plugin.tllib.scripts import CLASSIFIER_NAMES, obstacle, refusal
-from tcpl_plugin.tllib.settings import script_config, swaps_classifier
+from tcpl_plugin.tllib.scripts import (
+    CLASSIFIER_NAMES,
+    obstacle,
+    own_alignments,
+    refusal,
+    script_config,
+    script_settings,
+    swaps_classifier,
+    task_name,
+    tllib_commit,
+)
 from tcpl_plugin.tllib.transforms import augmentation_of, preprocessing_of
 from tcpl_plugin.training.builder import build_labeler
-from tcpl_plugin.training.loop import describe
+from tcpl_plugin.training.trainer import describe
 from tcpl_plugin.utils.devices import choose_device, prepare_device
 from tcpl_plugin.utils.errors import TcplError
 
@@ -75,7 +80,8 @@ class _ForAnMDDScript(_ForAScript, DropInMDDClassifier):  # type: ignore[misc]
 class Hooks:
     def __init__(self, launch: Launch) -> None:
         self.launch, self.config = launch, script_config(launch.settings)
-        self.swaps, self.refusal = swaps_classifier(launch.settings), partial(refusal, launch.script.name)
+        self.swaps = swaps_classifier(launch.settings)
+        self.refusal = partial(refusal, launch.script.name)
         self._flags: dict[str, Any] = {}
         self._datasets: dict[str, LoopDataset] = {}
         self._batches: dict[str, Batches] = {}
@@ -146,11 +152,12 @@ class Hooks:
         print(f"{in_words(metrics, folder.path)}\ntcpl: {folder.path} is now a run{printed}")
 
     def _used_settings(self) -> dict[str, Any]:
-        launch, alignments = self.launch, record.own_alignments(self.launch.script)
+        launch, alignments = self.launch, own_alignments(self.launch.script)
         trained_by = {"script": launch.script.name, "arguments": launch.arguments, "options": launch.options}
-        trained_by |= {"tllib_commit": record.tllib_commit(), "task": record.task_name(self._flags)}  # type: ignore[dict-item]
-        used = record.script_settings(self._flags, alignments, self._optimizer) | flattened({"trained_by": trained_by})
-        if known := [*alignments, *self.config.alignments]:  # a script may have a loss that we do not know
+        trained_by |= {"tllib_commit": tllib_commit(), "task": task_name(self._flags)}  # type: ignore[dict-item]
+        used = script_settings(self._flags, alignments, self._optimizer) | flattened({"trained_by": trained_by})
+        known = [*alignments, *self.config.alignments]
+        if known:  # a script may have a loss that we do not know
             used["alignment"] = known
         return used | {"precision": self._precision}
 
@@ -202,20 +209,23 @@ class Hooks:
 
     def _new_loader(self, stock: type, *arguments: Any, **named: Any) -> Any:
         loader = stock(*arguments, **named)
-        known, is_ordinary = self._known(loader.dataset), not named.keys() & {"sampler", "batch_sampler", "collate_fn"}
+        known = self._known(loader.dataset)
+        is_ordinary = not named.keys() & {"sampler", "batch_sampler", "collate_fn"}
         if not self.launch.fast or known is None or not is_ordinary:
             return loader
         return FastLoader.of(loader, known, self._device, self.config.image_cache_gib, self._decoded) or loader
 
     def _iterator(self, stock: Any, loader: Any, *others: Any, **named: Any) -> Any:
-        if (known := self._known(loader.dataset)) is None or not (self.swaps or isinstance(loader, FastLoader)):
+        known = self._known(loader.dataset)
+        if known is None or not (self.swaps or isinstance(loader, FastLoader)):
             return stock(loader, *others, **named)
         batches = FastBatches(loader, known.role) if isinstance(loader, FastLoader) else IndexedBatches(loader)
         self._batches[known.role] = batches
         return batches
 
     def _new_classifier(self, stock: type, *positional: Any, **named: Any) -> nn.Module:
-        head, given = self.config.head, inspect.signature(stock).bind(*positional, **named).arguments
+        head = self.config.head
+        given = inspect.signature(stock).bind(*positional, **named).arguments
         given |= given.pop("kwargs", {})
         pools = given.get("pool_layer") is not None and not isinstance(given["pool_layer"], nn.Identity)
         if pools and isinstance(given["backbone"], TimmFeatures) and not (self.swaps and HEADS[head].needs_patches):
@@ -254,7 +264,8 @@ class Hooks:
             Attachment(classifier, alone, {"pseudo_labels": False, "steps": steps}, batches)
             return
         settings: dict[str, Any] = {"unknown": self._is_open_set, "pretrained": not flags.get("scratch")}
-        if augment := augmentation_of(data.source_dataset.own_transforms[0]):
+        augment = augmentation_of(data.source_dataset.own_transforms[0])
+        if augment:
             settings |= flattened({"augment": augment.model_dump(exclude_unset=True)})
         settings |= self.launch.settings | {"pseudo_labels": self.config.pseudo_labels}
         settings["steps"] = max(1, flags["epochs"] * flags["iters_per_epoch"])
@@ -268,5 +279,6 @@ class Hooks:
 
 def _print_record(names: list[str], record: dict[str, Any]) -> None:
     print("tcpl:", describe(record))
-    if counts := record.get("accepted_by_class"):
+    counts = record.get("accepted_by_class")
+    if counts:
         print("tcpl: accepted by class:", ", ".join(f"{name}: {n}" for name, n in zip(names, counts, strict=True)))

@@ -12,10 +12,8 @@ from unittest.mock import patch
 import torch
 
 from tcpl_plugin.tllib.hooks import Hooks, Launch
-from tcpl_plugin.tllib.record import own_alignments
-from tcpl_plugin.tllib.registration import register
-from tcpl_plugin.tllib.scripts import refusal
-from tcpl_plugin.tllib.settings import launcher_settings
+from tcpl_plugin.tllib.patches import register
+from tcpl_plugin.tllib.scripts import launcher_settings, own_alignments, refusal
 from tcpl_plugin.utils.errors import TcplError, flags_spelt
 from tcpl_plugin.utils.progress import drawing_on
 
@@ -43,7 +41,8 @@ def run_script(
         raise TcplError(f"The script {script} does not exist. Give its path in your tllib checkout.")
     if resume and overwrite:
         raise TcplError("--resume goes on with a training and --overwrite replaces it. Give only one of them.")
-    script, fast = script.resolve(), bool(settings or recipe) if fast is None else fast
+    script = script.resolve()
+    fast = bool(settings or recipe) if fast is None else fast
     options = [
         f"--{key.replace('_', '-')}={value}"
         for key, value in ({"recipe": recipe} | settings).items()

@@ -11,12 +11,11 @@ from torch import Generator, Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.config.settings import Config
-from tcpl_plugin.data.crops import strong_view, weak_view
 from tcpl_plugin.data.datasets import file_of
+from tcpl_plugin.data.decoding import Item
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.data.items import Item
-from tcpl_plugin.data.views import ImageViews, Views
+from tcpl_plugin.data.views import ImageViews, Views, strong_view, weak_view
 from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.tllib.datasets import LoopDataset
 from tcpl_plugin.tllib.transforms import as_picture
@@ -42,7 +41,8 @@ class LoopData:
     @cached_property
     def labels(self) -> Tensor:
         labels = self.source_dataset.labels
-        if faults := [f"item {n} has {label}" for n, label in enumerate(labels) if not 0 <= label < self.num_classes]:
+        faults = [f"item {n} has {label}" for n, label in enumerate(labels) if not 0 <= label < self.num_classes]
+        if faults:
             raise TcplError(f"A source label is an integer from 0 to {self.num_classes - 1}, but:{bulleted(faults)}")
         return torch.tensor(labels)
 

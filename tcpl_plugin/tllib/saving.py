@@ -1,13 +1,16 @@
-"""Writing a run from a classifier that someone else's loop has trained."""
+"""Writing a run from a classifier that someone else's loop has trained, and explaining its answers there."""
 
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torchvision
+from PIL import Image
 from torch import nn
 
 from tcpl_plugin.backbones import Backbone, create_backbone
@@ -16,16 +19,24 @@ from tcpl_plugin.backbones.own import how_to_bring, name_of
 from tcpl_plugin.backbones.probing import noise_image
 from tcpl_plugin.config.settings import build_config, flattened
 from tcpl_plugin.data.classes import Classes
-from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.data.items import Item
+from tcpl_plugin.data.decoding import Item
+from tcpl_plugin.data.domains import Domain, Images, read_domain
+from tcpl_plugin.data.images import Preprocessing, open_image, thumbnail
 from tcpl_plugin.data.lists import table_text
+from tcpl_plugin.data.scaling import NO_SCALE
+from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.nn.classifiers import TimmFeatures
-from tcpl_plugin.runs.finish import Trained, finish
+from tcpl_plugin.nn.head import with_evidence
+from tcpl_plugin.report.explanation import Explanation
+from tcpl_plugin.runs.explain import Explainer
+from tcpl_plugin.runs.finish import calibrated, finish
 from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
-from tcpl_plugin.runs.model_file import ModelCard
-from tcpl_plugin.tllib.loop_data import LoopData
-from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.runs.records import EvidenceStore
+from tcpl_plugin.tllib.datasets import LoopDataset, is_float, model_input
+from tcpl_plugin.tllib.loop_data import InputViews, LoopData, lazy_paths
+from tcpl_plugin.tllib.transforms import as_picture
+from tcpl_plugin.training.builder import Experiment
+from tcpl_plugin.training.classifier import Classifier, ModelCard
 from tcpl_plugin.training.passes import evaluating
 from tcpl_plugin.training.task import Task
 from tcpl_plugin.utils.errors import TcplError
@@ -34,11 +45,15 @@ from tcpl_plugin.utils.sampling import UNSET
 if TYPE_CHECKING:
     from tcpl_plugin.tllib.attachment import Attachment
 
+if TYPE_CHECKING:
+    from tcpl_plugin.tllib.attachment import Attachment
+
 logger = logging.getLogger(__name__)
 
 
 def card_of(attachment: "Attachment", data: LoopData) -> ModelCard:
-    config, names = attachment.config, data.source_dataset.class_names(data.num_classes)
+    config = attachment.config
+    names = data.source_dataset.class_names(data.num_classes)
     return ModelCard(
         classes=Classes(names, {name: number for number, name in enumerate(names)}),
         preprocessing=data.picturing,
@@ -89,8 +104,8 @@ def save_run(
     with folder.replacing():
         for domain in listed.values():
             RUN_OUTPUT.write_list(domain.origin, table_text(domain.paths, domain.names))
-        trained = Trained(config, task, classifier, card, training, attachment.saw_target)
-        return finish(trained, folder, metrics | (figures or {}))
+        experiment = Experiment(config, task, classifier, card, training, adapted_by_a_loop=attachment.saw_target)
+        return finish(experiment, folder, metrics | (figures or {}))
 
 
 def _preprocessing(data: LoopData) -> Preprocessing:
@@ -112,7 +127,8 @@ def _used_settings(attachment: "Attachment", card: ModelCard) -> dict[str, Any]:
         del used["pseudo_labels"]
     if attachment.training.steps_done:
         used["steps"] = attachment.training.steps_done
-    if (labeler := attachment.method.labeler) is not None:
+    labeler = attachment.method.labeler
+    if labeler is not None:
         used |= flattened({"committee": labeler.options.model_dump()}) | {"labeler": attachment.config.labeler}
     return used | {"trained_by.script": "your own loop", "trained_by.task": None}
 
@@ -120,14 +136,16 @@ def _used_settings(attachment: "Attachment", card: ModelCard) -> dict[str, Any]:
 def _task(data: LoopData, classes: Classes, folder: RunFolder) -> Task:
     """The target's labels are first read here, to score the run."""
     target_labels = torch.empty(0, dtype=torch.long)
-    if (dataset := data.target_dataset) is not None:
+    dataset = data.target_dataset
+    if dataset is not None:
         target_labels = torch.tensor(dataset.scoring_labels(data.source_dataset, data.num_classes))[data.target_order]
 
     def named(role: str, domain: Domain | None, labels: torch.Tensor) -> Domain:
         names = [None if label == UNSET else classes.true_names[label] for label in labels.tolist()]
         return replace(domain or Domain(Path(), [], []), origin=folder.path / f"tcpl-{role}.csv", names=names)
 
-    source, target = named("source", data.source, data.labels), named("target", data.target, target_labels)
+    source = named("source", data.source, data.labels)
+    target = named("target", data.target, target_labels)
     return Task(classes, source, target, data.labels, target_labels)
 
 
@@ -144,7 +162,8 @@ def _stored_backbone(attachment: "Attachment", name: str | None, size: int) -> t
             getattr(twin.network, "module", twin.network).load_state_dict(network.state_dict(), strict=False)
             if _pools_alike(twin, expected, size):
                 return name, twin
-    own = create_backbone(name := name_of(network), size)
+    name = name_of(network)
+    own = create_backbone(name, size)
     if not _pools_alike(own, expected, size):
         raise TcplError(
             "A run pools by the mean or by the network's own class token, and cannot hold this pool_layer. "
@@ -167,3 +186,58 @@ def _library_name(network: nn.Module, given: str | None) -> str:
         return f"{given or f'resnet{depth}'}.tv_in1k"
     published = getattr(network, "pretrained_cfg", {})
     return ".".join(filter(None, map(published.get, ["architecture", "tag"]))) or given or ""
+
+
+class _LiveEvidence(EvidenceStore):
+    """The training images themselves, in place of a run's copies."""
+
+    def __init__(self, domains: list[Domain | Any]) -> None:
+        def shrunk(domain: int, image: int) -> Path:
+            path = domains[domain].paths[image]
+            return Item.of([thumbnail(path, domains[domain].scale)], 0, path)
+
+        self.picture = cache(shrunk)  # type: ignore[method-assign]
+
+    def original(self, domain: int, image: int) -> Path:
+        return Path(self.picture(domain, image))
+
+
+class LoopExplainer:
+    """Where it is not known what the transform crops away, pictures and boxes are those of the model's inputs."""
+
+    def __init__(self, attachment: "Attachment") -> None:
+        with_evidence(attachment.method.classifier.head)
+        data, self.augment, self.device = attachment.data, attachment.config.augment, attachment.device
+        source, side = data.source_dataset, data.picturing.size
+        if data.preprocessing is None and (source.val_transform is None or source.input(0).shape[1:] != (side, side)):
+            raise TcplError("To explain, give `project` or `attach` a validation transform that makes a square.")
+        training = attachment.concluded(data)
+        self.data, self.classifier = data, training.classifier
+        if training.target is not None:
+            self.classifier = calibrated(self.classifier, data.picturing, attachment.config, training)[0]
+        evidence = _LiveEvidence([data.source, data.target])
+        self._explainer = Explainer(self.classifier, card_of(attachment, data), evidence)
+
+    def explain(self, images: Images) -> list[Explanation]:
+        data, source = self.data, self.data.source_dataset
+        given = read_domain(images, known_scales=[(data.target or data.source).scale])
+        if data.preprocessing is not None:
+            views = ImageViews(given.paths, data.preprocessing.scaled(given.scale), self.augment, self.device, 0)
+            return self._explainer.explain(given, (self.classifier, views))
+
+        def read(index: int) -> torch.Tensor:
+            return model_input(source.val_transform, _as_item_of(source, open_image(given.paths[index], given.scale)))
+
+        paths = lazy_paths(lambda index: as_picture(read(index), data.picturing), given.paths)
+        inputs = InputViews(read, range(len(paths)), data.picturing, self.augment, self.device)
+        return self._explainer.explain(replace(given, paths=paths, scale=NO_SCALE), (self.classifier, inputs))
+
+
+def _as_item_of(dataset: LoopDataset, picture: Image.Image) -> Any:
+    """An RGB picture as the kind of image that the dataset gives its transform."""
+    example = dataset.examples[0]
+    if isinstance(example, Image.Image) or dataset.gives_inputs:
+        return picture
+    pixels = np.array(picture.convert("L") if example.ndim == 2 else picture)
+    pixels = (pixels / 255).astype(np.float32) if is_float(example) else pixels
+    return torch.from_numpy(pixels).movedim(-1, 0 if pixels.ndim == 3 else -1) if torch.is_tensor(example) else pixels

@@ -92,7 +92,8 @@ def preprocessing_of(transform: Any, datasets: list[LoopDataset]) -> Preprocessi
 def _stated(transform: Any, size: int) -> Preprocessing:
     found: dict[str, Any] = {"resize": size, "mean": (0, 0, 0), "std": (1, 1, 1)}
     for step in steps_of(transform):
-        if sides := getattr(step, "size" if type(step).__name__.startswith("Resize") else "resize_size", None):
+        sides = getattr(step, "size" if type(step).__name__.startswith("Resize") else "resize_size", None)
+        if sides:
             sides = torch.tensor(sides).flatten().tolist()
             found |= {"resize": sides[0], "crop_mode": "center" if len(sides) == 1 else "squash"}
             method = getattr(step, "interpolation", "bicubic")  # tllib's ResizeImage leaves it to Pillow
@@ -108,7 +109,8 @@ def _agree(stated: Preprocessing, transform: Any, dataset: LoopDataset, image: A
     picture = to_pil_image(as_picture(model_input(None, image), stated)) if dataset.gives_inputs else image
     if dataset.scale.plain and isinstance(picture, Image.Image):
         picture = Image.fromarray(np.asarray(picture))  # without its EXIF, by which the loop turns no image
-    ours, theirs = stated(picture), model_input(transform, image if transform is None else picture)
+    ours = stated(picture)
+    theirs = model_input(transform, image if transform is None else picture)
     ours = as_grey(ours[None])[0] if len(theirs) == 1 and len(set(stated.mean)) == 1 else ours
     return (
         ours.shape == theirs.shape and float((ours - theirs).abs().mean()) * 255 * max(stated.std) <= GREY_LEVELS_APART

@@ -1,4 +1,4 @@
-"""Our own trainer for a task: the backbone, the views of each domain, and the baseline to be compared with."""
+"""Setting a task up for our own trainer: the backbone, the views of each domain, and the baseline."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -12,21 +12,25 @@ from tcpl_plugin.backbones import Backbone
 from tcpl_plugin.backbones.lora import add_adapters
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.data.joined import JoinedViews
-from tcpl_plugin.data.views import ImageViews, Views
-from tcpl_plugin.nn.heads import HEADS, Head
-from tcpl_plugin.nn.heads.evidence import EvidenceHead
-from tcpl_plugin.training.builder import build_labeler, build_method, build_training, pseudo_label_view
-from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.encoding import frozen_domains, preprocessing_of, starting_backbone, text_scorer
+from tcpl_plugin.data.views import ImageViews, JoinedViews, Views
+from tcpl_plugin.nn.head import EvidenceHead, Head
+from tcpl_plugin.nn.registry import HEADS
+from tcpl_plugin.training.builder import Experiment, build_labeler, build_method, build_training, pseudo_label_view
+from tcpl_plugin.training.classifier import Classifier, ModelCard
+from tcpl_plugin.training.encoding import (
+    backbone_precision,
+    frozen_domains,
+    preprocessing_of,
+    starting_backbone,
+    text_scorer,
+)
 from tcpl_plugin.training.labelling import LabelerInputs, labelling_of
 from tcpl_plugin.training.own_model import OwnModel, own_model
 from tcpl_plugin.training.passes import collect, evaluating, find_suspects, pooled_features
 from tcpl_plugin.training.task import Task
-from tcpl_plugin.training.trainer import Trainer
 from tcpl_plugin.training.training import Training
 from tcpl_plugin.utils.errors import TcplError
-from tcpl_plugin.utils.sampling import hold_out
+from tcpl_plugin.utils.sampling import holdout_split
 
 logger = logging.getLogger(__name__)
 
@@ -51,38 +55,24 @@ class EarlierModel:
         return found.clamp(min=1e-12).log()
 
 
-@dataclass(frozen=True)
-class Assembly:
-    classifier: Classifier
-    """Takes images. With a frozen backbone, the trainer's own classifier shares its head and takes cached maps."""
-    preprocessing: Preprocessing
-    trainer: Trainer
-    held_out: Tensor
-    """Marks the source images that no batch draws."""
-    test: tuple[Views, Tensor | None] | None
-    """The test images, and the baseline's class for each."""
-
-
-def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierModel | None = None) -> Assembly:
+def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierModel | None = None) -> Experiment:
     """Load the backbone, encode the images if it is frozen, and build the training that starts from the seed."""
     backbone, preprocessing, own = _start(config, task, device, earlier)
     if config.tune == "lora":
         add_adapters(backbone, config.lora, config.backbone, preprocessing.size)
     text = text_scorer(config, task.classes.names)  # before encoding, as it may refuse --class-names
-    if _count_cells(backbone, config, preprocessing.size) == 1 and HEADS[config.head].needs_patches:
-        logger.warning("'%s' gives one cell an image at this size, so every box is the whole image.", config.backbone)
-    kind, num_classes = HEADS[config.head], len(task.classes.names)
-    options = kind.sized_for(config.section(config.head), task.labels.bincount(minlength=num_classes))
-    head = kind(backbone.out_features, num_classes, options)
+    head = _new_head(config, task, backbone, preprocessing.size)
     classifier = Classifier(nn.Identity() if config.freeze_backbone else backbone, head)
+
     has_own_baseline = own is not None or (earlier is not None and earlier.is_baseline)
     # The steps' features cannot tell a labeler of the user's labels, of the class names, or of another model.
     by_whole_target = config.freeze_backbone or task.labels_given or text or has_own_baseline or not task.has_source
     in_steps = config.uses_committee or (config.pseudo_labels and not by_whole_target)
     labeler = build_labeler(config, config.seed) if in_steps else None
-    method = build_method(config, classifier, bool(task.taught), labeler, len(task.target)).to(device)
-    if not task.taught and ("source" in method.needs or not method.needs or isinstance(head, EvidenceHead)):
+    method = build_method(config, classifier, bool(task.labelled_domains), labeler, len(task.target)).to(device)
+    if not task.labelled_domains and ("source" in method.needs or not method.needs or isinstance(head, EvidenceHead)):
         raise TcplError("That run keeps no labelled images, which these settings need. Give --source or --labels.")
+
     source, target, test = _views(config, task, backbone, preprocessing)
     drawn = [task.labels_given[key].drawn if key in task.labels_given else "" for key in task.target.digests]
     inputs = LabelerInputs(len(task.source), task.given, drawn, text, has_source=task.has_source)
@@ -98,15 +88,43 @@ def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierM
         inputs.own_logits = F.pad(logits[0], (0, head.num_classes - logits[0].shape[1]), value=logits[0].min().item())
     if config.freeze_backbone and not head.needs_patches:
         source, target = source.pooled(), target.pooled()
-    held_out, citable = hold_out(task.labels[: len(task.source)], config.holdout), task.citable
-    fields: dict[str, Any] = {"citable": citable, "labelled_target": task.labelled_target}
-    fields["training_indices"] = _training_indices(held_out, citable[: len(task.labels)])
-    training = build_training(config, method, source, task.labels, target, inputs, **fields)
-    if task.taught and not labelling_of(training).starts_untrained:  # now, since a backbone learns wrong labels too
+
+    training = build_training(config, method, source, task.labels, target, inputs)
+    training.citable = task.citable
+    training.labelled_target = task.labelled_target
+    training.training_indices = _training_indices(held_out(config, task), training.citable[: len(task.labels)])
+    if (
+        task.labelled_domains and not labelling_of(training).starts_untrained
+    ):  # now, since a backbone learns wrong labels too
         training.suspects = find_suspects(training)
     tested = None if test is None else (test, logits[1].argmax(1) if logits else _source_only_answers(training, test))
-    trainer = Trainer(training, config, config.starts_trained)
-    return Assembly(Classifier(backbone, head), preprocessing, trainer, held_out, tested)
+    card = ModelCard(
+        classes=task.classes,
+        preprocessing=preprocessing,
+        scales=task.scales,
+        labelled_target=list(task.labelled_target),
+        backbone=config.backbone,
+        blueprint=backbone.blueprint,
+        pooled_output=backbone.pooled_output,
+        precision=backbone_precision(config, device),
+        head=config.head,
+        head_options=head.options.model_dump(mode="json"),
+    )
+    return Experiment(config, task, Classifier(backbone, head), card, training, tested)
+
+
+def held_out(config: Config, task: Task) -> Tensor:
+    """Marks the source images that are in no batch."""
+    return holdout_split(task.labels[: len(task.source)], config.holdout)
+
+
+def _new_head(config: Config, task: Task, backbone: Backbone, size: int) -> Head:
+    kind = HEADS[config.head]
+    if _count_cells(backbone, config, size) == 1 and kind.needs_patches:
+        logger.warning("'%s' gives one cell an image at this size, so every box is the whole image.", config.backbone)
+    num_classes = len(task.classes.names)
+    options = kind.sized_for(config.section(config.head), task.labels.bincount(minlength=num_classes))
+    return kind(backbone.out_features, num_classes, options)
 
 
 def _start(
@@ -119,7 +137,8 @@ def _start(
         return backbone, preprocessing_of(config, backbone, earlier.preprocessing), None
     names = task.classes.names[: int(task.labels[: len(task.source)].max()) + 1]  # --labels may have added more
     backbone = starting_backbone(config, device, len(names))
-    preprocessing, of_the_source = preprocessing_of(config, backbone), replace(task.classes, names=names)
+    preprocessing = preprocessing_of(config, backbone)
+    of_the_source = replace(task.classes, names=names)
     return backbone, preprocessing, own_model(config, replace(task, classes=of_the_source), backbone, preprocessing)
 
 
@@ -128,7 +147,10 @@ def _views(
 ) -> tuple[Views, Views, Views | None]:
     """Of the labelled images, the target and the test images. A frozen backbone's are its cached features."""
     strong_target = config.uses_committee or (config.pseudo_labels and pseudo_label_view(config) == "strong")
-    wanted = [*((domain, config.source_view == "strong") for domain in task.taught), (task.target, strong_target)]
+    wanted = [
+        *((domain, config.source_view == "strong") for domain in task.labelled_domains),
+        (task.target, strong_target),
+    ]
     wanted += [(task.test[0], False)] if task.test else []
     views: list[Views]
     if config.freeze_backbone:
@@ -138,13 +160,14 @@ def _views(
         how = config.augment, next(backbone.parameters()).device, config.image_cache_gib
         views = [ImageViews(domain.paths, preprocessing.scaled(domain.scale), *how) for domain, _ in wanted]
     test = views.pop() if task.test else None
-    *taught, target = views
-    return taught[0] if len(taught) == 1 else JoinedViews(taught), target, test
+    *labelled, target = views
+    return labelled[0] if len(labelled) == 1 else JoinedViews(labelled), target, test
 
 
 def _source_only_answers(training: Training, test: Views) -> Tensor | None:
     """Taken now, while the backbone is as it began. One that begins with random weights has no baseline yet."""
-    if (labelling := labelling_of(training)).starts_untrained:
+    labelling = labelling_of(training)
+    if labelling.starts_untrained:
         return None
     return labelling.source_only(training)(pooled_features(training.classifier, test)).argmax(1)
 
@@ -160,13 +183,14 @@ def _warm_start(head: Head, earlier: Head) -> None:
             values[shared] = stored[key][shared]
 
 
-def _training_indices(held_out: Tensor, citable: Tensor) -> Tensor:
+def _training_indices(is_held_out: Tensor, citable: Tensor) -> Tensor:
     """The few labelled images of the target are repeated, or the source would drown them.
 
-    A pruned image is not drawn, since a memory keeps what it is shown.
+    A pruned image is not sampled, since a memory keeps what it is shown.
     """
-    rows, size = citable.nonzero()[:, 0], len(held_out)
-    source, labelled = (citable[:size] & ~held_out).nonzero()[:, 0], rows[rows >= size]
+    rows, size = citable.nonzero()[:, 0], len(is_held_out)
+    source = (citable[:size] & ~is_held_out).nonzero()[:, 0]
+    labelled = rows[rows >= size]
     repeats = max(1, round(LABELS_WEIGH * len(source) / max(1, len(labelled))))
     return torch.cat([source, labelled.repeat(repeats)])
 

@@ -1,27 +1,57 @@
 """From settings to a `Training`: its loss terms, its callbacks and its label store. Every entry point builds here."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.labelers.store import LabelStore
-from tcpl_plugin.nn.heads.linear import LinearHead
-from tcpl_plugin.nn.losses.base import Loss, LossOptions
-from tcpl_plugin.nn.losses.cross_entropy import PseudoLabelCrossEntropy, SourceCrossEntropy
-from tcpl_plugin.nn.losses.registry import LOSSES
+from tcpl_plugin.nn.linear import LinearHead
+from tcpl_plugin.nn.losses import Loss, LossOptions, PseudoLabelCrossEntropy, SourceCrossEntropy
 from tcpl_plugin.nn.pseudo_labeler import ConsistencyPseudoLabeler
-from tcpl_plugin.training.callbacks import Projection
-from tcpl_plugin.training.centroid_labels import CentroidLabels
-from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.labelling import LabelerInputs, Labelling
-from tcpl_plugin.training.method import Method
-from tcpl_plugin.training.training import Training
+from tcpl_plugin.nn.registry import LOSSES
+from tcpl_plugin.training.classifier import Classifier, ModelCard
+from tcpl_plugin.training.labelling import CentroidLabels, LabelerInputs, Labelling, labelling_of
+from tcpl_plugin.training.passes import Projection
+from tcpl_plugin.training.store import LabelStore
+from tcpl_plugin.training.task import Task
+from tcpl_plugin.training.training import Method, Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError
 from tcpl_plugin.utils.options import count_of
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """All of one run in memory, from before its first step until it is written."""
+
+    config: Config
+    task: Task
+    classifier: Classifier
+    """Takes images. The training's own shares its head, and with a frozen backbone takes cached features."""
+    card: ModelCard
+    training: Training
+    test: tuple[Views, Tensor | None] | None = None
+    """The views of the task's test images, and the baseline's class for each."""
+    adapted_by_a_loop: bool = False
+    """Whether a loop that is not ours adapted it, whatever `training` did."""
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.adapted_by_a_loop or bool(self.training.method.needs - {"source"}) or bool(self.task.labels_given)
+
+    @property
+    def encoded_target(self) -> tuple[Classifier, Views]:
+        """The training's views of the target, and the classifier that takes them."""
+        return self.classifier.on(self.training.classifier.backbone), self.training.views("target")
+
+    @property
+    def baseline(self) -> np.ndarray | None:
+        """The baseline's class for each target image, if there is a fair baseline."""
+        return self.training.store.baseline.numpy() if labelling_of(self.training).has_baseline else None
 
 
 def build_method(
@@ -39,8 +69,9 @@ def build_method(
     if config.pseudo_labels and labeler is None:
         weight = 1 if config.committee.weight is None else config.committee.weight
         terms["pseudo_label"] = PseudoLabelCrossEntropy(*shape, LossOptions(trade_off=weight))
-    for term in terms.values() if target_size else ():
-        term.prepare(target_size)
+    if target_size:
+        for term in terms.values():
+            term.prepare(target_size)
     return Method(classifier, terms, labeler)
 
 
@@ -60,17 +91,17 @@ def build_training(
     labels: Tensor,
     target: Views | None,
     inputs: LabelerInputs | None = None,
-    **fields: Any,
 ) -> Training:
-    """`method` is on the views' device. `fields` are those of `Training` that the settings do not decide."""
+    """`method` is on the views' device."""
     store = LabelStore(len(target or ()), method.classifier.head.num_classes)
     callbacks = [Labelling(config, inputs or LabelerInputs()), Projection()]
-    callbacks += [CentroidLabels()] * ("shot" in config.alignments)
-    settings: dict[str, Any] = {"steps": config.steps, "batch_size": config.batch_size, "seed": config.seed}
-    settings |= {"source_view": config.source_view, "pseudo_label_view": pseudo_label_view(config)}
+    if "shot" in config.alignments:
+        callbacks.append(CentroidLabels())
+    training = Training(method, source, labels, target, store, config.steps, config.batch_size, config.seed, callbacks)
+    training.source_view = config.source_view
+    training.pseudo_label_view = pseudo_label_view(config)
     if target is not None and config.source_free_epochs:
-        settings["source_free_from"] = _source_free_from(config, method, len(target))
-    training = Training(method, source, labels, target, store, callbacks=callbacks, **settings | fields)
+        training.source_free_from = _source_free_from(config, method, len(target))
     if method.labeler is not None:
         refreshes = method.labeler.options.refreshes
         method.labeler.fit_schedule(training.steps, refreshes and count_of(refreshes, training.epochs(source)))

@@ -14,12 +14,11 @@ from torch import Tensor
 from tcpl_plugin.backbones import Backbone, create_backbone, fingerprint
 from tcpl_plugin.backbones.text import TextScorer, read_class_names
 from tcpl_plugin.config.settings import Config
-from tcpl_plugin.data.cached_views import CachedViews
-from tcpl_plugin.data.class_texts import class_texts
+from tcpl_plugin.data.cache import RowStore
+from tcpl_plugin.data.classes import class_texts
 from tcpl_plugin.data.domains import Domain
-from tcpl_plugin.data.feature_cache import EncodedView, Encoder, fill
+from tcpl_plugin.data.feature_cache import CachedViews, EncodedView, Encoder, fill
 from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.data.row_store import RowStore
 from tcpl_plugin.data.views import ImageViews
 from tcpl_plugin.training.passes import evaluating
 from tcpl_plugin.utils.devices import DTYPES, Precision, choose_precision, repeatable

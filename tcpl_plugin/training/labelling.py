@@ -9,9 +9,9 @@ from torch import Tensor
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.domains import CORRECTED
 from tcpl_plugin.labelers.probe import fit_probe
-from tcpl_plugin.labelers.proposal import LABELERS, Proposal, propose
-from tcpl_plugin.training.callbacks import evenly_spaced
-from tcpl_plugin.training.confidence import MOST_KEYS
+from tcpl_plugin.labelers.proposal import LABELERS, Hints, Proposal, propose
+from tcpl_plugin.nn.losses import Shot, centroid_labels
+from tcpl_plugin.training.classifier import MOST_KEYS
 from tcpl_plugin.training.passes import collect, pooled_features
 from tcpl_plugin.training.training import Callback, Training
 from tcpl_plugin.utils import ranks
@@ -26,6 +26,9 @@ SOURCE_SAMPLE = 4096
 """About how many source images a labeler sees. It bounds the cost of a pass, and the size of a run."""
 UNTRAINED_SHARE = 0.5
 """Of a run. Until then, the features of a backbone that starts from random weights say too little."""
+
+REFRESHES = 15
+"""As in the authors' code, where that is one an epoch."""
 
 
 def refresh_steps(refreshes: Repeats, training: Training) -> set[int]:
@@ -78,7 +81,7 @@ class Labelling(Callback):
         teaches = self.teaches(training)
         if training.target is None or not (teaches or self.has_baseline):
             return
-        if training.steps_done < self.starts_untrained * UNTRAINED_SHARE * training.steps:
+        if self.starts_untrained and training.steps_done < UNTRAINED_SHARE * training.steps:
             return
         # Frozen features never change, and stored ones would no longer match those of the target.
         refreshes = teaches and not self.config.freeze_backbone and self.inputs.has_source
@@ -92,15 +95,15 @@ class Labelling(Callback):
         with autocast(training.device, training.dtype):
             target = pooled_features(training.classifier, training.views("target"))
             source, baseline = self.source_features(training), self.inputs.own_logits
-            # A model from random weights has seen augmented views, which a probe of its features has not. And a model
-            # that has learned from a user's own knows more than the source teaches.
+            # The model's present answers are a better start than a probe of the source in two cases: it began with
+            # random weights, or it has been trained on the answers of a classifier that the user brought.
             if self.starts_untrained if baseline is None else store.has_proposal:
                 baseline = self._present(training)[1]
         store.keep(self._propose(training, source, target, baseline))
         if self.teaches(training):
             store.replace(store.proposed)
         for buffer in store.buffers():  # another machine may have rounded otherwise
-            buffer.copy_(ranks.from_first(buffer))
+            buffer.copy_(ranks.from_rank_zero(buffer))
 
     def conclude(self, training: Training, source: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Proposal]:
         """A finished model's pooled features of the target, and the labels that its confidence rests on."""
@@ -128,14 +131,26 @@ class Labelling(Callback):
     def _propose(
         self, training: Training, of_source: tuple[Tensor, Tensor], target: Tensor, baseline: Tensor | None
     ) -> Proposal:
-        inputs, store, (source, labels), teaches = self.inputs, training.store, of_source, self.teaches(training)
+        inputs = self.inputs
+        store = training.store
+        source, labels = of_source
+        teaches = self.teaches(training)
         rows = torch.arange(len(training.labels))[len(training.labels[: inputs.source_size]) :]
         with autocast(training.device, training.dtype):
             labelled = pooled_features(training.classifier, training.source, rows)
         if not all(features.norm(dim=-1).isfinite().all() for features in (source, target, labelled)):
             raise diverged("The features stopped being finite")
         # A model that has trained on the user's labels cannot be judged by them, so their first choice stands.
-        labeler = chosen if (chosen := store.proposal.labeler) in LABELERS else self.config.labeler
+        chosen = store.proposal.labeler
+        labeler = chosen if chosen in LABELERS else self.config.labeler
+        hints = Hints(
+            text=inputs.text if teaches else None,
+            unknown=self.config.unknown,
+            given=inputs.given,
+            suggested=[row for row, how in enumerate(inputs.drawn) if how not in ("", CORRECTED)],
+            corrected=[row for row, how in enumerate(inputs.drawn) if how == CORRECTED],
+            labelled=(labelled, training.labels[rows]) if len(rows) else None,
+        )
         return propose(
             source.reshape(len(labels), target.shape[1]),
             labels,
@@ -144,13 +159,8 @@ class Labelling(Callback):
             labeler=labeler if teaches else "source-only",
             even=self.config.class_shares == "even",
             baseline=baseline,
-            text=inputs.text if teaches else None,
-            given=inputs.given,
-            suggested=[row for row, how in enumerate(inputs.drawn) if how not in ("", CORRECTED)],
-            corrected=[row for row, how in enumerate(inputs.drawn) if how == CORRECTED],
-            labelled=(labelled, training.labels[rows]) if len(rows) else None,
-            unknown=self.config.unknown,
             seed=training.seed,
+            hints=hints,
         )
 
     @staticmethod
@@ -166,3 +176,28 @@ class Labelling(Callback):
 
 def labelling_of(training: Training) -> Labelling:
     return next(callback for callback in training.callbacks if isinstance(callback, Labelling))
+
+
+class CentroidLabels(Callback):
+    """Labels the target when the source is put away, or at the start if it never is, and at even intervals after."""
+
+    def on_step(self, training: Training) -> None:
+        start, classifier = training.source_free_from or 0, training.classifier
+        if training.steps_done not in {
+            start + number * (training.steps - start) // REFRESHES for number in range(REFRESHES)
+        }:
+            return
+
+        def measure(encoded: Features) -> list[Tensor]:
+            output = classifier.head(encoded)
+            return [output.features.float(), output.logits.float().softmax(1)]
+
+        ranks.share_buffers(classifier)
+        with autocast(training.device, training.dtype):
+            outputs = collect("labelling", classifier, training.views("target"), measure)
+        (shot,) = (term for term in training.method.terms.values() if isinstance(term, Shot))
+        shot.labels.copy_(ranks.from_rank_zero(centroid_labels(*outputs)))
+
+
+def evenly_spaced(count: int, steps: int) -> set[int]:
+    return {max(1, number * steps // (count + 1)) for number in range(1, count + 1)}

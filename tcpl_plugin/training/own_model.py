@@ -63,11 +63,13 @@ def own_model(config: Config, task: Task, backbone: Backbone, preprocessing: Pre
     shares_features = config.freeze_backbone and config.precision in ("auto", "fp32")
     last_layer = _last_layer(model, backbone, preprocessing.size) if shares_features else None
     if last_layer is None:
-        backbone, last_layer = _as_encoder(model, preprocessing.size).to(device), nn.Identity()
+        backbone = _as_encoder(model, preprocessing.size).to(device)
+        last_layer = nn.Identity()
     in_fp32 = config.model_copy(update={"precision": "fp32"})
     own = OwnModel(in_fp32, backbone, last_layer, preprocessing, torch.arange(len(names)))
 
-    answers, labels = own.logits(task.source).argmax(1), task.labels[: len(task.source)]
+    answers = own.logits(task.source).argmax(1)
+    labels = task.labels[: len(task.source)]
     order = class_order(answers, labels, len(names))
     right = (answers == order[labels]).double()
     accuracy = float(torch.stack([right[labels == label].mean() for label in labels.unique()]).mean())
@@ -85,7 +87,8 @@ def own_model(config: Config, task: Task, backbone: Backbone, preprocessing: Pre
         f"Your classifier is the baseline. It has {100 * right.mean():.1f}% of the source right, "
         f"from {_in_words(preprocessing)}."
     )
-    if moved := [f"output {output} is '{names[at]}'" for at, output in enumerate(order.tolist()) if output != at]:
+    moved = [f"output {output} is '{names[at]}'" for at, output in enumerate(order.tolist()) if output != at]
+    if moved:
         announce(f"The source shows that its classes are in another order:{bulleted(moved)}")
     return replace(own, order=order)
 
@@ -105,7 +108,8 @@ def class_order(answers: Tensor, labels: Tensor, class_count: int) -> Tensor:
     # The half image decides ties in favour of a class's own place.
     best = torch.from_numpy(linear_sum_assignment((counts + torch.eye(class_count) / 2).numpy(), maximize=True)[1])
     as_given, as_best = answers == labels, answers == best[labels]
-    gained, lost = int((as_best & ~as_given).sum()), int((as_given & ~as_best).sum())
+    gained = int((as_best & ~as_given).sum())
+    lost = int((as_given & ~as_best).sum())
     is_better = gained > 0 and binomtest(gained, gained + lost, alternative="greater").pvalue < REORDERING_LEVEL
     return best if is_better else torch.arange(class_count)
 
@@ -117,10 +121,8 @@ def _last_layer(model: nn.Module, backbone: Backbone, size: int) -> nn.Module | 
         return None
     image = noise_image(size)
     with evaluating(backbone):
-        ours, theirs = (
-            layers[-1](backbone.encode(image.to(next(backbone.parameters()).device)).pooled.cpu()),
-            model(image),
-        )
+        ours = layers[-1](backbone.encode(image.to(next(backbone.parameters()).device)).pooled.cpu())
+        theirs = model(image)
     # A GPU rounds differently from a CPU, and any other layer in between changes far more.
     return layers[-1] if ours.shape == theirs.shape and (ours - theirs).norm() <= 1e-4 * theirs.norm() else None
 

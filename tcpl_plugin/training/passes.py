@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from tcpl_plugin.backbones.probing import in_eval_mode
 from tcpl_plugin.data.views import Views, batches
-from tcpl_plugin.labelers.suspects import suspect_labels
-from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, EvidenceHead, Examples
+from tcpl_plugin.labelers.probe import suspect_labels
+from tcpl_plugin.nn.head import SOURCE, TARGET, EvidenceHead, Examples
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.training import Training
+from tcpl_plugin.training.training import Callback, Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import autocast, without_tf32
 from tcpl_plugin.utils.features import Features
@@ -67,26 +67,29 @@ def find_suspects(training: Training, among: Tensor | None = None) -> Tensor:
     """
     if training.suspects is not None:
         return training.suspects
-    marks, rows = torch.zeros(len(training.labels), dtype=torch.bool), (~_of_target(training)).nonzero()[:, 0]
+    marks = torch.zeros(len(training.labels), dtype=torch.bool)
+    rows = (~_of_target(training)).nonzero()[:, 0]
     rows = rows if among is None else rows[torch.isin(rows, among)]
     if len(rows):
         with autocast(training.device, torch.float32):
             features = pooled_features(training.classifier, training.source, rows)
             marks[rows] = suspect_labels(features, training.labels[rows])
-    return ranks.from_first(marks)
+    return ranks.from_rank_zero(marks)
 
 
 def project_head(training: Training) -> None:
-    """Offer the head labelled and pseudo-labelled images to tie its evidence to, in fp32, as in prediction."""
+    """Offer the head labelled and pseudo-labelled images to project onto, in fp32, as in prediction."""
     training.check_weights()
-    if not isinstance((classifier := training.classifier).head, EvidenceHead):
+    classifier = training.classifier
+    if not isinstance(classifier.head, EvidenceHead):
         return
     ranks.share_buffers(classifier)
     training.store_pseudo_labels()
     source, labels, target, pseudo_labels = training.source, training.labels, training.target, training.store.labels
     citable = torch.ones(len(labels) + len(pseudo_labels)).bool() if training.citable is None else training.citable
     labelled = citable[: len(labels)].nonzero()[:, 0]
-    if most := classifier.head.candidates_per_class:
+    most = classifier.head.candidates_per_class
+    if most:
         spread = torch.isin(labelled, labelled[spread_by_class(labels[labelled], most)])
         labelled = labelled[spread | _of_target(training)[labelled]]
     accepted = (citable[len(labels) :] & (pseudo_labels != UNSET)).nonzero()[:, 0]
@@ -111,3 +114,20 @@ def project_head(training: Training) -> None:
     with evaluating(classifier), autocast(training.device, torch.float32):
         classes = torch.cat([labels[labelled], pseudo_labels[accepted]])
         classifier.head.project(Examples(classes, domains, images, encode, *marks))
+
+
+class Projection(Callback):
+    """Projects prototypes, or refreshes a memory's keys. Training always ends on it."""
+
+    @staticmethod
+    def steps(training: Training) -> set[int]:
+        head = training.classifier.head
+        epochs = training.epochs(training.source or training.views("target"))
+        points = head.projection_points(epochs) if isinstance(head, EvidenceHead) else []
+        return {max(1, round(point * training.steps)) for point in points}
+
+    def on_step(self, training: Training) -> None:
+        if training.steps_done in self.steps(training) | {training.steps}:
+            self.project(training)
+
+    project = staticmethod(project_head)

@@ -1,7 +1,8 @@
-"""The data of a run, read and checked before any training."""
+"""The data of a run, read and checked before any training, with the labels that its user has given."""
 
+import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from tcpl_plugin.config.settings import Config
 from tcpl_plugin.data.classes import UNKNOWN, Classes
-from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.datasets import pieces
+from tcpl_plugin.data.decoding import Item
 from tcpl_plugin.data.domains import Domain, Images, read_domain
+from tcpl_plugin.data.images import open_image
 from tcpl_plugin.data.scaling import NO_SCALE, Scale
-from tcpl_plugin.training.given_labels import Labels, digests_in, labelled_images, merged_labels, without_unknown
-from tcpl_plugin.utils.errors import TcplError, bulleted
+from tcpl_plugin.data.tables import Columns
+from tcpl_plugin.utils.errors import TcplError, bulleted, damaged
 from tcpl_plugin.utils.files import digest_of
 from tcpl_plugin.utils.sampling import UNSET
 
@@ -25,6 +27,99 @@ logger = logging.getLogger(__name__)
 ROLES = ("source", "target", "test", "labels")
 DIGEST_LENGTH = 16
 """Of the start of a digest, by which a run remembers an image."""
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    round: int
+    """The training that was first given it, counted from 1."""
+    path: Path
+    """Where the image lay then."""
+    copy: Path | None = None
+    """A run's small copy of the image, for when it is no longer there."""
+    drawn: str = ""
+    """How the image was picked, if its file said so."""
+
+
+Labels = Mapping[str, Label]
+"""By the digest of the image's content."""
+
+
+def merged_labels(earlier: Labels, parts: Sequence[Domain], classes: Classes, target: Domain) -> dict[str, Label]:
+    """Each labelled image once, in content order. A later part corrects an earlier one."""
+    labels = dict(earlier)
+    this_round = 1 + max((label.round for label in earlier.values()), default=0)
+    for part in parts:
+        rows = _labelled_rows(part, classes, target)
+        new = {key: row for key, row in rows.items() if key not in labels or labels[key].name != row[1]}
+        changed = [str(path) for key, (path, *_) in new.items() if key in labels]
+        if changed:
+            logger.warning("%s changes the earlier labels of these images:%s", part.origin, bulleted(changed))
+        labels |= {key: Label(name, this_round, path, drawn=drawn) for key, (path, name, drawn) in new.items()}
+    return dict(sorted(labels.items()))
+
+
+def labelled_images(labels: Labels, target: Domain, parts: Sequence[Domain]) -> Domain:
+    """One image for each label, in their order: wherever its content is now, or else a run's copy."""
+    at_hand = {key: path for part in [*parts, target] for key, path in zip(part.digests, part.paths, strict=True)}
+    found = [(at_hand[key], key) if key in at_hand else _elsewhere(key, label) for key, label in labels.items()]
+    return Domain(
+        (parts or [target])[-1].origin,
+        [path for path, _ in found],
+        [label.name for label in labels.values()],
+        digests=[digest for _, digest in found],
+        scale=next((part.scale for part in [target, *parts] if part.scale != NO_SCALE), NO_SCALE),
+    )
+
+
+def without_unknown(labelled: Domain) -> Domain:
+    return labelled.subset([row for row, name in enumerate(labelled.names) if name != UNKNOWN])
+
+
+def digests_in(domain: Domain, part: Domain) -> list[str]:
+    """The digests of `part`'s images as `domain` has them. A file and its pixels in memory have different ones."""
+    if isinstance(part.paths[0], Item) == isinstance(domain.paths[0], Item):
+        return part.digests
+    known = {str(path): key for path, key in zip(domain.paths, domain.digests, strict=True) if path.is_absolute()}
+    if all(str(path) in known for path in part.paths):
+        return [known[str(path)] for path in part.paths]
+    by_pixels = {_pixel_digest(path, domain.scale): key for path, key in zip(domain.paths, domain.digests, strict=True)}
+    return [
+        known.get(str(path)) or by_pixels.get(_pixel_digest(path, domain.scale), key)
+        for path, key in zip(part.paths, part.digests, strict=True)
+    ]
+
+
+def _pixel_digest(path: Path, scale: Scale) -> bytes:
+    return hashlib.sha256(open_image(path, scale).tobytes()).digest()
+
+
+def _elsewhere(key: str, label: Label) -> tuple[Path, str]:
+    if isinstance(label.path, Item) or (label.path.is_file() and _file_digest(label.path) == key):
+        return label.path, key
+    if label.copy is None or not label.copy.is_file():
+        raise damaged(label.copy or label.path)
+    return label.copy, _file_digest(label.copy)
+
+
+def _file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _labelled_rows(part: Domain, classes: Classes, target: Domain) -> dict[str, tuple[Path, str, str]]:
+    part = replace(part, names=classes.given_names(part))
+    part = part.subset([row for row, name in enumerate(part.names) if name])
+    rows: dict[str, tuple[Path, str, str]] = {}
+    twice = []
+    columns = digests_in(target, part), part.paths, map(str, part.names), part.drawn or [""] * len(part)
+    for digest, path, name, drawn in zip(*columns, strict=True):
+        if rows.setdefault(digest, (path, name, drawn))[1] != name:
+            twice.append(str(path))
+    if twice:
+        raise TcplError(f"--labels gives these images two classes. Keep one:{bulleted(twice)}")
+    return rows
 
 
 @dataclass(frozen=True)
@@ -65,25 +160,28 @@ class Task:
     @property
     def citable(self) -> Tensor:
         """Marks the images that were not pruned: the labelled ones, and after them the target's."""
-        return torch.cat([~is_pruned(part, self.pruned) for part in [*self.taught, self.target]])
+        return torch.cat([~is_pruned(part, self.pruned) for part in [*self.labelled_domains, self.target]])
 
     @property
     def has_source(self) -> bool:
         return self.originals is None
 
     @property
-    def taught(self) -> list[Domain]:
+    def labelled_domains(self) -> list[Domain]:
         """The images that `labels` are of."""
         return [domain for domain in (self.source, self.labelled) if domain]
 
     @property
     def pictures(self) -> list[list[tuple[Path, Scale]]]:
         """The labelled images and the target's, as a head counts them."""
-        return [[(path, part.scale) for part in side for path in part.paths] for side in (self.taught, [self.target])]
+        return [
+            [(path, part.scale) for part in side for path in part.paths]
+            for side in (self.labelled_domains, [self.target])
+        ]
 
     @property
     def files(self) -> list[Path]:
-        return [path for part in [*self.taught, self.target, *(self.test or ())[:1]] for path in part.paths]
+        return [path for part in [*self.labelled_domains, self.target, *(self.test or ())[:1]] for path in part.paths]
 
     @property
     def scales(self) -> dict[str, Scale]:
@@ -91,7 +189,8 @@ class Task:
 
     def identity(self) -> dict[str, str]:
         """All that training sees of the data, in few words."""
-        source, target = digest_of([self.source.digests, self.source.names]), digest_of(self.target.digests)
+        source = digest_of([self.source.digests, self.source.names])
+        target = digest_of(self.target.digests)
         named = {key: label.name for key, label in self.labels_given.items() if label.name != UNKNOWN}
         return {
             "the source": f"{len(self.source)} images ({source[:8]})",
@@ -149,13 +248,15 @@ def read_task(config: Config, parent: Task | None = None, earlier: Labels | None
     if parent is not None and data["source"] is None:
         task = parent
     else:
-        classes = Classes.of_source(source := read("source"))
+        source = read("source")
+        classes = Classes.of_source(source)
         classes = parent.classes.with_new(classes.names, source.origin) if parent else classes
         task = Task(classes, source, source, classes.labels(source), torch.empty(0))
         if parent is not None:
             task = replace(task, trained_on=parent.trained_on, earlier_source=parent.earlier_source)
             task = _without_pruned(task, parent.pruned)
-    task = replace(task, target=(target := _apart_from(task.source, read("target"), config.skip_bad)))
+    target = _apart_from(task.source, read("target"), config.skip_bad)
+    task = replace(task, target=target)
     new = [] if data["labels"] is None else pieces(data["labels"])
     task = _with_labels(task, earlier or {}, [read_role(config, "labels", piece, [target.scale]) for piece in new])
     _warn_of_labels(task, config)
@@ -181,7 +282,8 @@ def _positions(names: Sequence[str | None], classes: Classes) -> Tensor:
 
 
 def _with_labels(task: Task, earlier: Labels, parts: list[Domain]) -> Task:
-    if not (given := merged_labels(earlier, parts, task.classes, task.target)):
+    given = merged_labels(earlier, parts, task.classes, task.target)
+    if not given:
         return task
     images = labelled_images(given, task.target, parts)
     classes = task.classes.with_new(images.names, images.origin)
@@ -199,15 +301,17 @@ def _with_labels(task: Task, earlier: Labels, parts: list[Domain]) -> Task:
 
 
 def _warn_of_labels(task: Task, config: Config) -> None:
-    if lost := len(set(task.trained_on) - {key[:DIGEST_LENGTH] for key in task.labels_given}):
+    lost = len(set(task.trained_on) - {key[:DIGEST_LENGTH] for key in task.labels_given})
+    if lost:
         logger.warning(
             "It goes on without %d of the earlier run's labels. To keep them, add their file to --labels.", lost
         )
     if any(label.name == UNKNOWN for label in task.labels_given.values()) and not config.unknown:
         logger.warning("Some labels are %s, but no answer will be unless you add --unknown on.", UNKNOWN)
     names = task.classes.names
-    if task.has_source and (untaught := set(names) - {names[label] for label in task.labels.tolist()}):
-        logger.warning("No image is labelled with these classes, so they will be lost:%s", bulleted(sorted(untaught)))
+    unlabelled = set(names) - {names[label] for label in task.labels.tolist()}
+    if task.has_source and unlabelled:
+        logger.warning("No image is labelled with these classes, so they will be lost:%s", bulleted(sorted(unlabelled)))
 
 
 def _unseen(task: Task, domain: Domain, truth: Tensor) -> Tensor:
@@ -215,7 +319,8 @@ def _unseen(task: Task, domain: Domain, truth: Tensor) -> Tensor:
     seen = set(task.trained_on)
     if task.given_images is not None and domain is not task.target:
         seen |= {key[:DIGEST_LENGTH] for key in digests_in(domain, task.given_images)}
-    if not (in_source := set(task.source.digests)).issuperset(domain.digests):
+    in_source = set(task.source.digests)
+    if not in_source.issuperset(domain.digests):
         seen |= {key[:DIGEST_LENGTH] for key in in_source}
     return truth.masked_fill(torch.tensor([key[:DIGEST_LENGTH] in seen for key in domain.digests]), UNSET)
 

@@ -1,17 +1,19 @@
-"""Taking training steps, and all the state that the next step depends on."""
+"""Our own loop: the optimizer, its steps, and running them to the end with a log and checkpoints."""
 
 import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tcpl_plugin.config.training import TrainingOptions
-from tcpl_plugin.nn.losses.adversary import GradientReversal
-from tcpl_plugin.training.method import Batch
-from tcpl_plugin.training.optimizers import create_optimizer, learning_rate
-from tcpl_plugin.training.training import Training
+from tcpl_plugin.config.settings import Config, OptimizerOptions
+from tcpl_plugin.nn.losses import GradientReversal
+from tcpl_plugin.training.training import Batch, Training
 from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.devices import (
     autocast,
@@ -23,6 +25,8 @@ from tcpl_plugin.utils.devices import (
     seed_device,
     without_tf32,
 )
+from tcpl_plugin.utils.files import deferred_stop
+from tcpl_plugin.utils.progress import progress_bar
 from tcpl_plugin.utils.sampling import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -32,13 +36,22 @@ STEPS_UNTIL_CAPTURED = 3
 """A CUDA graph is warmed up in one step, recorded in the next, and first replayed in the third."""
 STEPS_FETCHED_AHEAD = 2
 
+DECAY_STAGES = 5
+
+CHECKPOINTS_A_RUN = 10
+SECONDS_BETWEEN_CHECKPOINTS = 300
+
+Write = Callable[[dict[str, Any]], None]
+
 
 class Trainer:
-    """Our own loop's optimizer. Only a `pretrained` backbone learns more slowly, or has statistics worth keeping."""
+    """Our own loop's optimizer. Only a pretrained backbone learns more slowly, or has statistics worth keeping."""
 
-    def __init__(self, training: Training, options: TrainingOptions, pretrained: bool) -> None:
-        self.training, self.options, method = training, options, training.method
-        self.device, backbone = training.device, list(method.classifier.backbone.parameters())
+    def __init__(self, training: Training, options: Config) -> None:
+        self.training, self.options = training, options
+        method, pretrained = training.method, options.starts_trained
+        self.device = training.device
+        backbone = list(method.classifier.backbone.parameters())
         training.dtype = choose_dtype(options.precision, self.device) if backbone else torch.float32
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=training.dtype == torch.float16)
         in_backbone = set(backbone)
@@ -54,9 +67,10 @@ class Trainer:
         self._reversals = [part for part in method.modules() if isinstance(part, GradientReversal)]
         for reversal in self._reversals:
             reversal.auto_step = False
-        for part in method.classifier.backbone.modules() if pretrained and options.freeze_batch_norm else ():
-            if isinstance(part, _BatchNorm):
-                part.eval()
+        if pretrained and options.freeze_batch_norm:
+            for part in method.classifier.backbone.modules():
+                if isinstance(part, _BatchNorm):
+                    part.eval()
 
     @property
     def images_per_step(self) -> int:
@@ -71,7 +85,7 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(self.options.optimizer, step - stage.start, len(stage)) * group["factor"]
         batch = training.batch()
-        for name, (images, _) in training.drawn(step + STEPS_FETCHED_AHEAD).items():
+        for name, (images, _) in training.sampled(step + STEPS_FETCHED_AHEAD).items():
             training.views(name).prefetch(images)
         if step == stage.start:  # a new stage has other losses, and so another graph
             self._compiled_steps = 0
@@ -87,7 +101,7 @@ class Trainer:
 
     def _gradients(self, batch: Batch) -> dict[str, Tensor]:
         """The forward and the backward pass. Returns the losses, and the other figures for the log."""
-        seed_device(self.device, derive_seed(self.options.seed, "dropout", ranks.turn(self.training.steps_done)))
+        seed_device(self.device, derive_seed(self.options.seed, "dropout", ranks.rank_step(self.training.steps_done)))
         self.optimizer.zero_grad()
         with autocast(self.device, self.training.dtype):
             losses, figures = self._forward(batch)[1:]
@@ -139,3 +153,83 @@ class Trainer:
         for name, part in self._stateful_parts().items():
             if state[name]:  # empty for a scaler that the device did not need, and a finished optimizer
                 part.load_state_dict(state[name])
+
+
+def learning_rate(options: OptimizerOptions, step: int, steps: int) -> float:
+    """The rate for a step counted from 0. It depends on nothing else, so a resumed run needs no scheduler state."""
+    factors = {
+        "cosine": (1 + math.cos(math.pi * step / steps)) / 2,
+        "inverse": (1 + (10 / steps if options.gamma is None else options.gamma) * step) ** -options.power,
+        "staged": 0.1 ** (DECAY_STAGES * step // steps),
+        "constant": 1.0,
+    }
+    rise = min(1, (step + 1) / max(1, options.warmup * steps))
+    return options.lr * factors[options.schedule] * rise
+
+
+def create_optimizer(groups: list[dict[str, Any]], options: OptimizerOptions) -> torch.optim.Optimizer:
+    """Each group has a `factor`, by which the trainer multiplies the scheduled rate."""
+    shared: dict[str, Any] = {"lr": options.lr, "weight_decay": options.weight_decay, "fused": True}
+    if options.name == "adamw":
+        return torch.optim.AdamW(groups, **shared)
+    sgd = torch.optim.SGD(groups, momentum=options.momentum, nesterov=options.nesterov, **shared)
+    # Fused SGD leaves its momentum uninitialised when fp16's loss scaling skips the first step.
+    for group in sgd.param_groups:
+        for parameter in group["params"]:
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return sgd
+
+
+class Stopped(KeyboardInterrupt):
+    """Training ended early on a signal, with a checkpoint written."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+@dataclass
+class History:
+    """What a checkpoint keeps besides the trainer. `identity` is what a resumed run must share with the first."""
+
+    identity: dict[str, Any]
+    records: list[dict[str, Any]] = field(default_factory=list)
+    seconds: float = 0
+
+
+def run_to_end(trainer: Trainer, history: History, log: Write, save: Write) -> None:
+    """Only the first rank is given each new record to `log`, and each checkpoint to `save`."""
+    training = trainer.training
+    steps = trainer.options.steps
+    writes = ranks.rank() == 0
+    training.records = history.records
+    started, saved_at = time.monotonic() - history.seconds, time.monotonic()
+    if not training.steps_done:
+        training.run_callbacks()
+    with deferred_stop() as signals, progress_bar("training", steps, training.steps_done) as advance:
+        while training.steps_done < steps:
+            trainer.step()
+            step = training.steps_done
+            stop_signal = ranks.highest(max(signals, default=0))
+            overdue = time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
+            saving = stop_signal or overdue or step == steps or step % math.ceil(steps / CHECKPOINTS_A_RUN) == 0
+            record = training.run_callbacks(log=bool(saving))
+            if record and writes:
+                log(record)
+            if saving:
+                training.check_weights()
+                saved_at = time.monotonic()
+                history.seconds = saved_at - started
+            if saving and writes:
+                save({"trainer": trainer.state_dict(), "history": vars(history)})
+            if stop_signal:
+                ranks.highest(0)  # torchrun kills every rank once one has ended, so all wait for the checkpoint
+                raise Stopped(f"Stopped at step {step} of {steps}. Add --resume to go on from there.", stop_signal)
+            advance(1, record and describe(record))
+    ranks.share_buffers(training.method)
+
+
+def describe(record: dict[str, Any]) -> str:
+    """A record of the log in one line."""
+    accepted = [f"accepted {record['accepted']:.0%}"] if "accepted" in record else []
+    return "  ".join(accepted + [f"{name} {value:.2f}" for name, value in record["losses"].items()])

@@ -1,24 +1,82 @@
-"""A run in progress, whoever owns the loop: the batches that its steps need, and what happens between them."""
+"""A run in progress, whoever owns the loop: the batches and the losses of its steps, and what happens between them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tcpl_plugin.data.views import Views
-from tcpl_plugin.labelers.store import LabelStore
-from tcpl_plugin.nn.pseudo_labeler import ConsistencyPseudoLabeler
+from tcpl_plugin.labelers.criteria import Predictions
+from tcpl_plugin.nn.head import HeadOutput, Step
+from tcpl_plugin.nn.losses import Loss
+from tcpl_plugin.nn.pseudo_labeler import ConsistencyPseudoLabeler, running_statistics_kept
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.method import PSEUDO_LABELS, Batch, Method
+from tcpl_plugin.training.store import LabelStore
 from tcpl_plugin.utils import ranks
-from tcpl_plugin.utils.errors import diverged
-from tcpl_plugin.utils.features import Encoded, concatenated
-from tcpl_plugin.utils.sampling import batch_at, generator_for
-from tcpl_plugin.utils.transfer import send
+from tcpl_plugin.utils.errors import TcplError, diverged
+from tcpl_plugin.utils.features import Encoded, concatenated, send
+from tcpl_plugin.utils.sampling import UNSET, batch_at, generator_for
+
+PSEUDO_LABELS = "pseudo-labels"
+"""Among a step's figures, the labels that the pseudo-labeler accepted, with UNSET for the others."""
 
 LOG_EVERY = 10
+
+
+class Batch(NamedTuple):
+    inputs: Encoded
+    sizes: dict[str, int]
+    """The parts of `inputs` in order, by their names in `Step`."""
+    known: dict[str, Tensor]
+    """The rest of `Step`."""
+    strong_views: Sequence[Encoded] = ()
+    """Of the target, for the pseudo-labeler."""
+
+
+class Method(nn.Module):
+    """All inputs go through the network in one pass, so that batch norm sees both domains, as in tllib."""
+
+    def __init__(
+        self, classifier: Classifier, terms: dict[str, Loss], labeler: ConsistencyPseudoLabeler | None = None
+    ) -> None:
+        super().__init__()
+        self.classifier = classifier
+        self.terms = nn.ModuleDict(terms)
+        self.labeler = labeler
+        self.needs = {part for term in terms.values() for part in term.needs}
+        if labeler is not None:  # the target's own batch is then the pseudo-labelled one
+            self.needs = (self.needs | {"source", "target"}) - {"pseudo_labelled"}
+
+    def forward(self, batch: Batch) -> tuple[HeadOutput, dict[str, Tensor], dict[str, Tensor]]:
+        """The head's output, the weighted losses whose sum is minimised, and other figures for the log."""
+        head = self.classifier.head
+        output = head(self.classifier.encode(batch.inputs))
+        parts = zip(batch.sizes.items(), accumulate(batch.sizes.values()), strict=True)
+        step = Step(**{name: output.rows(end - size, end) for (name, size), end in parts}, **batch.known)
+        losses: dict[str, Tensor] = {}
+        figures = {}
+        if self.labeler is not None and batch.strong_views:
+            seen = step.target.logits, step.target.features, step.source.features, step.labels
+            with running_statistics_kept(self.classifier, len(step.target.logits)):
+                losses, mask, labels = self.labeler.losses(self._predictions, batch.strong_views, *seen)
+            figures[PSEUDO_LABELS] = labels.masked_fill(mask == 0, UNSET)
+            step = step._replace(pseudo_labelled=step.target, pseudo_labels=figures[PSEUDO_LABELS])
+        terms: Any = self.terms.items()
+        able = {name: term for name, term in terms if all(getattr(step, part) is not None for part in term.needs)}
+        for more in ({name: term.weight * term.loss(step) for name, term in able.items()}, head.losses(step)):
+            shared = [name for name in more if name in losses]
+            if shared:
+                raise TcplError(f"Two of the losses are called '{shared[0]}'. Rename one.")
+            losses = losses | more
+        return output, losses, figures | head.observe(step)
+
+    def _predictions(self, inputs: Encoded) -> Predictions:
+        head = self.classifier.head
+        output = head(self.classifier.encode(inputs))
+        return Predictions(output.logits, lambda: head.nearest_class(output), output.features)
 
 
 class Callback:
@@ -46,7 +104,7 @@ class Callback:
 
 @dataclass(eq=False)
 class Training:
-    """What a callback is given. `training_indices` are the source images that batches are drawn from."""
+    """What a callback is given. `training_indices` are the source images that batches are sampled from."""
 
     method: Method
     source: Views
@@ -97,34 +155,42 @@ class Training:
 
     def stage(self, step: int) -> range:
         """The steps that share this one's data and its schedule of learning rates."""
-        if (turn := self.source_free_from) is None:
+        switch = self.source_free_from
+        if switch is None:
             return range(self.steps)
-        return range(turn) if step < turn else range(turn, self.steps)
+        return range(switch) if step < switch else range(switch, self.steps)
 
-    def drawn(self, step: int) -> dict[str, tuple[Tensor, Tensor | None]]:
+    def sampled(self, step: int) -> dict[str, tuple[Tensor, Tensor | None]]:
         """This rank's images in each part of a step, with their labels."""
-        turn, size, parts = ranks.turn(step), self.batch_size, dict[str, tuple[Tensor, Tensor | None]]()
+        rank_step = ranks.rank_step(step)
+        size = self.batch_size
+        parts = dict[str, tuple[Tensor, Tensor | None]]()
         needs = self.method.needs
         if self.source_free_from is not None:
             needs = {"source"} if step < self.source_free_from else needs - {"source"}
         if "source" in needs:
             pool = torch.arange(len(self.source)) if self.training_indices is None else self.training_indices
-            images = pool[batch_at(turn, size, len(pool), self.seed, "source")]
+            images = pool[batch_at(rank_step, size, len(pool), self.seed, "source")]
             parts["source"] = images, self.labels[images]
         if "target" in needs:
-            parts["target"] = batch_at(turn, size, len(self.views("target")), self.seed, "target"), None
+            parts["target"] = batch_at(rank_step, size, len(self.views("target")), self.seed, "target"), None
         if "pseudo_labelled" in needs:
-            parts["pseudo_labelled"] = self.store.draw(size, generator_for(self.seed, "pseudo-labelled", turn))
+            parts["pseudo_labelled"] = self.store.sample(size, generator_for(self.seed, "pseudo-labelled", rank_step))
         return parts
 
     def batch(self, given: Mapping[str, Encoded] | None = None, **known: Tensor) -> Batch:
         """The next step's. Someone else's loop has `given` some parts, and knows their labels."""
-        turn, parts = ranks.turn(self.steps_done), dict(given or {})
-        generator, drawn = generator_for(self.seed, "views", turn), self.drawn(self.steps_done)
-        for name, (images, labels) in ((name, part) for name, part in drawn.items() if name not in parts):
+        rank_step, parts = ranks.rank_step(self.steps_done), dict(given or {})
+        generator = generator_for(self.seed, "views", rank_step)
+        sampled = self.sampled(self.steps_done)
+        for name, (images, labels) in sampled.items():
+            if name in parts:
+                continue
             views = self.views(name)
             if name == "pseudo_labelled":
-                parts[name] = getattr(views, self.pseudo_label_view)(images, generator_for(self.seed, "strong", turn))
+                parts[name] = getattr(views, self.pseudo_label_view)(
+                    images, generator_for(self.seed, "strong", rank_step)
+                )
                 known |= {"pseudo_labels": labels}  # type: ignore[dict-item]
             else:
                 parts[name] = getattr(views, self.source_view if name == "source" else "weak")(images, generator)
@@ -132,7 +198,8 @@ class Training:
         sizes = {name: len(part if isinstance(part, Tensor) else part.pooled) for name, part in parts.items()}
         self._target_images = known.get("target_images")
         strong_views: list[Encoded] = []
-        if (labeler := self.method.labeler) is not None and {"source", "target"} <= parts.keys():
+        labeler = self.method.labeler
+        if labeler is not None and {"source", "target"} <= parts.keys():
             if isinstance(parts["source"], Tensor) and self.source_view == "weak":
                 parts["source"] = labeler.augment_source(parts["source"])
             labeler.begin_step(self.store.num_classes)
@@ -195,14 +262,17 @@ class Training:
         if isinstance(inputs, Tensor):
             return [*labeler.strong_views(inputs)]
         assert self._target_images is not None
-        count, generator = labeler.options.views, generator_for(self.seed, "strong", ranks.turn(self.steps_done))
+        count = labeler.options.views
+        generator = generator_for(self.seed, "strong", ranks.rank_step(self.steps_done))
         members = [(self.steps_done + member) % count for member in range(count)]  # the first is trained on
         return [self.views("target").strong(self._target_images, generator, member) for member in members]
 
     def _mean_losses(self) -> dict[str, float]:
         names = list(self._unlogged[-1])  # a new stage has other losses
-        steps, self._unlogged = [losses for losses in self._unlogged if list(losses) == names], []
+        steps = [losses for losses in self._unlogged if list(losses) == names]
+        self._unlogged = []
         values = torch.stack([losses[name] for losses in steps for name in names]).view(len(steps), -1).cpu()
-        if len(faults := (~values.isfinite()).nonzero()):
+        faults = (~values.isfinite()).nonzero()
+        if len(faults):
             raise diverged(f"The '{names[faults[0, 1]]}' loss stopped being finite by step {self.steps_done}")
         return dict(zip(names, values.mean(0).tolist(), strict=True))

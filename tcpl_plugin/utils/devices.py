@@ -98,7 +98,8 @@ def can_compile_for(device: torch.device) -> bool:
     """Whether this is a GPU, and one that code can be generated for."""
     if device.type != "cuda":
         return False
-    if fault := _compiler_fault(device):
+    fault = _compiler_fault(device)
+    if fault:
         logger.warning("%s Training goes on without it, more slowly.", fault)
     return fault is None
 
@@ -108,7 +109,8 @@ def compiled(module: nn.Module, device: torch.device) -> nn.Module:
 
     Run its forward and backward pass within `compiling`.
     """
-    if fault := _compiler_fault(device):
+    fault = _compiler_fault(device)
+    if fault:
         raise TcplError(f"{fault} Use --compile off.")
     mode = "reduce-overhead" if device.type == "cuda" and ranks.count() == 1 else "default"
     return torch.compile(module, mode=mode, dynamic=False)  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""What a backbone makes of images."""
+"""What a backbone makes of images, and small operations on such tensors."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,8 @@ class Features(NamedTuple):
     def of(cls, encoded: "Encoded") -> "Features":
         """In fp32. Bare maps are pooled by their mean."""
         if isinstance(encoded, Tensor):
-            return cls(maps := encoded.float(), maps.mean((2, 3)))
+            maps = encoded.float()
+            return cls(maps, maps.mean((2, 3)))
         return cls(encoded.maps.float(), encoded.pooled.float())
 
 
@@ -63,3 +64,16 @@ def as_grey(images: Tensor) -> Tensor:
         return images
     red, green, blue = images.split(1, dim=1)
     return 0.299 * red + 0.587 * green + 0.114 * blue
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, which does not wait for a CUDA device.
+
+    Other copies must wait. One to the host can be read before it has landed, and one to MPS can read its source after
+    that has been freed (pytorch/pytorch#189690).
+    """
+    if device.type != "cuda":
+        return tensor.to(device)
+    if tensor.is_cpu and not tensor.is_pinned():  # a copy from pageable memory may wait, whatever it is told
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.to(device, non_blocking=True)

@@ -67,7 +67,8 @@ class Output:
         entries = cache(recorded)
         for file in filter(os.path.lexists, files):
             self.check_place(file)
-            if fault := self._fault(file, entries(file.parent).get(file.name)):
+            fault = self._fault(file, entries(file.parent).get(file.name))
+            if fault:
                 raise TcplError(f"{file} would be replaced, but {fault}. Move it, or choose another {flag('--out')}.")
 
     def check_place(self, file: Path) -> None:
@@ -98,7 +99,8 @@ class Output:
         for file in files:
             file.unlink()
         for folder in reversed(folders):
-            if entries := recorded(folder):
+            entries = recorded(folder)
+            if entries:
                 left = [entry for name, entry in entries.items() if (folder / name).exists()]
                 with replacing(folder / RECORD) as partial:
                     partial.write_bytes(b"".join(map(_line, left)))

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts for one run. Outside `together`, a process is alone and all this is a no-op."""
+"""The processes that `torchrun` starts for one run. Outside `process_group` all this is a no-op."""
 
 import inspect
 import os
@@ -21,7 +21,7 @@ def count() -> int:
     return _count
 
 
-def turn(step: int) -> int:
+def rank_step(step: int) -> int:
     """A number for this rank's part of a step that no other rank or step has."""
     return step * _count + _rank
 
@@ -37,7 +37,7 @@ def cores() -> int:
 
 
 @contextmanager
-def together(device: torch.device) -> Iterator[None]:
+def process_group(device: torch.device) -> Iterator[None]:
     global _rank, _count
     starts_group = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if starts_group:
@@ -54,7 +54,7 @@ def together(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def rank_zero_only() -> Iterator[None]:
     """For work that only the first rank does."""
     global _count
     count, _count = _count, 1
@@ -102,10 +102,11 @@ def gathered_in_step(rows: Tensor) -> Tensor:
     return torch.cat(everyone)
 
 
-def from_first(values: Tensor) -> Tensor:
+def from_rank_zero(values: Tensor) -> Tensor:
     """The first rank's, since another machine may have rounded otherwise."""
     if _count > 1:
-        distributed.broadcast(values := values.contiguous(), 0)
+        values = values.contiguous()
+        distributed.broadcast(values, 0)
     return values
 
 
@@ -125,5 +126,5 @@ def shared_out(
             continue
         longest = max(map(len, group))
         padded = [result[torch.arange(longest, device=result.device) % len(result)] for result in results]
-        for turn, *parts in zip(group, *(gathered(result).split(longest) for result in padded), strict=False):
-            yield turn, [part[: len(turn)] for part in parts]
+        for batch, *parts in zip(group, *(gathered(result).split(longest) for result in padded), strict=False):
+            yield batch, [part[: len(batch)] for part in parts]

@@ -37,7 +37,8 @@ def batch_at(step: int, batch_size: int, count: int, seed: int, domain: str) -> 
 
 def rank_in_class(labels: Tensor) -> Tensor:
     """For each image, how many of its class come before it."""
-    (ordered, order), positions = labels.sort(stable=True), torch.arange(len(labels), device=labels.device)
+    ordered, order = labels.sort(stable=True)
+    positions = torch.arange(len(labels), device=labels.device)
     return order.scatter(0, order, positions - torch.searchsorted(ordered, ordered))
 
 
@@ -52,7 +53,7 @@ def spread_by_class(labels: Tensor, most: int) -> Tensor:
     return (rank * most % size < most).nonzero()[:, 0]
 
 
-def hold_out(labels: Tensor, share: float) -> Tensor:
+def holdout_split(labels: Tensor, share: float) -> Tensor:
     """Marks `share` of each class, rounded, but never its last image. Content order makes the first ones random."""
     marks = torch.zeros_like(labels, dtype=torch.bool)
     for label in labels.unique():

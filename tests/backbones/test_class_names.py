@@ -5,7 +5,7 @@ import unicodedata
 import pytest
 
 from tcpl_plugin import TcplError
-from tcpl_plugin.data.class_texts import class_texts
+from tcpl_plugin.data.classes import class_texts
 
 NAMES = ["007", "back_pack", "café", "DeskLamp"]
 FILES = {

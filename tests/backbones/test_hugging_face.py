@@ -124,7 +124,7 @@ def test_the_cosines_are_the_models_own(published, monkeypatch, kind):
 
 def test_class_names_reach_the_labeler(published, assembled, tmp_path, caplog):
     def scorer(**settings):
-        training = assembled(**{"backbone": folder, "pretrained": True, "image_size": 32} | settings).trainer.training
+        training = assembled(**{"backbone": folder, "pretrained": True, "image_size": 32} | settings).training
         return labelling_of(training).inputs.text
 
     folder, pooled, file = published("siglip")[1], torch.randn(2, 16), tmp_path / "names.csv"

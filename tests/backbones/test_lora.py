@@ -55,9 +55,9 @@ def test_a_frozen_run_goes_on_with_adapters(train):
     assert "backbone.network.pos_embed" not in changed
 
 
-def test_a_step_never_waits_for_the_device(assembled):
+def test_a_step_never_waits_for_the_device(trainer_of):
     with pretend_gpu() as waits:
-        trainer = assembled(**LORA, device="cuda:0").trainer
+        trainer = trainer_of(**LORA, device="cuda:0")
         trainer.step()
         trainer.training.run_callbacks()  # the proposer works between steps
         waits.clear()

@@ -15,11 +15,11 @@ from synthetic import CLASSES, TINY, flags, read_rows, write_domain, write_label
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.compare import compare as comparing
-from tcpl_plugin.compare import zero_shot
+from tcpl_plugin.compare import grid
 from tcpl_plugin.compare.grid import plan
 from tcpl_plugin.compare.shapes import kept_rows
 from tcpl_plugin.config.settings import flattened
-from tcpl_plugin.nn.losses.registry import LOSSES
+from tcpl_plugin.nn.registry import LOSSES
 from tcpl_plugin.report.comparison import write_comparison
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.settings import stored
@@ -99,7 +99,7 @@ def test_a_flag_for_the_committee_gives_no_row_another_labeler(tmp_path):
 
 
 def test_rows_with_class_names_and_rows_without_have_rivals_of_their_own_kind(tmp_path, monkeypatch):
-    monkeypatch.setattr(zero_shot, "reads_text", lambda backbone: "siglip" in backbone)
+    monkeypatch.setattr(grid, "reads_text", lambda backbone: "siglip" in backbone)
     cells = plan(tmp_path, ["default"], [], [], "foundation", {})
     assert {(c.config.backbone, c.config.freeze_backbone) for c in cells} == {("google/siglip-base-patch16-224", True)}
     with_names = {cell.method.name for cell in cells if cell.reads_class_names}
@@ -113,7 +113,7 @@ def test_rows_with_class_names_and_rows_without_have_rivals_of_their_own_kind(tm
 def test_zero_shot_gives_each_image_the_nearest_name(compare, source, tmp_path, monkeypatch):
     ended, (row,) = compare("--methods", "zero-shot")
     assert (ended.status, "needs a SigLIP or a CLIP" in row["error"]) == (1, True)
-    monkeypatch.setattr(zero_shot, "text_scorer", lambda *_: lambda pooled: torch.eye(3)[[2] * len(pooled)])
+    monkeypatch.setattr(grid, "text_scorer", lambda *_: lambda pooled: torch.eye(3)[[2] * len(pooled)])
     target = write_domain(tmp_path / "mugs", seed=2, counts=[1, 1, 6])
     _, (row,) = compare("--methods", "zero-shot", "--target", target)
     assert [float(row[name]) for name in ("accuracy", "class_accuracy", "macro_f1")] == pytest.approx(

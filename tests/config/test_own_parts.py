@@ -13,10 +13,9 @@ import tcpl_plugin
 from tcpl_plugin import TcplError, load, nn, register_head, register_loss
 from tcpl_plugin.config import recipes
 from tcpl_plugin.labelers.proposal import LABELERS
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses.registry import LOSSES
+from tcpl_plugin.nn.registry import HEADS, LOSSES
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.utils import registry
+from tcpl_plugin.utils import options
 
 
 class GapOptions(tcpl_plugin.Options):
@@ -137,7 +136,7 @@ def test_an_installed_package_adds_its_parts_and_a_broken_one_only_warns(tmp_pat
     (tmp_path / "theirs-1.dist-info" / "entry_points.txt").write_text("[tcpl_plugin]\na = nowhere\nb = theirs\n")
     (tmp_path / "theirs.py").write_text("import tcpl_plugin as t\nt.register_loss('theirs', t.nn.Mcc)\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(registry, "_import_installed", functools.cache(registry._import_installed.__wrapped__))
+    monkeypatch.setattr(options, "_import_installed", functools.cache(options._import_installed.__wrapped__))
     assert recipes.resolve("tcpl", {"alignment": "theirs", "theirs.temperature": 4}).theirs.temperature == 4
     assert caplog.text.count("The parts in nowhere are left out") == 1
     del sys.modules["theirs"]

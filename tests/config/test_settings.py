@@ -12,7 +12,7 @@ from tcpl_plugin.config import recipes
 from tcpl_plugin.config.settings import setting_fields
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.runs import settings
-from tcpl_plugin.runs.request import Request
+from tcpl_plugin.runs.request import resolve_request
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_flags_override_a_file_which_overrides_the_frozen_schedule_and_its_base(
 
 def test_a_setting_of_one_head_chooses_it_unless_a_recipe_or_a_flag_names_another(caplog):
     def head(recipe=None, **others):
-        return Request.of(recipe, {"prototype.per_class": 5} | others).config.head
+        return resolve_request(recipe, {"prototype.per_class": 5} | others)[0].head
 
     assert (head(), caplog.text) == ("prototype", "")
     assert (head("idc"), head(head="linear")) == ("memory", "linear")

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as vision
 
-from tcpl_plugin.data.crops import strong_view, weak_view
-from tcpl_plugin.nn import operations as ops
+from tcpl_plugin.data.views import strong_view, weak_view
+from tcpl_plugin.nn import fixmatch as ops
 from tcpl_plugin.nn.augment import AugmentOptions
-from tcpl_plugin.nn.operations import RAND_AUGMENT
+from tcpl_plugin.nn.fixmatch import RAND_AUGMENT
 
 SIDE = 40
 

@@ -15,7 +15,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.config.settings import build_config
-from tcpl_plugin.data import feature_cache, inspection, pixels, row_store
+from tcpl_plugin.data import cache as row_store
+from tcpl_plugin.data import feature_cache, inspection
+from tcpl_plugin.data import views as pixels
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.feature_cache import Encoder
 from tcpl_plugin.data.images import Preprocessing
@@ -189,7 +191,7 @@ def test_an_interrupted_encoding_goes_on(domain, encoded, monkeypatch):
 
 WRITER = """
 import os, sys
-from tcpl_plugin.data.row_store import RowStore
+from tcpl_plugin.data.cache import RowStore
 
 class Fatal(list):
     def __iter__(self):

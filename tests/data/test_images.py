@@ -14,10 +14,10 @@ from synthetic import CLASSES, differing, read_json, write_domain
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.classes import Classes
-from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.data.images import image_size, open_image
-from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.data.tables import Columns
+from tcpl_plugin.nn.registry import HEADS
 
 RED, GREY = (200, 30, 30), (100, 100, 100)
 

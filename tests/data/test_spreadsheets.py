@@ -10,8 +10,8 @@ from synthetic import write_domain
 
 from tcpl_plugin import TcplError
 from tcpl_plugin.data.classes import Classes
-from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import read_domain
+from tcpl_plugin.data.tables import Columns
 from tcpl_plugin.utils.files import csv_text
 
 CLASS_SETS = [

@@ -9,8 +9,8 @@ from synthetic import write_domain
 
 from tcpl_plugin import TcplError
 from tcpl_plugin.data.classes import Classes
-from tcpl_plugin.data.columns import Columns
 from tcpl_plugin.data.domains import read_domain
+from tcpl_plugin.data.tables import Columns
 
 NAMES = ["cat", "dog", "fox"]
 CLEAN = [name for name in NAMES for _ in range(2)]

@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tcpl_plugin import load
 from tcpl_plugin.data.domains import read_domain
-from tcpl_plugin.evaluation import selection
-from tcpl_plugin.evaluation.accuracy import accuracies, fit_calibration, rejection_curve, wilson_interval
+from tcpl_plugin.evaluation.predictions import accuracies, fit_calibration, rejection_curve, wilson_interval
+from tcpl_plugin.runs import select
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.runs.select import MEASURES
 
@@ -77,7 +77,7 @@ def test_predict_rejects_by_rate_or_threshold_and_evaluate_agrees(tcpl, trained,
 def test_mean_similarity_equals_the_mean_of_the_whole_matrix():
     source, target = torch.randn(9, 4), torch.randn(7, 4)
     matrix = (F.cosine_similarity(source[:, None], target, dim=2) + 1) / 2
-    torch.testing.assert_close(selection.mean_similarity(source, target), matrix.mean(1))
+    torch.testing.assert_close(select.mean_similarity(source, target), matrix.mean(1))
 
 
 def test_selection_at_visdas_size_never_builds_that_matrix():
@@ -91,10 +91,8 @@ def test_selection_at_visdas_size_never_builds_that_matrix():
 
     source, target, labels = torch.randn(150_000, 8), torch.randn(55_000, 8), torch.arange(150_000) % 12
     with Watch():
-        importance = selection.mean_similarity(source, target)
-        assert [len(selection.most_important(importance, labels, 150, name)) for name in selection.STRATEGIES] == [
-            150
-        ] * 3
+        importance = select.mean_similarity(source, target)
+        assert [len(select.most_important(importance, labels, 150, name)) for name in select.STRATEGIES] == [150] * 3
     assert 0 < max(sizes) <= source.numel()
 
 
@@ -104,7 +102,7 @@ def test_selection_at_visdas_size_never_builds_that_matrix():
 )
 def test_strategies(strategy, expected):
     importance, labels = -torch.arange(40.0), torch.tensor([0] * 30 + [1] * 10)
-    assert selection.most_important(importance, labels, 10, strategy).tolist() == list(expected)
+    assert select.most_important(importance, labels, 10, strategy).tolist() == list(expected)
 
 
 @pytest.mark.parametrize("measure", MEASURES)

@@ -12,15 +12,22 @@ from torch.nn import functional as F
 
 from tcpl_plugin.data.domains import Domain
 from tcpl_plugin.data.scaling import NO_SCALE
-from tcpl_plugin.evaluation.accuracy import wilson_interval
-from tcpl_plugin.evaluation.confidence import fit_confidence
-from tcpl_plugin.evaluation.draws import CHOSEN, RANDOM, cells, changed_pool, read_draw
+from tcpl_plugin.evaluation.confidence import fit_confidence, fit_reference, has_shifted
 from tcpl_plugin.evaluation.health import examine
-from tcpl_plugin.evaluation.rejection import threshold_for
-from tcpl_plugin.evaluation.shift import fit_reference, has_shifted
-from tcpl_plugin.evaluation.verdict import in_words, measure_gain, measure_gain_on_sample
+from tcpl_plugin.evaluation.predictions import wilson_interval
+from tcpl_plugin.evaluation.verdict import (
+    CHOSEN,
+    RANDOM,
+    cells,
+    changed_pool,
+    in_words,
+    measure_gain,
+    measure_gain_on_sample,
+    read_draw,
+)
 from tcpl_plugin.labelers.proposal import Proposal
-from tcpl_plugin.nn.heads.base import Head, HeadOutput
+from tcpl_plugin.nn.head import Head, HeadOutput
+from tcpl_plugin.runs.accepting import threshold_for
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.utils.features import Features
 

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from tcpl_plugin.nn.heads.base import Step
-from tcpl_plugin.nn.heads.prototype import TCPL_PAPER, PrototypeHead, PrototypeOptions
-from tcpl_plugin.nn.heads.prototype_losses import diversity_loss
+from tcpl_plugin.nn.head import Step
+from tcpl_plugin.nn.prototypes import TCPL_PAPER, PrototypeHead, PrototypeOptions, diversity_loss
 
 
 def test_the_loss_of_equal_orthogonal_and_opposed_filters():

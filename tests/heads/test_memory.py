@@ -8,10 +8,9 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch.nn import functional as F
 
-from tcpl_plugin.nn.heads import memory_bank
-from tcpl_plugin.nn.heads.base import HeadOutput, Step
-from tcpl_plugin.nn.heads.evidence import Examples
-from tcpl_plugin.nn.heads.memory import MemoryHead, MemoryOptions
+from tcpl_plugin.nn import memory
+from tcpl_plugin.nn.head import Examples, HeadOutput, Step
+from tcpl_plugin.nn.memory import MemoryHead, MemoryOptions
 from tcpl_plugin.utils.sampling import UNSET
 
 CLASSES, WIDTH, RATE = 4, 5, 0.01
@@ -82,7 +81,7 @@ class PlainMemory:
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("slots", "neighbours", "batch"), [(3, 2, 12), (6, 4, 4), (40, 3, 6), (2, 5, 5)])
 def test_reading_learning_ageing_and_replacement(seed, slots, neighbours, batch, monkeypatch):
-    monkeypatch.setattr(memory_bank, "FEW_CLASSES", CLASSES if seed % 2 else 0)
+    monkeypatch.setattr(memory, "FEW_CLASSES", CLASSES if seed % 2 else 0)
     chance = random.Random(seed)
     torch.manual_seed(seed)
     # One class floods every batch, one has a single image, and one stays empty.
@@ -94,7 +93,7 @@ def test_reading_learning_ageing_and_replacement(seed, slots, neighbours, batch,
     for _ in range(20):
         source, target = (HeadOutput(torch.randn(batch, CLASSES), torch.randn(batch, WIDTH)) for _ in range(2))
         expected = [[plain.score(query, label).item() for label in range(CLASSES)] for query in target.features]
-        expected = torch.tensor(expected) if plain.filled() else target.logits / memory_bank.SHARPNESS
+        expected = torch.tensor(expected) if plain.filled() else target.logits / memory.SHARPNESS
         torch.testing.assert_close(head.scores(target), expected, atol=1e-4, rtol=0)
 
         images = chance.choices(range(len(label_of)), k=batch)
@@ -112,7 +111,7 @@ def test_reading_learning_ageing_and_replacement(seed, slots, neighbours, batch,
 
 
 def test_equally_similar_slots_are_read_in_order():
-    bank = memory_bank.MemoryBank(num_classes=1, slots=40, width=WIDTH, neighbours=4)
+    bank = memory.MemoryBank(num_classes=1, slots=40, width=WIDTH, neighbours=4)
     similarities = torch.full((1, 40), 0.5).index_fill(1, torch.tensor([30]), 0.5 + 2**-24)
     assert bank.read(similarities, torch.tensor([0])).slots.tolist() == [[30, 0, 1, 2]]
 

@@ -7,10 +7,9 @@ import torch
 from synthetic import CLASSES, COMMITTEE, write_domain
 from torch.nn import functional as F
 
-from tcpl_plugin.nn.heads.evidence import DOMAINS, SOURCE, TARGET
-from tcpl_plugin.nn.heads.projection import assign_images
-from tcpl_plugin.nn.heads.prototype import PrototypeHead, PrototypeOptions
-from tcpl_plugin.nn.heads.windows import coarsened
+from tcpl_plugin.nn.head import DOMAINS, SOURCE, TARGET
+from tcpl_plugin.nn.patches import coarsened
+from tcpl_plugin.nn.prototypes import PrototypeHead, PrototypeOptions, assign_images
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.sampling import UNSET
 

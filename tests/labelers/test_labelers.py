@@ -8,13 +8,13 @@ from torch.nn import functional as F
 
 import tcpl_plugin
 from tcpl_plugin import TcplError, pseudo_label
-from tcpl_plugin.evaluation.suggestion import worth_labelling
 from tcpl_plugin.labelers import graph
 from tcpl_plugin.labelers.clusters import BALANCE, rebalanced
 from tcpl_plugin.labelers.graph import Graph, near_copies
-from tcpl_plugin.labelers.proposal import LABELERS, propose
+from tcpl_plugin.labelers.proposal import LABELERS, Hints, propose
 from tcpl_plugin.labelers.spl import locality_preserving_projection, surest_of_each_class
-from tcpl_plugin.labelers.teaching import NOISE, SAME_ANSWER, taught
+from tcpl_plugin.labelers.user_labels import NOISE, SAME_ANSWER, taught
+from tcpl_plugin.runs.suggest import worth_labelling
 from tcpl_plugin.utils.sampling import UNSET
 
 WIDTH = 48
@@ -139,7 +139,7 @@ def given_for(target, truth, count=20):
 def test_labels_choose_a_bolder_labeler_where_it_is_right():
     target, truth = blobs([60] * 5, seed=1, shift=4)
     assert accuracy(propose(*SOURCE, target, 5).labels, truth) < 0.6
-    found = propose(*SOURCE, target, 5, given=given_for(target, truth))
+    found = propose(*SOURCE, target, 5, hints=Hints(given=given_for(target, truth)))
     assert found.labeler in ("clustering-even", "spl")
     assert accuracy(found.labels, truth) > 0.95
 
@@ -147,7 +147,7 @@ def test_labels_choose_a_bolder_labeler_where_it_is_right():
 def test_labels_choose_the_baseline_where_the_features_know_less():
     truth = torch.arange(200) % 5
     target, logits = blobs([200], seed=1)[0], 5.0 * F.one_hot(truth)
-    found = propose(*SOURCE, target, 5, baseline=logits, given=given_for(target, truth))
+    found = propose(*SOURCE, target, 5, baseline=logits, hints=Hints(given=given_for(target, truth)))
     assert found.labeler == "source-only"
     assert accuracy(found.labels, truth) == 1
 
@@ -158,20 +158,23 @@ def test_corrections_mend_their_own_images_and_no_others(is_marked):
     rows = list(range(20))
     given = torch.full_like(truth, UNSET).index_fill(0, torch.tensor(rows), 1)
     given[0] = 0 if is_marked else 1  # a mark holds even where the default would have been right
-    found = propose(*SOURCE, target, 5, given=given, corrected=rows * is_marked)
+    found = propose(*SOURCE, target, 5, hints=Hints(given=given, corrected=rows * is_marked))
     assert found.labels.tolist() == given.clamp(min=0).tolist()
     assert found.labeler == "clustering"
-    assert accuracy(propose(*SOURCE, target, 5, given=given, suggested=rows).labels, 1) > 0.7
+    assert accuracy(propose(*SOURCE, target, 5, hints=Hints(given=given, suggested=rows)).labels, 1) > 0.7
 
 
 def test_a_named_labeler_is_not_replaced():
     target, truth = blobs([60] * 5, seed=1, shift=4)
-    assert propose(*SOURCE, target, 5, labeler="propagation", given=given_for(target, truth)).labeler == "propagation"
+    assert (
+        propose(*SOURCE, target, 5, labeler="propagation", hints=Hints(given=given_for(target, truth))).labeler
+        == "propagation"
+    )
 
 
 def test_labelled_images_outside_the_target_teach_it_a_new_class():
     (target, truth), (features, labels) = blobs([40] * 6, seed=1), blobs([2] * 5 + [5], seed=2)
-    found = propose(*SOURCE, target, 6, labelled=(features, labels))
+    found = propose(*SOURCE, target, 6, hints=Hints(labelled=(features, labels)))
     assert accuracy(found.labels, truth) > 0.95
 
 
@@ -184,7 +187,7 @@ def test_without_a_source_the_baseline_is_improved():
 
 def test_unknown_classes_are_found_only_where_they_are_and_whatever_is_copied():
     def called_unknown(target):
-        return propose(*SOURCE, target, 5, unknown=True).labels == 5
+        return propose(*SOURCE, target, 5, hints=Hints(unknown=True)).labels == 5
 
     known, (mixed, truth) = blobs([40] * 5, seed=1, spread=0.3)[0], blobs([40] * 7, seed=1, spread=0.3)
     assert not called_unknown(known).any()
@@ -196,13 +199,13 @@ def test_unknown_classes_are_found_only_where_they_are_and_whatever_is_copied():
 def test_known_classes_that_have_shifted_further_than_the_others_are_not_unknown():
     target, truth = blobs([40] * 5, seed=1, spread=0.3)
     target += 6 * F.one_hot(20 + truth, WIDTH) * (truth >= 3)[:, None]
-    assert accuracy(propose(*SOURCE, target, 5, unknown=True).labels, truth) > 0.95
+    assert accuracy(propose(*SOURCE, target, 5, hints=Hints(unknown=True)).labels, truth) > 0.95
 
 
 def test_naming_one_unknown_group_leaves_the_other_unknown():
     target, truth = blobs([40] * 7, seed=1, spread=0.3)
     given = torch.full_like(truth, UNSET).index_fill(0, torch.arange(200, 210), 5)
-    found = propose(*SOURCE, target, 6, given=given, unknown=True).labels
+    found = propose(*SOURCE, target, 6, hints=Hints(given=given, unknown=True)).labels
     assert accuracy(found[truth >= 5], truth[truth >= 5]) > 0.95
 
 

@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from tcpl_plugin import register
-from tcpl_plugin.nn.heads.base import HeadOutput
-from tcpl_plugin.nn.losses.mdd import disparity_loss
-from tcpl_plugin.nn.losses.registry import LOSSES
-from tcpl_plugin.nn.losses.tsallis import tsallis_entropy
+from tcpl_plugin.nn.head import HeadOutput
+from tcpl_plugin.nn.losses import disparity_loss, tsallis_entropy
+from tcpl_plugin.nn.registry import LOSSES
 
 BATCH, WIDTH, CLASSES, HIDDEN, STEP = 8, 6, 5, 16, 700
 

@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 
+from tcpl_plugin.config.settings import OptimizerOptions
 from tcpl_plugin.labelers.criteria import CommitteeOptions, Predictions, criteria_met
-from tcpl_plugin.labelers.store import LabelStore
-from tcpl_plugin.nn.heads.base import known_cross_entropy
-from tcpl_plugin.nn.heads.prototype_losses import discrimination_loss, disentangling_loss
-from tcpl_plugin.nn.losses.tsallis import tsallis_entropy
-from tcpl_plugin.training.optimizers import OptimizerOptions, learning_rate
+from tcpl_plugin.nn.head import known_cross_entropy
+from tcpl_plugin.nn.losses import tsallis_entropy
+from tcpl_plugin.nn.prototypes import discrimination_loss, disentangling_loss
+from tcpl_plugin.training.store import LabelStore
+from tcpl_plugin.training.trainer import learning_rate
 from tcpl_plugin.utils.sampling import UNSET
 
 
@@ -81,9 +82,9 @@ def test_each_criterion_needs_a_majority_and_can_be_switched_off(views, nearest,
 
 def test_draws_are_of_accepted_images():
     store, generator = LabelStore(11, 3), torch.Generator().manual_seed(0)
-    assert store.draw(4, generator)[1].tolist() == [UNSET] * 4
+    assert store.sample(4, generator)[1].tolist() == [UNSET] * 4
     store.replace(torch.tensor([0] * 8 + [1, 1, UNSET]))
-    images, labels = store.draw(4000, generator)
+    images, labels = store.sample(4000, generator)
     assert set(images.tolist()) == set(range(10))
     assert labels.float().mean().item() == pytest.approx(0.2, abs=0.03)
 
@@ -91,7 +92,7 @@ def test_draws_are_of_accepted_images():
 def test_one_accepted_image_neither_fills_the_batch_nor_weighs_as_one():
     store = LabelStore(40, 3)
     store.replace(torch.where(torch.arange(40) == 7, 1, UNSET))
-    images, labels = store.draw(4000, torch.Generator().manual_seed(0))
+    images, labels = store.sample(4000, torch.Generator().manual_seed(0))
     assert set(images[labels != UNSET].tolist()) == {7}
     assert set(images.tolist()) == set(range(40))
     assert known_cross_entropy(torch.zeros(4000, 2), labels).item() == pytest.approx(4 / 40 * math.log(2), rel=0.15)

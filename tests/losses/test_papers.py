@@ -7,15 +7,15 @@ import torch
 from torch import nn
 
 from tcpl_plugin.config import recipes
-from tcpl_plugin.evaluation.selection import mean_similarity
 from tcpl_plugin.labelers.criteria import criteria_met
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.heads.evidence import SOURCE, TARGET, Examples
-from tcpl_plugin.nn.losses.shot import centroid_labels
+from tcpl_plugin.nn.head import SOURCE, TARGET, Examples
+from tcpl_plugin.nn.losses import centroid_labels
+from tcpl_plugin.nn.registry import HEADS
+from tcpl_plugin.runs.select import mean_similarity
 from tcpl_plugin.training.builder import build_labeler, build_method
 from tcpl_plugin.training.classifier import Classifier
-from tcpl_plugin.training.method import Batch
-from tcpl_plugin.training.optimizers import learning_rate
+from tcpl_plugin.training.trainer import learning_rate
+from tcpl_plugin.training.training import Batch
 
 
 def built(recipe, **sizes):
@@ -199,8 +199,8 @@ def test_shot_labels_follow_the_clusters_and_revive_no_class():
     assert centroid_labels(features, probabilities).tolist() == [0, 0, 0, 1, 1]
 
 
-def test_shot_sees_one_domain_at_a_time_and_keeps_the_sources_classifier(assembled):
-    trainer = assembled("shot", steps=8).trainer
+def test_shot_sees_one_domain_at_a_time_and_keeps_the_sources_classifier(trainer_of):
+    trainer = trainer_of("shot", steps=8)
     training, weights, terms = trainer.training, [], []
     training.run_callbacks()
     for _ in range(8):

@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 import tcpl_plugin
 from tcpl_plugin.config.recipes import recipe_names
 from tcpl_plugin.labelers.proposal import LABELERS
-from tcpl_plugin.nn.heads import HEADS
+from tcpl_plugin.nn.registry import HEADS
 from tcpl_plugin.tllib.launcher import EXAMPLES
 
 PROJECT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ import timm
 from synthetic import CLASSES, TINY, differing, flags
 
 import tcpl_plugin
-from tcpl_plugin.nn.losses.registry import LOSSES
+from tcpl_plugin.nn.registry import LOSSES
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.tllib.launcher import EXAMPLES as TLLIB_EXAMPLES
 

@@ -13,8 +13,8 @@ from tcpl_plugin import TcplError
 from tcpl_plugin.data.classes import Classes
 from tcpl_plugin.data.domains import read_domain
 from tcpl_plugin.report.cases import Case
-from tcpl_plugin.report.commands import Commands
-from tcpl_plugin.report.labelling_pages import Worksheet, write_labelling
+from tcpl_plugin.report.pages import Worksheet, write_labelling
+from tcpl_plugin.report.site import Commands
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils.outputs import Output
 

@@ -17,15 +17,15 @@ from playwright.sync_api import expect
 from synthetic import CLASSES, out_of, read_json, read_rows, write_domain
 
 from tcpl_plugin import load
-from tcpl_plugin.evaluation.grouping import groups_of
+from tcpl_plugin.evaluation.health import groups_of
 from tcpl_plugin.evaluation.verdict import in_words
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.heads.evidence import EvidenceHead, evidence_images
+from tcpl_plugin.nn.head import EvidenceHead, evidence_images
+from tcpl_plugin.nn.registry import HEADS
 from tcpl_plugin.report.explanation import INEXACT_MAPS
-from tcpl_plugin.report.wording import NO_GRID, head_in_words, wording_of
+from tcpl_plugin.report.site import NO_GRID, head_in_words, wording_of
 from tcpl_plugin.runs import explain
-from tcpl_plugin.runs.pages.class_table import Answers, halved_classes
 from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.runs.report import Answers, halved_classes
 
 AWKWARD = ["<b>x<b>", "=1+1", '$x_$ & "y" {{ 7 }}']
 MARKUP = "</script><b>x</b>"
@@ -226,7 +226,7 @@ def test_a_class_is_halved_by_its_right_answers_or_by_all_its_answers():
 
 
 def test_the_report_points_out_a_halved_class(visit, train, monkeypatch):
-    monkeypatch.setattr("tcpl_plugin.runs.pages.report.halved_classes", lambda *_: {"mug": "its answers fell"})
+    monkeypatch.setattr("tcpl_plugin.runs.report.halved_classes", lambda *_: {"mug": "its answers fell"})
     page = visit(train(head="linear", steps=1, report=True) / "report/index.html")
     assert "mug: its answers fell" in page.inner_text("#verdict + #halved")
     assert page.locator("#classes .halved th").all_inner_texts() == ["mug"]
@@ -386,7 +386,7 @@ def test_a_flat_map_gets_no_box_and_an_inexact_one_is_called_so(visit, trained, 
 
 
 def test_why_not_opens_on_the_true_class_and_offers_every_other(visit, mixed, monkeypatch, tmp_path):
-    monkeypatch.setattr("tcpl_plugin.runs.pages.explained.MOST_PAIRS", 0)
+    monkeypatch.setattr("tcpl_plugin.runs.cases.MOST_PAIRS", 0)
     image = mixed / "target/a/0-2.png"
     (item,) = load(mixed / "run").explain(image)
     (last,) = {"b", "c"} - {item.runner_up}

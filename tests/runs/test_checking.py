@@ -13,7 +13,7 @@ from synthetic import read_json, read_rows, write_domain, write_labels
 
 from tcpl_plugin import load
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.runs.lineage import TargetRecord
+from tcpl_plugin.runs.records import TargetRecord
 
 LEARNED = {"steps": 40, "optimizer.lr": 5e-3}
 

@@ -9,10 +9,11 @@ from synthetic import read_json
 from torch.nn import functional as F
 
 from tcpl_plugin import load
-from tcpl_plugin.evaluation.contrast import contrast_maps, shares_of_maximum
-from tcpl_plugin.nn.heads import ExampleHead, MemoryHead, PrototypeHead
-from tcpl_plugin.nn.heads.evidence import Examples
-from tcpl_plugin.nn.heads.prototype import TCPL_PAPER, PrototypeOptions
+from tcpl_plugin.evaluation.explanations import contrast_maps, shares_of_maximum
+from tcpl_plugin.nn.examples import ExampleHead
+from tcpl_plugin.nn.head import Examples
+from tcpl_plugin.nn.memory import MemoryHead
+from tcpl_plugin.nn.prototypes import TCPL_PAPER, PrototypeHead, PrototypeOptions
 from tcpl_plugin.utils.features import Features
 
 HEADS = {

@@ -18,17 +18,16 @@ from tcpl_plugin.data.images import Preprocessing
 from tcpl_plugin.data.inspection import file_digest
 from tcpl_plugin.data.scaling import NO_SCALE
 from tcpl_plugin.data.views import ImageViews
-from tcpl_plugin.evaluation import faithfulness
+from tcpl_plugin.evaluation import explanations as faithfulness
 from tcpl_plugin.nn.augment import AugmentOptions
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.heads.evidence import EvidenceHead
-from tcpl_plugin.nn.heads.prototype import PrototypeHead, PrototypeOptions
+from tcpl_plugin.nn.head import EvidenceHead
+from tcpl_plugin.nn.prototypes import PrototypeHead, PrototypeOptions
+from tcpl_plugin.nn.registry import HEADS
 from tcpl_plugin.runs.audit import audit
-from tcpl_plugin.runs.evidence_store import EvidenceStore
 from tcpl_plugin.runs.explain import Explainer
-from tcpl_plugin.runs.model_file import ModelCard
 from tcpl_plugin.runs.reader import StoredRun
-from tcpl_plugin.training.classifier import Classifier
+from tcpl_plugin.runs.records import EvidenceStore
+from tcpl_plugin.training.classifier import Classifier, ModelCard
 
 EXPLAINING = [name for name, kind in HEADS.items() if issubclass(kind, EvidenceHead)]
 

@@ -12,8 +12,8 @@ from synthetic import CLASSES
 from torch import nn
 
 from tcpl_plugin import TcplError, load
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.heads.evidence import EvidenceHead
+from tcpl_plugin.nn.head import EvidenceHead
+from tcpl_plugin.nn.registry import HEADS
 from tcpl_plugin.runs.export import export
 from tcpl_plugin.runs.reader import StoredRun
 

@@ -15,12 +15,12 @@ from synthetic import CLASSES, COMMITTEE, TINY, contents, differing, flags, read
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.labelers.proposal import LABELERS
-from tcpl_plugin.nn.heads import HEADS
-from tcpl_plugin.nn.losses import tsallis
-from tcpl_plugin.runs import writer
+from tcpl_plugin.nn import losses as tsallis
+from tcpl_plugin.nn.registry import HEADS
+from tcpl_plugin.runs import finish as writer
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.runs.lineage import read_source_features
 from tcpl_plugin.runs.reader import StoredRun
+from tcpl_plugin.runs.records import read_source_features
 from tcpl_plugin.training.trainer import Trainer
 
 # Dropout, a reversal's counter, pseudo-labels and projections all have state that a resumed run must find again.
@@ -190,7 +190,7 @@ def test_a_loss_that_is_not_finite_is_named_and_the_last_good_checkpoint_kept(tr
 
 
 def test_features_that_overflow_are_named_before_they_reach_the_labeler(assembled):
-    training = assembled(pretrained=True).trainer.training
+    training = assembled(pretrained=True).training
     with torch.no_grad():
         training.classifier.backbone.network[0].weight.mul_(1e30)
     with pytest.raises(TcplError, match="The features stopped being finite"):

@@ -16,7 +16,7 @@ from synthetic import TINY, differing, read_json, write_domain, write_labels
 import tcpl_plugin
 from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.reader import StoredRun
-from tcpl_plugin.utils.formats import FORMAT
+from tcpl_plugin.utils import FORMAT
 
 STORED = Path(__file__).parents[1] / "stored"
 RUNS = sorted(model.parent for model in STORED.glob("*/*/model.safetensors"))

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from tcpl_plugin import PrototypeClassifier, PseudoLabeler, register
 from tcpl_plugin.config.settings import flattened
 from tcpl_plugin.tllib.launcher import EXAMPLES
+from tcpl_plugin.training.trainer import Trainer
 
 pytestmark = pytest.mark.tllib
 STEPS = 6
@@ -74,8 +75,8 @@ def assert_same_state(ours, theirs):
         torch.testing.assert_close(value, theirs.state_dict()[name], atol=2e-4, rtol=1e-3, msg=name)
 
 
-def test_the_same_batches_give_the_same_weights_and_statistics(script, assembled):
-    trainer = assembled("dann", steps=STEPS, pretrained=True).trainer
+def test_the_same_batches_give_the_same_weights_and_statistics(script, trainer_of):
+    trainer = trainer_of("dann", steps=STEPS, pretrained=True)
     backbone, head = trainer.training.classifier.backbone, trainer.training.classifier.head
     model = script.ImageClassifier(copy.deepcopy(backbone), head.num_classes, head.features_dim)
     pairs = [(head.bottleneck, model.bottleneck), (head.classifier, model.head)]
@@ -104,8 +105,9 @@ def test_the_same_batches_give_the_same_weights_and_statistics(script, assembled
 def test_so_they_do_with_prototypes_and_pseudo_labels(script, assembled, labeler):
     augment = {"crop": "centre", "flip": False}  # so that a weak view is what the loop's transform gives
     ours = flattened({"head": "prototype", "pseudo_labels": True, "committee": labeler, "augment": augment})
-    assembly = assembled("dann", steps=STEPS, pretrained=True, **ours)
-    trainer, training, transform = assembly.trainer, assembly.trainer.training, assembly.preprocessing
+    experiment = assembled("dann", steps=STEPS, pretrained=True, **ours)
+    training, transform = experiment.training, experiment.card.preprocessing
+    trainer = Trainer(training, experiment.config)
     model = PrototypeClassifier(copy.deepcopy(training.classifier.backbone), 3, bottleneck_dim=16, channels=16)
     model.head.load_state_dict(training.classifier.head.state_dict())
     domain_loss = their_domain_loss(script, trainer)
@@ -114,7 +116,7 @@ def test_so_they_do_with_prototypes_and_pseudo_labels(script, assembled, labeler
         Files(training.source.paths, training.labels, transform),
         Files(training.target.paths, None, transform),
     )
-    drawn = [training.drawn(step) for step in range(STEPS)]
+    drawn = [training.sampled(step) for step in range(STEPS)]
     loader = DataLoader(source, batch_sampler=[parts["source"][0].tolist() for parts in drawn])
     batches = model.attach(loader, transform, STEPS, PseudoLabeler(target, seed=0, **labeler, augment=augment))
     their_training(

@@ -21,10 +21,10 @@ from torchvision.datasets import ImageFolder
 import tcpl_plugin
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.data.images import open_image
-from tcpl_plugin.data.pixels import StreamedPixels
+from tcpl_plugin.data.views import StreamedPixels
 from tcpl_plugin.labelers import proposal as proposals
 from tcpl_plugin.labelers.proposal import LABELERS, propose
-from tcpl_plugin.nn.heads import HEADS as REGISTERED_HEADS
+from tcpl_plugin.nn.registry import HEADS as REGISTERED_HEADS
 from tcpl_plugin.training import labelling
 
 HEADS = ["DropInClassifier", "PrototypeClassifier", "MemoryBankClassifier"]
@@ -295,7 +295,7 @@ def test_images_of_no_known_class_are_kept_out_of_self_training_and_called_unkno
     """Which images those are is the labeler's to say, and is tested with it."""
 
     def last_class_is_unknown(*arguments, **options):
-        proposal = propose(*arguments, **options | {"unknown": False})
+        proposal = propose(*arguments, **options | {"hints": None})
         return proposal._replace(labels=proposal.labels + (proposal.labels == 2))
 
     for module in (labelling, proposals):

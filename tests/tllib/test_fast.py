@@ -7,10 +7,10 @@ from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from tcpl_plugin.data.crops import weak_view
+from tcpl_plugin.data.views import weak_view
 from tcpl_plugin.nn.augment import AugmentOptions
+from tcpl_plugin.tllib.batches import FastLoader
 from tcpl_plugin.tllib.datasets import LoopDataset
-from tcpl_plugin.tllib.fast import FastLoader
 
 ENDING = [T.ToTensor(), T.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])]
 

@@ -17,7 +17,7 @@ from synthetic import CLASSES, contents, differing, read_json
 
 from tcpl_plugin import load
 from tcpl_plugin.data.images import open_image
-from tcpl_plugin.runs import writer
+from tcpl_plugin.runs import finish as writer
 from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.reader import StoredRun
 

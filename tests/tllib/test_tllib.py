@@ -35,8 +35,7 @@ from tcpl_plugin.runs.folder import RunFolder
 from tcpl_plugin.runs.settings import stored
 from tcpl_plugin.tllib.attachment import Attachment
 from tcpl_plugin.tllib.launcher import EXAMPLES
-from tcpl_plugin.tllib.record import own_alignments
-from tcpl_plugin.tllib.settings import launcher_settings
+from tcpl_plugin.tllib.scripts import launcher_settings, own_alignments
 
 pytestmark = pytest.mark.tllib
 SMALL = ["--scratch", "--train-resizing", "res.", "--val-resizing", "res.", "--resize-size", 32, "-b", 6, "-j", 0]

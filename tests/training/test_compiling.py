@@ -34,22 +34,20 @@ SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in recipes.recipe_na
 
 
 @pytest.mark.parametrize("recipe", QUICK + SLOW)
-def test_a_step_compiles_whole_and_once_across_refreshes_and_projections(assembled, monkeypatch, recipe):
+def test_a_step_compiles_whole_and_once_across_refreshes_and_projections(trainer_of, monkeypatch, recipe):
     settings = {"recipe": "idc", "pseudo_labels": True} if " " in recipe else {"recipe": recipe}
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(training, "compiled", lambda module, _: torch.compile(module, backend=counter, fullgraph=True))
-    compiled = losses_of(assembled(**settings, steps=22, compile=True).trainer)
+    compiled = losses_of(trainer_of(**settings, steps=22, compile=True))
     assert counter.frame_count == 1 + (recipe == "shot")  # whose second stage has other losses
-    torch.testing.assert_close(
-        compiled[:3], losses_of(assembled(**settings, steps=22).trainer)[:3], atol=1e-3, rtol=1e-3
-    )
+    torch.testing.assert_close(compiled[:3], losses_of(trainer_of(**settings, steps=22))[:3], atol=1e-3, rtol=1e-3)
 
 
-def test_the_compiled_backward_pass_keeps_the_head_in_fp32(assembled, monkeypatch):
+def test_the_compiled_backward_pass_keeps_the_head_in_fp32(trainer_of, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     gradients = []
     for switch in (False, True):
-        trainer = assembled("source-only", precision="bf16", compile=switch).trainer
+        trainer = trainer_of("source-only", precision="bf16", compile=switch)
         trainer.step()
         gradients.append(trainer.training.method.classifier.head.classifier.weight.grad)
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-5)
@@ -80,41 +78,41 @@ def failing_in_the_second_step(graph, _):
     ("forward", "backward"), [(refusing, as_it_is), (as_it_is, refusing), (as_it_is, failing_in_the_second_step)]
 )
 def test_a_step_that_fails_to_compile_is_taken_eagerly_on_the_same_schedule(
-    assembled, monkeypatch, caplog, forward, backward
+    trainer_of, monkeypatch, caplog, forward, backward
 ):
     backend = aot_autograd(fw_compiler=forward, bw_compiler=backward)
     monkeypatch.setattr(training, "compiled", lambda module, _: torch.compile(module, backend=backend))
     states = []
     for switch in (True, False):
-        trainer = assembled("dann", steps=4, compile=switch).trainer
+        trainer = trainer_of("dann", steps=4, compile=switch)
         losses_of(trainer)
         states.append(trainer.training.method.state_dict())
     torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
     assert caplog.text.count("could not be compiled") == 1
 
 
-def test_a_fault_of_the_method_is_not_blamed_on_the_compiler(assembled, monkeypatch, caplog):
+def test_a_fault_of_the_method_is_not_blamed_on_the_compiler(trainer_of, monkeypatch, caplog):
     monkeypatch.setattr(training, "compiled", lambda module, _: module)
-    trainer = assembled("dann", compile=True).trainer
+    trainer = trainer_of("dann", compile=True)
     monkeypatch.setattr(trainer.training.method, "forward", lambda batch: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         trainer.step()
     assert "could not be compiled" not in caplog.text
 
 
-def test_every_recipe_of_a_process_is_compiled(assembled, monkeypatch):
+def test_every_recipe_of_a_process_is_compiled(trainer_of, monkeypatch):
     counter = CompileCounterWithBackend("eager")
     monkeypatch.setattr(training, "compiled", lambda module, _: torch.compile(module, backend=counter, dynamic=False))
     for size in range(2, 12):
-        trainer = assembled("dann", freeze_backbone=True, batch_size=size, steps=2, compile=True).trainer
+        trainer = trainer_of("dann", freeze_backbone=True, batch_size=size, steps=2, compile=True)
         losses_of(trainer)
         assert trainer.training.method.terms["alignment"].adversary.reversal.steps == 2
     assert counter.frame_count == 10
 
 
-def test_the_reversal_keeps_its_schedule_where_torch_leaves_a_step_uncompiled(assembled, monkeypatch):
+def test_the_reversal_keeps_its_schedule_where_torch_leaves_a_step_uncompiled(trainer_of, monkeypatch):
     monkeypatch.setattr(training, "compiled", lambda module, _: module)
-    trainers = [assembled("dann", steps=3, compile=switch).trainer for switch in (True, False)]
+    trainers = [trainer_of("dann", steps=3, compile=switch) for switch in (True, False)]
     for trainer in trainers:
         losses_of(trainer)
     assert differing(*(trainer.training.method.state_dict() for trainer in trainers)) == []
@@ -123,10 +121,10 @@ def test_the_reversal_keeps_its_schedule_where_torch_leaves_a_step_uncompiled(as
 @pytest.mark.cuda
 @pytest.mark.real_gpu
 @pytest.mark.parametrize("settings", [{"recipe": "tcpl"}, {"recipe": "cdan"}, {"recipe": "idc", "pseudo_labels": True}])
-def test_cuda_graphs_follow_the_eager_path_and_a_step_never_waits_for_the_gpu(assembled, settings):
+def test_cuda_graphs_follow_the_eager_path_and_a_step_never_waits_for_the_gpu(trainer_of, settings):
     settings = settings | {"device": "cuda", "precision": "fp32", "steps": 12}
-    trainer = assembled(**settings, compile=True).trainer
-    compiled, eager = losses_of(trainer), losses_of(assembled(**settings, compile=False).trainer)
+    trainer = trainer_of(**settings, compile=True)
+    compiled, eager = losses_of(trainer), losses_of(trainer_of(**settings, compile=False))
     torch.testing.assert_close(compiled[:5], eager[:5], atol=0.05, rtol=0.05)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -135,9 +133,9 @@ def test_cuda_graphs_follow_the_eager_path_and_a_step_never_waits_for_the_gpu(as
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_without_a_compiler_the_message_says_what_to_do(assembled):
+def test_without_a_compiler_the_message_says_what_to_do(trainer_of):
     with (
         torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",), "force_disable_caches": True}),
         pytest.raises(TcplError, match="Use --compile off"),
     ):
-        assembled(compile=True)
+        trainer_of(compile=True)

@@ -125,7 +125,9 @@ def test_a_label_of_no_class_that_would_not_work_gets_advice(read, images, tmp_p
 
 def test_a_run_remembers_which_labels_were_corrections(train, target, tmp_path, monkeypatch):
     told, propose, (first, second, *_) = [], labelling.propose, sorted((target / "mug").iterdir())
-    monkeypatch.setattr(labelling, "propose", lambda *arrays, **how: told.append(how) or propose(*arrays, **how))
+    monkeypatch.setattr(
+        labelling, "propose", lambda *arrays, **how: told.append(how["hints"]) or propose(*arrays, **how)
+    )
     (tmp_path / "l.csv").write_text(f"path,label,drawn\n{first},mug,corrected\n{second},mug,chosen\n")
     train(from_run=train(labels=tmp_path / "l.csv", freeze_backbone=True))
-    assert [(len(how["corrected"]), len(how["suggested"])) for how in told] == [(1, 1)] * 2
+    assert [(len(hints.corrected), len(hints.suggested)) for hints in told] == [(1, 1)] * 2

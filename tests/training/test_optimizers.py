@@ -3,8 +3,8 @@
 import pytest
 from synthetic import differing
 
-from tcpl_plugin.config.training import OptimizerOptions
-from tcpl_plugin.training.optimizers import learning_rate
+from tcpl_plugin.config.settings import OptimizerOptions
+from tcpl_plugin.training.trainer import learning_rate
 
 
 def test_the_rate_rises_in_a_line_to_the_schedule():
@@ -14,8 +14,8 @@ def test_the_rate_rises_in_a_line_to_the_schedule():
 
 
 @pytest.mark.parametrize(("asked", "pretrained"), [(False, True), (True, True), (True, False)])
-def test_frozen_batch_norm_keeps_pretrained_statistics_while_the_weights_train(assembled, asked, pretrained):
-    trainer, frozen = assembled(freeze_batch_norm=asked, pretrained=pretrained).trainer, asked and pretrained
+def test_frozen_batch_norm_keeps_pretrained_statistics_while_the_weights_train(trainer_of, asked, pretrained):
+    trainer, frozen = trainer_of(freeze_batch_norm=asked, pretrained=pretrained), asked and pretrained
     backbone = trainer.training.classifier.backbone
     before = {name: tensor.clone() for name, tensor in backbone.state_dict().items()}
     for _ in range(2):

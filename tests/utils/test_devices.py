@@ -15,21 +15,21 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from tcpl_plugin import load, main
 from tcpl_plugin.config import recipes
-from tcpl_plugin.data import pixels
+from tcpl_plugin.data import views as pixels
 from tcpl_plugin.data.images import Preprocessing
-from tcpl_plugin.nn.heads.windows import coarsened
+from tcpl_plugin.nn.patches import coarsened
 from tcpl_plugin.runs.reader import StoredRun
 from tcpl_plugin.utils import devices, ranks
-from tcpl_plugin.utils.transfer import send
+from tcpl_plugin.utils.features import send
 
 HEADS = ["examples", *(pytest.param(name, marks=pytest.mark.slow) for name in ("prototype", "memory"))]
 
 
 @pytest.mark.parametrize("recipe", recipes.recipe_names())
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_step_never_waits_for_the_device(assembled, recipe, frozen):
+def test_a_step_never_waits_for_the_device(trainer_of, recipe, frozen):
     with pretend_gpu() as waits:
-        trainer = assembled(recipe, device="cuda:0", freeze_backbone=frozen, steps=3).trainer
+        trainer = trainer_of(recipe, device="cuda:0", freeze_backbone=frozen, steps=3)
         trainer.step()
         trainer.training.run_callbacks()
         waits.clear()
@@ -243,11 +243,11 @@ def test_a_second_batch_takes_the_memory_of_the_first():
     assert second < first / 10
 
 
-def test_a_rank_decodes_with_its_share_of_the_cores(assembled, monkeypatch):
+def test_a_rank_decodes_with_its_share_of_the_cores(assembled, trainer_of, monkeypatch):
     monkeypatch.setattr(ranks.os, "sched_getaffinity", lambda _: range(48), raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     sizes, pool = [], pixels.ThreadPoolExecutor
     monkeypatch.setattr(pixels, "ThreadPoolExecutor", lambda size: sizes.append(size) or pool(size))
-    assembled(image_size=40).trainer.step()
+    trainer_of(image_size=40).step()
     assembled(image_cache_gib=0)
     assert sizes == [6] * 4

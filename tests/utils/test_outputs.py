@@ -12,7 +12,8 @@ from synthetic import TINY, contents, differing, flags, read_json, write_domain
 
 from tcpl_plugin import TcplError, load
 from tcpl_plugin.cli import main
-from tcpl_plugin.data import digits, row_store
+from tcpl_plugin.data import cache as row_store
+from tcpl_plugin.data import digits
 from tcpl_plugin.report import comparison
 from tcpl_plugin.runs import demo
 from tcpl_plugin.utils.outputs import Output

@@ -1,1 +1,0 @@
-"""The terms of a step's loss."""

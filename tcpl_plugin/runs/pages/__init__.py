@@ -1,1 +1,0 @@
-"""Working out what a run's pages show. `report` draws them."""
