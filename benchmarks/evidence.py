@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 import tcpl_plugin
 from tcpl_plugin.evaluation.explanations import share_nearer
-from tcpl_plugin.labelers.probe import suspect_labels
+from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.nn.head import SOURCE
 from tcpl_plugin.runs.audit import audit
 from tcpl_plugin.runs.prune import prune

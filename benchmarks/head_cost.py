@@ -12,7 +12,7 @@ from safetensors.torch import save
 
 from tcpl_plugin.backbones import create_backbone
 from tcpl_plugin.data.images import jpeg_bytes, thumbnail
-from tcpl_plugin.labelers.probe import suspect_labels
+from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.nn.examples import ExampleHead
 from tcpl_plugin.nn.head import Examples, evidence_images
 from tcpl_plugin.training.labelling import SOURCE_SAMPLE

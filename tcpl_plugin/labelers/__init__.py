@@ -4,10 +4,10 @@ from tcpl_plugin.utils import lazy_names
 
 _MODULE_OF = {
     "clustering": "clusters",
-    "committee": "criteria",
+    "committee": "baselines",
     "label_propagation": "clusters",
     "pseudo_label": "proposal",
-    "selective_pseudo_labeling": "spl",
+    "selective_pseudo_labeling": "baselines",
     "source_only": "clusters",
 }
 __all__ = list(_MODULE_OF)

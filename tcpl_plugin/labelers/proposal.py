@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tcpl_plugin.labelers.arrays import Array, as_probabilities, checked
+from tcpl_plugin.labelers.baselines import committee, selective_pseudo_labeling
 from tcpl_plugin.labelers.clusters import clustered, clustering, label_propagation, propagated, source_only
-from tcpl_plugin.labelers.criteria import committee
 from tcpl_plugin.labelers.graph import Space, nearest
 from tcpl_plugin.labelers.probe import fit_probe, text_scale
-from tcpl_plugin.labelers.spl import selective_pseudo_labeling
 from tcpl_plugin.labelers.unknown import unknown_class
 from tcpl_plugin.labelers.user_labels import corrections, spread_labels
 from tcpl_plugin.utils.errors import TcplError, suggestion

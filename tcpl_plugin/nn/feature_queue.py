@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.utils.ranks import gathered_in_step
+from tcpl_plugin.utils.features import gathered_in_step
 from tcpl_plugin.utils.sampling import UNSET
 
 CAPACITY, FEWEST_ROWS, ROWS_PER_CLASS = 4096, 1024, 32

@@ -7,12 +7,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tcpl_plugin.labelers.probe import LEAST_SUPPORT, label_support
+from tcpl_plugin.labelers.suspects import LEAST_SUPPORT, label_support
 from tcpl_plugin.nn.head import SOURCE, Evidence, EvidenceHead, Examples, HeadOutput, Origins, Step, in_fp32
 from tcpl_plugin.nn.linear import LinearHead, LinearOptions
 from tcpl_plugin.nn.patches import adding_up_to, hottest_boxes
-from tcpl_plugin.utils.features import Encoded, Features
-from tcpl_plugin.utils.ranks import gathered_in_step
+from tcpl_plugin.utils.features import Encoded, Features, gathered_in_step
 from tcpl_plugin.utils.sampling import UNSET, rank_in_class, spread_by_class
 
 ADAM_BETAS = (0.9, 0.999)

@@ -13,9 +13,8 @@ from tcpl_plugin.labelers.criteria import CommitteeOptions, Predictions, criteri
 from tcpl_plugin.nn.augment import AugmentOptions, distorted_view
 from tcpl_plugin.nn.feature_queue import FeatureQueue
 from tcpl_plugin.nn.losses import TsallisOptions, weighted_tsallis_entropy
-from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError, suggestion
-from tcpl_plugin.utils.features import send
+from tcpl_plugin.utils.features import in_process_group, send
 from tcpl_plugin.utils.options import checked_options
 from tcpl_plugin.utils.sampling import UNSET, generator_for
 
@@ -219,7 +218,7 @@ class ConsistencyPseudoLabeler(nn.Module):
     def _views(self, inputs: Tensor, domain: str, count: int) -> list[Tensor]:
         """They depend only on the seed, the step and the rank."""
         seed, steps, _ = self._counters
-        rank = distributed.get_rank() if ranks.in_process_group() else 0
+        rank = distributed.get_rank() if in_process_group() else 0
         generator = generator_for(seed, f"{domain} views {rank}", steps)
         view = distorted_view
         if self.options.augmentation == "fixmatch":

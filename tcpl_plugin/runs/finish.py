@@ -19,8 +19,7 @@ from tcpl_plugin.nn.head import SOURCE, evidence_images
 from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.checking import check, most_precise
 from tcpl_plugin.runs.folder import RUN_OUTPUT, RunFolder
-from tcpl_plugin.runs.model_file import save_model
-from tcpl_plugin.runs.records import EvidenceStore, TargetRecord, write_source_features
+from tcpl_plugin.runs.records import EvidenceStore, TargetRecord, save_model, write_source_features
 from tcpl_plugin.training.builder import Experiment
 from tcpl_plugin.training.classifier import Classifier, ModelCard
 from tcpl_plugin.training.labelling import labelling_of

@@ -19,8 +19,7 @@ from tcpl_plugin.nn.augment import AugmentOptions
 from tcpl_plugin.nn.head import EvidenceHead, with_evidence
 from tcpl_plugin.runs import settings
 from tcpl_plugin.runs.folder import RunFolder
-from tcpl_plugin.runs.model_file import load_model
-from tcpl_plugin.runs.records import EvidenceStore, StoredLabels, TargetRecord
+from tcpl_plugin.runs.records import EvidenceStore, StoredLabels, TargetRecord, load_model
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.encoding import frozen_views
 from tcpl_plugin.training.task import Labels, read_role

@@ -35,9 +35,8 @@ from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.labelling import LabelerInputs
 from tcpl_plugin.training.passes import Projection, find_suspects
 from tcpl_plugin.training.training import LOG_EVERY, Method, Training
-from tcpl_plugin.utils import ranks
 from tcpl_plugin.utils.errors import TcplError, suggestion
-from tcpl_plugin.utils.features import as_grey
+from tcpl_plugin.utils.features import as_grey, in_process_group
 
 logger = logging.getLogger(__name__)
 
@@ -206,7 +205,7 @@ class Attachment:
                 training.steps_done, self._callbacks_due = 0, True
         if self._callbacks_due and not self.awaits_backward:  # which needs the weights as they were
             training.run_callbacks()
-        if ranks.in_process_group() and isinstance(training.classifier.head, PrototypeHead):
+        if in_process_group() and isinstance(training.classifier.head, PrototypeHead):
             distributed.broadcast(training.classifier.head.prototypes.data, 0)  # each rank projects for itself
         brought, known = {"source": inputs[:size]}, {"labels": latest.labels, "images": latest.indices}
         if len(inputs) > size:

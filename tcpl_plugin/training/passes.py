@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from tcpl_plugin.backbones.probing import in_eval_mode
 from tcpl_plugin.data.views import Views, batches
-from tcpl_plugin.labelers.probe import suspect_labels
+from tcpl_plugin.labelers.suspects import suspect_labels
 from tcpl_plugin.nn.head import SOURCE, TARGET, EvidenceHead, Examples
 from tcpl_plugin.training.classifier import Classifier
 from tcpl_plugin.training.training import Callback, Training

@@ -1,11 +1,11 @@
-"""What a backbone makes of images, and small operations on such tensors."""
+"""What a backbone makes of images, and moving a step's tensors between devices and processes."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from tcpl_plugin.utils.errors import TcplError, flag
 
@@ -77,3 +77,18 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and not tensor.is_pinned():  # a copy from pageable memory may wait, whatever it is told
         tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=True)
+
+
+def in_process_group() -> bool:
+    """Ours, or one that a user's own loop has started."""
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def gathered_in_step(rows: Tensor) -> Tensor:
+    """The rows of every rank, without a gradient. It is for a training step, which every rank takes."""
+    if not in_process_group():
+        return rows
+    rows = rows.detach().contiguous()
+    everyone = [torch.empty_like(rows) for _ in range(distributed.get_world_size())]
+    distributed.all_gather(everyone, rows)
+    return torch.cat(everyone)

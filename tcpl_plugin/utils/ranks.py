@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from tcpl_plugin.utils.features import gathered_in_step
+
 _rank, _count = 0, 1
 
 
@@ -85,21 +87,6 @@ def share_buffers(module: nn.Module) -> None:
 def gathered(rows: Tensor) -> Tensor:
     """The rows of every rank, in the order of the ranks and without a gradient."""
     return rows if _count == 1 else gathered_in_step(rows)
-
-
-def in_process_group() -> bool:
-    """Ours, or one that a user's own loop has started."""
-    return distributed.is_available() and distributed.is_initialized()
-
-
-def gathered_in_step(rows: Tensor) -> Tensor:
-    """As `gathered`, in any process group. It is for a training step, which every rank takes."""
-    if not in_process_group():
-        return rows
-    rows = rows.detach().contiguous()
-    everyone = [torch.empty_like(rows) for _ in range(distributed.get_world_size())]
-    distributed.all_gather(everyone, rows)
-    return torch.cat(everyone)
 
 
 def from_rank_zero(values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tcpl_plugin.labelers.probe import RIDGE, suspect_labels
+from tcpl_plugin.labelers.suspects import RIDGE, suspect_labels
 from tcpl_plugin.nn import ExampleHead, Examples, Features
 from tcpl_plugin.nn.patches import hottest_boxes
 from tcpl_plugin.utils.sampling import UNSET

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 import tcpl_plugin
 from tcpl_plugin import TcplError, pseudo_label
 from tcpl_plugin.labelers import graph
+from tcpl_plugin.labelers.baselines import locality_preserving_projection, surest_of_each_class
 from tcpl_plugin.labelers.clusters import BALANCE, rebalanced
 from tcpl_plugin.labelers.graph import Graph, near_copies
 from tcpl_plugin.labelers.proposal import LABELERS, Hints, propose
-from tcpl_plugin.labelers.spl import locality_preserving_projection, surest_of_each_class
 from tcpl_plugin.labelers.user_labels import NOISE, SAME_ANSWER, taught
 from tcpl_plugin.runs.suggest import worth_labelling
 from tcpl_plugin.utils.sampling import UNSET

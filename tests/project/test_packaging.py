@@ -40,7 +40,7 @@ def test_an_installed_copy_trains(source, target, tmp_path, origin):
         {file.relative_to(top) for file in top.glob("tcpl_plugin/**/*.*") if file.suffix != ".pyc"}
         for top in (site, PROJECT)
     )
-    assert shipped == ours
+    assert shipped == ours | {"tcpl_plugin" / file.relative_to(PROJECT) for file in PROJECT.glob("recipes/**/*.*")}
     arguments = [
         "train",
         "--recipe",

@@ -17,8 +17,9 @@ def adapted(train, tmp_path):
     return run
 
 
-def test_adapting_beats_the_source_alone_and_labels_say_so(adapted):
-    before, after = adapted([24] * 5, {"recipe": "source-only"}, {"class_shares": "even"})
+@pytest.mark.parametrize("told", [{}, {"class_shares": "even"}], ids=["default", "even"])
+def test_adapting_beats_the_source_alone_and_labels_say_so(adapted, told):
+    before, after = adapted([24] * 5, {"recipe": "source-only"}, told)
     assert after["target_accuracy"] > max(95, before["target_accuracy"] + 5)
     assert after["verdict"] == "helped"
 
