@@ -1,4 +1,4 @@
-"""The two tables of docs/results.md: every method on Office-31, and on the bench's shapes, on a frozen ResNet-18.
+"""The figures of docs/results.md: every method on Office-31, and on the bench's shapes, on a frozen ResNet-18.
 
 A cell has the settings that `tcpl compare --freeze-backbone` gives it, and is trained by the same code. Only its
 accuracy is taken, and no run is written. Each cell is kept in --out as soon as it is done, and is never repeated.

@@ -51,7 +51,12 @@ def test_it_learns_the_task(trained, target, head):
 @pytest.mark.parametrize("recipe", recipes.recipe_names())
 @pytest.mark.parametrize("frozen", [False, True])
 def test_every_shipped_recipe_trains(train, target, recipe, frozen):
-    assert len(load(train(recipe=recipe, freeze_backbone=frozen)).predict(target)) == 24
+    run, stated = train(recipe=recipe, freeze_backbone=frozen), recipes.resolve(recipe)
+    stored = StoredRun(run)
+    assert type(stored.classifier.head) is HEADS[stated.head]
+    losses = {name for record in stored.folder.read_log() for name in record["losses"]}
+    assert ("alignment" in losses, "pseudo_label" in losses) == (bool(stated.alignments), stated.pseudo_labels)
+    assert {item.label for item in load(run).predict(target)} <= set(CLASSES)
 
 
 @pytest.mark.parametrize("head", [name for name, kind in HEADS.items() if not kind.needs_patches])
