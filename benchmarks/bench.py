@@ -1,4 +1,4 @@
-"""The labelers on the bench, in points over source-only. Each part prints one table of docs/results.md."""
+"""The labelers on the bench, in points over source-only. Each part prints its figures of docs/results.md."""
 
 import argparse
 import importlib

@@ -131,7 +131,7 @@ def interfaces() -> dict[str, Callable[[], object]]:
         "export": ["run", "--out", "model.onnx"],
         "cache": [],
     }
-    # The demo has no input, and `tllib` has benchmarks/inside_tllib.py.
+    # The demo has no input, and `tllib` has benchmarks/scripts.py.
     assert set(COMMANDS) == {*commands, "demo", "tllib"}
     works: dict[str, Callable[[], object]] = {}
     for name, words in commands.items():

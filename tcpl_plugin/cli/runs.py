@@ -171,7 +171,12 @@ def add_select_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--fraction", type=float, required=True, metavar="F", help="the share of the source to keep")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="a list that tcpl and tllib both read")
     parser.add_argument("--measure", choices=MEASURES, help="by default idc for the memory head, else imagenet")
-    parser.add_argument("--strategy", choices=STRATEGIES, default="mixed")
+    parser.add_argument(
+        "--strategy",
+        choices=STRATEGIES,
+        default="mixed",
+        help="top has no quota for a class, proportional its share of the source, and mixed an even one",
+    )
     parser.add_argument("--scores", type=Path, metavar="FILE.csv", help="also write every source image's importance")
     parser.add_argument("--source", type=Path, nargs="+", metavar="DATA", help="the run's source, if it has moved")
     parser.add_argument("--target", type=Path, metavar="DATA", help="the run's target, if it has moved")

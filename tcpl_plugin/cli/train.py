@@ -44,7 +44,8 @@ def run_train(arguments: Namespace) -> None:
         if accuracy is not None:
             by_class = metrics[f"{role}_class_accuracy"]
             print(f"{role.title()} accuracy: {accuracy:.1f}% (mean of classes {by_class:.1f}%)")
-    print(f"Run: {arguments.out}. It holds small copies of {metrics['images_held']:,} of your images.")
+    held = metrics["images_held"]
+    print(f"Run: {arguments.out}. It holds small copies of {held:,} of your images, beside those in its report.")
     pruned = metrics["pruned_from_source"]
     if pruned:
         print(f"{pruned:,} pruned images were left out of the source.")

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from tcpl_plugin.backbones.lora import LoraOptions
+from tcpl_plugin.backbones.timm_models import BUILT_IN
 from tcpl_plugin.data.scaling import Range
 from tcpl_plugin.data.views import MEMORY_GIB
 from tcpl_plugin.labelers.criteria import CommitteeOptions
@@ -135,7 +136,7 @@ class Config(TrainingOptions):
     pseudo_labels: bool = True
     """Train on the labels that the labeler gives the target."""
     labeler: str = AUTO
-    """What proposes labels. auto is our clustering, or the best on --labels. committee also checks frozen ones."""
+    """auto is our clustering, or the best labeler on --labels. committee is the consistency pseudo-labeler."""
     class_shares: Literal["unknown", "even"] = "unknown"
     """even: you know that the target has every class in about equal numbers. Adapting can then be bolder."""
     pseudo_label_view: Literal["auto", "weak", "strong"] = "auto"
@@ -149,7 +150,7 @@ class Config(TrainingOptions):
     weights: Path | None = None
     """A checkpoint that holds the backbone's weights, or a run, in place of a download."""
     pretrained: bool = True
-    """Off: start the backbone from random weights, unless a weights file is given."""
+    """Off: start the backbone from random weights, unless a weights file is given. small-cnn, dtn and lenet do."""
     pooled_output: bool = True
     """Use a transformer's own class token or attention pool. Off: the mean of its patches."""
     text: bool = True
@@ -282,6 +283,8 @@ def check_keys(settings: dict[str, Any], where: str) -> None:
 def build_config(settings: dict[str, Any]) -> Config:
     """A checked configuration from dotted keys."""
     check_keys(settings, "the arguments")
+    if settings.get("backbone") in list(BUILT_IN):  # which have no published weights
+        settings = {"pretrained": False} | settings
     nested: dict[str, Any] = {}
     for key, value in with_implied(settings).items():
         section, _, name = key.rpartition(".")

@@ -185,7 +185,7 @@ class DropInClassifier(nn.Module):
         if f_s.shape[1:] != (self.features_dim,):
             raise TcplError(
                 f"f_s must be the features (B, {self.features_dim}), not {tuple(f_s.shape)}. An MDD classifier gives "
-                "them with classifier(x, return_features=True)."
+                "them with classifier(x, return_features=True), and a head of your own must set its `features_dim`."
             )
         step = Step(HeadOutput(y_s, f_s), labels_s)
         if y_t is not None and f_t is not None:

@@ -14,8 +14,8 @@ from tcpl_plugin.utils.sampling import UNSET
 
 # Office-Home (65 classes × 256) fits, as in tllib's recipes; DomainNet does not.
 WIDEST_OUTER_PRODUCT = 2**15
-
-DEFAULT_WEIGHT = 3
+TSALLIS_WEIGHT = 3
+"""Where `Tsallis` is used with no weight given. It is divided by the number of classes, like any other."""
 
 
 class LossOptions(Options):
@@ -261,7 +261,7 @@ class Tsallis(Loss):
 
 
 def weighted_tsallis_entropy(logits: Tensor, options: TsallisOptions) -> Tensor:
-    weight = DEFAULT_WEIGHT if options.weight is None else options.weight
+    weight = TSALLIS_WEIGHT if options.weight is None else options.weight
     return weight / logits.shape[1] * tsallis_entropy(logits, options.alpha, options.temperature)
 
 

@@ -18,13 +18,12 @@ ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 SHARPNESS = 40
 """Turns scores into logits: those of rival classes are only a few hundredths apart."""
-# With up to this many classes, one product with every bank costs less than copying out the banks that are wanted.
 FEW_CLASSES = 64
-# Steps of fp32 between 0.5 and 1, for ranking similarities as whole numbers.
+"""With up to this many, one product with every bank costs less than copying out the banks that are wanted."""
 RESOLUTION = 2**24
-
+"""Steps of fp32 between 0.5 and 1, for ranking similarities as whole numbers."""
 SLOTS_IN_ALL, FEWEST_SLOTS, MOST_SLOTS = 4096, 8, 128
-"""By default the classes share the first, and each gets between the other two."""
+"""By default the classes divide 4,096 slots among them, and each gets from 8 to 128."""
 ROWS_AT_ONCE = 256
 EVEN_SIMILARITY = 0.5
 """The part of (cosine + 1) / 2 that every image gets. Left in, it would make every map look flat."""
@@ -33,11 +32,11 @@ IDC_PAPER = {"slots": 512, "neighbours": 4, "score": "sum", "values": "learned",
 
 
 class Reading(NamedTuple):
-    """The k nearest slots (..., k) of a bank. `share` is each one's factor in the score, or 0 if it is empty."""
+    """The k slots (..., k) that are read in a bank. `factor` multiplies each in the score, and is 0 if it is empty."""
 
     slots: Tensor
     similarity: Tensor
-    share: Tensor
+    factor: Tensor
 
 
 class MemoryBank(nn.Module):
@@ -113,7 +112,7 @@ class MemoryBank(nn.Module):
         return Reading(slots, similarity, filled if self.summed else filled / filled.sum(-1, keepdim=True).clamp(min=1))
 
     def weights(self, reading: Reading, classes: Tensor) -> Tensor:
-        return self.values[classes[..., None], reading.slots] * reading.share
+        return self.values[classes[..., None], reading.slots] * reading.factor
 
     def scores(self, reading: Reading, classes: Tensor) -> Tensor:
         """The sum or the mean of similarity × value over the slots read; 0 for an empty bank."""
@@ -121,7 +120,7 @@ class MemoryBank(nn.Module):
 
     def learn(self, reading: Reading, classes: Tensor, error: Tensor, rate: float) -> None:
         """One Adam step on the values. `error` (B, n) is the slope of each image's loss in its scores for `classes`."""
-        slopes = error[..., None] * reading.similarity * reading.share / len(error)
+        slopes = error[..., None] * reading.similarity * reading.factor / len(error)
         gradient = self._total_by_slot(reading, classes, slopes)
         self.updates += 1
         corrected = []
@@ -134,7 +133,7 @@ class MemoryBank(nn.Module):
         self.ages += 1
 
     def mark_read(self, reading: Reading, classes: Tensor) -> None:
-        self.ages *= self._total_by_slot(reading, classes, reading.share) == 0
+        self.ages *= self._total_by_slot(reading, classes, reading.factor) == 0
 
     def write(self, keys: Tensor, labels: Tensor, images: Tensor) -> None:
         """Store a batch of source features. `images` is UNSET where it is not known which they are.
@@ -206,13 +205,13 @@ class MemoryOptions(LinearOptions):
     slots: int | None = Field(default=None, ge=1)
     """Slots in each class's bank (N_m). By default 4,096 in all, and from 8 to 128 a class."""
     neighbours: int = Field(default=3, ge=1)
-    """Nearest slots read in each bank (k)."""
+    """Slots read in each bank (k): those of highest similarity × value, or with learned values the nearest."""
     score: Literal["mean", "sum"] = "mean"
     """A class's score is the mean of similarity × value over the slots read, or as published the sum."""
     values: Literal["support", "learned"] = "support"
     """A slot's value is how far the other images support its label, or as published is learned in the steps."""
     value_lr: float = Field(default=1e-5, ge=0)
-    """Learning rate of learned values' own Adam. At 0 the head is plain nearest neighbours."""
+    """Only with learned values: the rate of their own Adam. At 0 the head is plain nearest neighbours."""
 
 
 class MemoryHead(LinearHead, EvidenceHead):
@@ -311,7 +310,7 @@ class MemoryHead(LinearHead, EvidenceHead):
     def evidence(self, encoded: Encoded, classes: Tensor) -> Evidence:
         """Each map adds up to its term, similarity × weight. A box is the whole input where its map is flat."""
         reading = self.bank.read(self._within(self.features(encoded), classes), classes)
-        slots = reading.slots.masked_fill(reading.share == 0, UNSET)
+        slots = reading.slots.masked_fill(reading.factor == 0, UNSET)
         weights = self.bank.weights(reading, classes)
         shares = self._shares(Features.of(encoded), self.bank.keys[classes[:, None], reading.slots])
         maps = adding_up_to(shares, reading.similarity) * weights[..., None, None]
@@ -327,7 +326,7 @@ class MemoryHead(LinearHead, EvidenceHead):
     def weakest_evidence(self, encoded: Encoded, classes: Tensor, count: int) -> Evidence:
         """The slots of each image's class that would contribute least, as the paper's figure 5 shows them."""
         similarity = self._within(self.features(encoded), classes)
-        weight = self.bank.values[classes] * self.bank.read(similarity, classes).share[:, :1]
+        weight = self.bank.values[classes] * self.bank.read(similarity, classes).factor[:, :1]
         empty = ~self.bank.filled[classes]
         ranked = (similarity * weight).masked_fill(empty, torch.inf)
         slots = ranked.topk(min(count, self.bank.slots), largest=False).indices

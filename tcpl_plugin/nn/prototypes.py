@@ -54,7 +54,7 @@ TCPL_PAPER = {
 """The published settings, as in the recipe `tcpl-paper`."""
 
 OPPOSITION = 0.4
-"""Orthogonal filters still fire together, as an object's channels do. So they go this far towards a simplex."""
+"""Orthogonal filters still fire together on an object, so they are pushed further, to a slightly negative cosine."""
 
 
 class PrototypeOptions(Options):
@@ -85,11 +85,11 @@ class PrototypeOptions(Options):
     diversity_weight: float = Field(default=5, ge=0)
     """Weight of the loss that makes a class's prototypes read different channels of the backbone."""
     target_weight: float = Field(default=1, ge=0)
-    """How much the target counts against the source, in that first loss and in projection (η)."""
+    """How much the target counts against the source, in the discrimination loss and in projection (η)."""
     guessed_evidence: bool = False
     """Let prototypes be patches of pseudo-labelled target images too, whose classes are the model's own guesses."""
     projection: Literal["distinct", "nearest"] = "distinct"
-    """nearest takes each prototype's nearest patch, as published. distinct gives each another image, and no suspect."""
+    """nearest, as published, takes the nearest patch. distinct takes different images, none with a suspect label."""
     projection_start: float = Field(default=0.8, ge=0, le=1)
     """Share of the run before the first projection."""
     projections: Repeats = 1

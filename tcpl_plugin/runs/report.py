@@ -1,4 +1,4 @@
-"""Working out what a run's report shows. `report` draws it."""
+"""Working out what a run's report shows. `tcpl_plugin.report` draws it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence

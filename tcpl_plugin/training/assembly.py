@@ -93,10 +93,8 @@ def assemble(config: Config, task: Task, device: torch.device, earlier: EarlierM
     training.citable = task.citable
     training.labelled_target = task.labelled_target
     training.training_indices = _training_indices(held_out(config, task), training.citable[: len(task.labels)])
-    if (
-        task.labelled_domains and not labelling_of(training).starts_untrained
-    ):  # now, since a backbone learns wrong labels too
-        training.suspects = find_suspects(training)
+    if task.labelled_domains and not labelling_of(training).starts_untrained:
+        training.suspects = find_suspects(training)  # now, since a backbone learns wrong labels too
     tested = None if test is None else (test, logits[1].argmax(1) if logits else _source_only_answers(training, test))
     card = ModelCard(
         classes=task.classes,

@@ -36,7 +36,7 @@ class Confidence(nn.Module):
         sharpness: (). Turns cosines with the keys into the logits of their weights.
         blanks: (A, D). Unit features of blank and noise images.
         typical_distance: (). From a real image to the nearest of the `blanks`.
-        centres: With `images`, `variance` and `freedom`, an `evaluation.shift.Reference`.
+        centres: With `images`, `variance` and `freedom`, an `evaluation.confidence.Reference`.
     """
 
     NAMES = (

@@ -172,3 +172,9 @@ def test_the_launchers_help_gives_its_own_defaults(tcpl, capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert "[prototype]" not in text
     assert "gives the target. [false]" in text
+
+
+@pytest.mark.parametrize(("backbone", "is_trained"), [("small-cnn", False), ("lenet", False), ("resnet18", True)])
+def test_a_backbone_without_published_weights_is_not_taken_for_pretrained(backbone, is_trained):
+    config = recipes.resolve(recipes.DEFAULT_RECIPE, {"backbone": backbone})
+    assert config.starts_trained == is_trained

@@ -1,4 +1,4 @@
-// Class names, read as data/labels.py and data/classes.py read them, so that the command takes all that a page saves.
+// Class names, read as data/tables.py and data/classes.py read them, so that the command takes all that a page saves.
 // A class this close to what was typed is offered. From `data.typoCloseness` on, no new class may have that name.
 const OFFERED_CLOSENESS = 0.75;
 const SEPARATORS = /(?<=\P{Nd})[\s_-]+(?=[\p{L}\p{N}_])|(?<=[\p{L}\p{N}_])[\s_-]+(?=[\p{L}_])/gu;
