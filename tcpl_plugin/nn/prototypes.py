@@ -83,7 +83,7 @@ class PrototypeOptions(Options):
     disentangling_weight: float = Field(default=1e-4, ge=0)
     """Weight of the decision disentangling loss (λ2). It acts only with learn_weights."""
     diversity_weight: float = Field(default=5, ge=0)
-    """Weight of the loss that makes a class's prototypes read different channels of the backbone."""
+    """Weight of the loss that makes a class's prototypes read different channels. It needs a grid."""
     target_weight: float = Field(default=1, ge=0)
     """How much the target counts against the source, in the discrimination loss and in projection (η)."""
     guessed_evidence: bool = False
@@ -140,6 +140,7 @@ class PrototypeHead(EvidenceHead):
             own_class = torch.eye(num_classes, dtype=torch.bool)[:, :, None].expand(-1, *shape)
             self.weights = nn.Parameter(torch.where(own_class, 1, OTHER_CLASS_WEIGHT).contiguous())
         self.features_dim = options.channels + (num_classes if options.discrimination_weight else 0)
+        self.sees_parts = True
         self.register_buffer("in_use", torch.ones(shape, dtype=torch.bool))
         self.register_buffer("origin_images", torch.full(shape, UNSET))
         self.register_buffer("origin_domains", torch.full(shape, UNSET))
@@ -154,6 +155,7 @@ class PrototypeHead(EvidenceHead):
     def forward(self, encoded: Encoded) -> HeadOutput:
         embedded = self._embed(encoded)
         patches = self._pool(embedded)
+        self.sees_parts = patches.shape[1] > 1
         products = self._compare(self._comparable(patches))
         similarities = _at(products, self._winners(products, encoded))
         features = embedded.mean((2, 3)).relu()
@@ -176,7 +178,8 @@ class PrototypeHead(EvidenceHead):
             losses["discrimination"] = options.discrimination_weight * loss
         if self.weights is not None:
             losses["disentangling"] = options.disentangling_weight * disentangling_loss(self.weights)
-        if options.diversity_weight and options.per_class > 1:
+        # Prototypes that must all match one patch would only weaken each other if they were pushed apart.
+        if options.diversity_weight and options.per_class > 1 and self.sees_parts:
             losses["diversity"] = options.diversity_weight * self._diversity(self.prototypes)
         return losses
 

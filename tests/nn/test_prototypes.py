@@ -7,7 +7,7 @@ import torch
 from synthetic import CLASSES, COMMITTEE, write_domain
 from torch.nn import functional as F
 
-from tcpl_plugin.nn.head import DOMAINS, SOURCE, TARGET
+from tcpl_plugin.nn.head import DOMAINS, SOURCE, TARGET, Step
 from tcpl_plugin.nn.patches import coarsened
 from tcpl_plugin.nn.prototypes import PrototypeHead, PrototypeOptions, assign_images
 from tcpl_plugin.runs.reader import StoredRun
@@ -106,3 +106,10 @@ def test_the_backward_pass_keeps_no_batch_by_patches_by_prototypes_tensor():
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()) or tensor, lambda t: t):
         head.scores(head(torch.randn(4, 8, 7, 7)))
     assert max(kept) <= 4 * 500 * 2 < 4 * 61 * 500
+
+
+@pytest.mark.parametrize(("side", "terms"), [(1, set()), (2, {"diversity"})])
+def test_prototypes_are_pushed_apart_only_where_an_image_has_parts(side, terms):
+    head = PrototypeHead(4, 3)
+    step = Step(head(torch.randn(6, 4, side, side)), torch.arange(6) % 3)
+    assert set(head.losses(step)) == terms
