@@ -13,7 +13,7 @@ from tcpl_plugin.labelers.baselines import locality_preserving_projection, sures
 from tcpl_plugin.labelers.clusters import BALANCE, rebalanced
 from tcpl_plugin.labelers.graph import Graph, near_copies
 from tcpl_plugin.labelers.proposal import LABELERS, Hints, propose
-from tcpl_plugin.labelers.user_labels import NOISE, SAME_ANSWER, taught
+from tcpl_plugin.labelers.user_labels import NOISE, SAME_ANSWER, spread_labels
 from tcpl_plugin.runs.suggest import worth_labelling
 from tcpl_plugin.utils.sampling import UNSET
 
@@ -125,7 +125,7 @@ def test_spls_projection_solves_its_generalised_eigenproblem():
 
 
 def test_one_label_moves_an_identical_image_by_its_share_of_the_variance():
-    found = taught(torch.ones(2, 1), torch.tensor([[1.0, 0, 0]] * 2), torch.tensor([1, UNSET]))
+    found = spread_labels(torch.ones(2, 1), torch.tensor([[1.0, 0, 0]] * 2), torch.tensor([1, UNSET]))
     moved = (1 + SAME_ANSWER) / (1 + SAME_ANSWER + NOISE)
     torch.testing.assert_close(found, torch.tensor([[0, 1, 0], [1 - moved, moved, 0]]))
 
