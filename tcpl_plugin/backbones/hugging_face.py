@@ -102,7 +102,7 @@ class HuggingFaceNetwork(WrappedNetwork):
 
     def published_state(self) -> Tensors:
         """The model's tensors, as `save_pretrained` names them."""
-        if not hasattr(self.model, "save_pretrained"):  # one tower of a CLIP, before transformers 5
+        if not hasattr(self.model, "save_pretrained"):  # one tower of a CLIP, in transformers 5.0
             return self.model.state_dict()
         with TemporaryDirectory() as folder, using_transformers(self._name, "free some space for temporary files"):
             self.model.save_pretrained(folder)

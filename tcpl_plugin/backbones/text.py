@@ -72,7 +72,7 @@ def _embedded(name: str, texts: Sequence[str]) -> Tensors:
     for start in range(0, len(texts), TEXTS_AT_A_TIME):
         batch = [text.lower() for text in texts[start : start + TEXTS_AT_A_TIME]]
         output = model.get_text_features(tokenizer(batch, return_tensors="pt", **form).input_ids)
-        parts.append(getattr(output, "pooler_output", output))  # a bare tensor before transformers 5
+        parts.append(output.pooler_output)
     tensors = {"texts": F.normalize(torch.cat(parts), dim=1)}
     if hasattr(model, "visual_projection"):
         tensors["projection"] = model.visual_projection.weight.detach()

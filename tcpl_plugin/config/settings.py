@@ -85,7 +85,7 @@ def _rising(limits: Range) -> Range:
 PixelRange = Annotated[Range, AfterValidator(_rising)]
 
 
-def several(paths: Path | tuple[Path, ...] | None) -> tuple[Path, ...]:
+def several(paths: tuple[Path, ...] | Path | None) -> tuple[Path, ...]:
     return (paths,) if isinstance(paths, Path) else paths or ()
 
 
@@ -103,11 +103,11 @@ class TrainedBy(Options):
 class Config(TrainingOptions):
     """`build_config` makes a subclass that has a section for each registered head and loss."""
 
-    source: Path | tuple[Path, ...] | None = None
+    source: tuple[Path, ...] | Path | None = None
     """Labelled images: a folder of class folders, an image list or a CSV file; or several such domains."""
-    target: Path | tuple[Path, ...] | None = None
+    target: tuple[Path, ...] | Path | None = None
     """Images to adapt to, in one place or several. Any labels only score the finished run."""
-    labels: Path | tuple[Path, ...] | None = None
+    labels: tuple[Path, ...] | Path | None = None
     """Labelled images of the target's domain to train on: filled-in files of `tcpl suggest`, or a run's labels."""
     from_run: Path | None = None
     """A run to go on from, with its labels, and its settings unless flags change them. It needs no source."""

@@ -26,7 +26,7 @@ def test_a_filter_is_the_gradient_of_a_prototypes_product_with_a_cell():
 def test_it_trains_on_a_small_grid(side):
     head = PrototypeHead(6, 2)
     output = head(torch.rand(4, 6, side, side))
-    (output.logits.sum() + head.losses(Step())["diversity"]).backward()
+    (output.logits.sum() + sum(head.losses(Step()).values())).backward()
     assert output.features.shape == (4, 256)
     assert all(parameter.grad.isfinite().all() for parameter in head.parameters())
 
