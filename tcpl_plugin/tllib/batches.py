@@ -205,10 +205,20 @@ def training_precision(precision: Precision, device: torch.device) -> Precision:
 
 def speed_up(backbone: Any, precision: Precision) -> Any:
     """Only training steps get mixed precision. Validation stays in fp32, and the checkpoints keep their keys."""
-
-    def forward(self: nn.Module, images: Tensor) -> Tensor:
-        with autocast(images.device, torch.bfloat16 if precision == "bf16" and self.training else torch.float32):
-            return type(self).forward(self, images.contiguous(memory_format=torch.channels_last)).float()
-
-    backbone.forward = MethodType(forward, backbone)  # a method, so that a copy of the backbone calls its own weights
+    _train_in(precision, backbone, lambda images: images.contiguous(memory_format=torch.channels_last))
     return backbone.to(memory_format=torch.channels_last)
+
+
+def speed_up_discriminator(discriminator: nn.Module, precision: Precision) -> nn.Module:
+    """CDAN's costs more than a small backbone. The last layer stays in fp32, since bf16 rounds a sigmoid to 1."""
+    for layer in [layer for layer in discriminator.modules() if isinstance(layer, nn.Linear)][:-1]:
+        _train_in(precision, layer, lambda features: features)
+    return discriminator
+
+
+def _train_in(precision: Precision, module: Any, prepare: Callable[[Tensor], Tensor]) -> None:
+    def forward(self: nn.Module, inputs: Tensor) -> Tensor:
+        with autocast(inputs.device, torch.bfloat16 if precision == "bf16" and self.training else torch.float32):
+            return type(self).forward(self, prepare(inputs)).float()
+
+    module.forward = MethodType(forward, module)  # a method, so that a copy of the module calls its own weights

@@ -17,7 +17,15 @@ from tcpl_plugin.evaluation.verdict import in_words
 from tcpl_plugin.nn.classifiers import DropInClassifier, DropInMDDClassifier, TimmFeatures, options_it_has
 from tcpl_plugin.nn.registry import HEADS
 from tcpl_plugin.tllib.attachment import Attachment
-from tcpl_plugin.tllib.batches import Batches, FastBatches, FastLoader, IndexedBatches, speed_up, training_precision
+from tcpl_plugin.tllib.batches import (
+    Batches,
+    FastBatches,
+    FastLoader,
+    IndexedBatches,
+    speed_up,
+    speed_up_discriminator,
+    training_precision,
+)
 from tcpl_plugin.tllib.datasets import Folders, LoopDataset, fingerprints
 from tcpl_plugin.tllib.loop_data import LoopData
 from tcpl_plugin.tllib.patches import script_backbone
@@ -105,6 +113,8 @@ class Hooks:
         self._precision = training_precision(asked, self._device)
         hooks: dict[str, Any] = {"main": self._main, "get_dataset": self._get_dataset, "get_model": self._get_model}
         hooks |= dict.fromkeys(["SGD", "Adam", "AdamW"], self._new_optimizer) | {"CompleteLogger": self._new_logger}
+        if self._precision == "bf16":
+            hooks["DomainDiscriminator"] = self._new_discriminator
         if self._is_plain:
             hooks |= dict.fromkeys(CLASSIFIER_NAMES, self._new_classifier) | {"ForeverDataIterator": self._iterator}
             hooks |= {"train" if "train" in names else "empirical_risk_minimization": self._train}
@@ -177,6 +187,9 @@ class Hooks:
         optimizer = stock(*arguments, **{"fused": True} | named if self.launch.fast else named)
         self._optimizer = self._optimizer or optimizer
         return optimizer
+
+    def _new_discriminator(self, stock: type, *arguments: Any, **named: Any) -> nn.Module:
+        return speed_up_discriminator(stock(*arguments, **named), self._precision)
 
     def _get_model(self, get_model: Any, *positional: Any, **named: Any) -> Any:
         pool = bool(self._flags.get("no_pool")) and not self.swaps

@@ -1,15 +1,18 @@
 """`--fast` gives a script the batches that its own transform would, in distribution."""
 
+import copy
+
 import pytest
 import torch
 from scipy.stats import ks_2samp
+from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 from tcpl_plugin.data.views import weak_view
 from tcpl_plugin.nn.augment import AugmentOptions
-from tcpl_plugin.tllib.batches import FastLoader
+from tcpl_plugin.tllib.batches import FastLoader, speed_up_discriminator
 from tcpl_plugin.tllib.datasets import LoopDataset
 
 ENDING = [T.ToTensor(), T.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])]
@@ -64,3 +67,14 @@ def test_resized_crops_have_torchvisions_distribution(scale, ratio):
     top, left, height, width = torch.tensor([T.RandomResizedCrop.get_params(image, scale, ratio) for _ in views]).T
     theirs = torch.stack([left + (width - 1) / 2, top + (height - 1) / 2, width, height], 1)
     assert ks_2samp(ours, theirs).pvalue.min() > 0.01
+
+
+def test_a_discriminator_trains_in_bf16_and_its_sigmoid_does_not_saturate():
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Sequential(nn.Linear(16, 1), nn.Sigmoid()))
+    nn.init.constant_(plain[2][0].bias, 8)
+    mixed, features = speed_up_discriminator(copy.deepcopy(plain), "bf16"), torch.randn(32, 8)
+    assert not torch.equal(mixed[0](features), plain[0](features))
+    torch.testing.assert_close(1 - mixed(features), 1 - plain(features), rtol=0.02, atol=0)
+    assert mixed.state_dict().keys() == plain.state_dict().keys()
+    assert torch.equal(mixed.eval()(features), plain(features))
