@@ -34,8 +34,6 @@ INTERVAL, SLOWING = 50, 20
 """Steps between two runs of the proposer. Features move less as training goes on, so later it is steps / SLOWING."""
 LABEL_WEIGHT = 0.3
 """Beside the consistency loss. At full weight, the labels hold the model to the proposer's early mistakes."""
-TEMPERATURE = 2.5
-"""MCC's. It softens the predictions of the consistency loss, so that a sure mistake can still be undone."""
 CONTRASTIVE_TEMPERATURE = 0.2
 
 
@@ -44,7 +42,7 @@ class ConsistencyPseudoLabeler(nn.Module):
 
     It keeps the features of the last steps, and now and then a proposer labels them: by default, our clustering. A new
     image gets the label ŷ of its neighbours among them. The label is kept if it is among the surest of its class, and
-    the committee agrees (equation 5 of Gao, Ma and Xu, arXiv 2310.08071). With p and q the softened predictions on the
+    the committee agrees (equation 5 of Gao, Ma and Xu, arXiv 2310.08071). With p and q the predictions on the
     image and on a strong view of it, and π the proposed share of each class, the loss is
 
         weight · mean(mask · CE(strong view, ŷ)) + Σ_c w_c (1 - 2 Σ_i p_ic q_ic / Σ_i (p_ic + q_ic)),  w ∝ √π,
@@ -252,7 +250,7 @@ def consistency_loss(weak: Tensor, strong: Tensor, class_weights: Tensor, counte
     Each class's overlap is a share of its own mass, as in minimum class confusion (Jin, Wang, Long and Wang, 2020), so
     the model gains nothing by giving one class every image.
     """
-    p, q = ((logits / TEMPERATURE).softmax(1) * counted[:, None] for logits in (weak, strong))
+    p, q = (logits.softmax(1) * counted[:, None] for logits in (weak, strong))
     overlap = 2 * (p * q).sum(0) / ((p + q).sum(0) + 1e-8)
     return 1 - (overlap * class_weights).sum() / class_weights.sum()
 

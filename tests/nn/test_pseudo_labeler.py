@@ -20,7 +20,7 @@ def test_consistency_is_each_classs_overlap_as_a_share_of_its_mass():
     )
     first = 2 * (0.8 * 0.6 + 0.5 * 0.1) / (0.8 + 0.6 + 0.5 + 0.1)
     second = 2 * (0.2 * 0.4 + 0.5 * 0.9) / (0.2 + 0.4 + 0.5 + 0.9)
-    loss = consistency_loss(2.5 * weak.log(), 2.5 * strong.log(), torch.tensor([3.0, 1]), torch.tensor([1, 1, 0]))
+    loss = consistency_loss(weak.log(), strong.log(), torch.tensor([3.0, 1]), torch.tensor([1, 1, 0]))
     assert loss.item() == pytest.approx(1 - (3 * first + second) / 4)
 
 
